@@ -1,0 +1,150 @@
+"""The exceptions, and the helpers that word them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+class TensorpostError(Exception):
+    """The base of every error that tensorpost raises."""
+
+
+class EncodeError(TensorpostError):
+    """A value cannot travel faithfully."""
+
+
+class DecodeError(TensorpostError):
+    """A message cannot be turned back into its value."""
+
+
+class CorruptError(DecodeError):
+    """The bytes are damaged, cut short, or not a message at all."""
+
+
+class LimitError(DecodeError):
+    """The message asks for more than the receiver's `Limits` allow."""
+
+
+class UnknownTypeError(DecodeError):
+    """The message holds a type that the receiver has not registered."""
+
+
+class BaseMismatchError(DecodeError):
+    """A delta was made against another base than the one given."""
+
+
+class TransferError(TensorpostError):
+    """Referenced data could not be moved."""
+
+
+class ExpiredError(TransferError):
+    """The provider no longer has the reference."""
+
+
+class TransferCancelledError(TransferError):
+    """The caller cancelled the transfer."""
+
+
+class UsageError(TensorpostError, ValueError):
+    """An argument is wrong."""
+
+
+class MissingExtraError(TensorpostError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class FileError(TransferError, OSError):
+    """A file, a bucket or a stream failed."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """There is no such file."""
+
+
+class Attribute(str):
+    """A path step that is an attribute's name."""
+
+
+@dataclass(frozen=True)
+class Aside:
+    """A path step that Python has no syntax for, such as a dict's key."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """Make foreign text safe for a log or a terminal."""
+    if len(text) > limit:
+        text = text[:limit] + "..."
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def show_path(path: Iterable[Any]) -> str:
+    steps = [_show_step(step) for step in path]
+    if len(steps) > 24:
+        steps[12:-12] = ["..."]
+    return "obj" + "".join(steps)
+
+
+def _show_step(step: Any) -> str:
+    if isinstance(step, Attribute):
+        return "." + printable(step)
+    if isinstance(step, Aside):
+        return f"<{printable(step.text)}>"
+    if isinstance(step, str):
+        return '["' + printable(step.replace("\\", "\\\\").replace('"', '\\"')) + '"]'
+    try:
+        return f"[{printable(repr(step))}]"
+    except Exception:  # such as an int with too many digits to print
+        return f"[<{type(step).__name__}>]"
+
+
+def show_type(cls: type) -> str:
+    return printable(f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins."))
+
+
+def show_error(error: BaseException) -> str:
+    if isinstance(error, TensorpostError):
+        return str(error)
+    return printable(f"{type(error).__name__}: {error}".removesuffix(": "), 400)
+
+
+def restate(error: TensorpostError, text: str) -> TensorpostError:
+    """Return `error` with new words, keeping its class, cause and traceback."""
+    error.args = (text,)
+    return error
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f'{purpose} needs the {module} package: pip install "tensorpost[{extra}]"'
+        ) from error
+
+
+def check_count(name: str, value: object, least: int, most: int | None = None) -> None:
+    if type(value) is not int or value < least or (most is not None and value > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise UsageError(f"{name} must be an int {bounds}, not {printable(repr(value))}")
+
+
+def check_seconds(name: str, value: object) -> None:
+    # Sockets and locks overflow on longer waits.
+    if not isinstance(value, (int, float)) or not 0 < value <= 2_000_000:
+        raise UsageError(
+            f"{name} must be a number of seconds above 0 and at most 2,000,000, "
+            f"not {printable(repr(value))}"
+        )

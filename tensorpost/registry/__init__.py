@@ -1,0 +1,1 @@
+"""Which decomposer takes which type."""

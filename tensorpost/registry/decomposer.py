@@ -1,0 +1,69 @@
+"""`Decomposer`: how one type is taken apart and put together."""
+
+from __future__ import annotations
+
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from tensorpost.errors import UsageError, show_type
+
+T = TypeVar("T")
+
+
+class Decomposer(ABC, Generic[T]):
+    """Turns a `T` into encodable data, and back. Any thread may call it."""
+
+    name: str | None = None
+    """The type's name in messages; by default its module and qualified name."""
+
+    aliases: Sequence[str] = ()
+    """Other names under which the type is accepted."""
+
+    version: int = 1
+    """Raise it when the data changes, and define `upgrade`."""
+
+    subclasses: bool = False
+    """Take the subclasses of the type too."""
+
+    container: bool = False
+    """The data is `(items, extra)`, and `recompose` only stores the list or dict of items.
+
+    A container can hold `Lazy`s, and its items' keys are steps of a path.
+    """
+
+    def supported_type(self) -> type[T]:
+        found = _argument(type(self))
+        found = typing.get_origin(found) or found
+        if not isinstance(found, type) or found is Any:
+            raise UsageError(
+                f"{show_type(type(self))} does not say which type it takes: "
+                "derive it from Decomposer[YourType], or define supported_type()"
+            )
+        return found
+
+    @abstractmethod
+    def decompose(self, value: T) -> Any:
+        """Anything encodable. Arrays in it must be the value's own for `into=` to fill them."""
+
+    @abstractmethod
+    def recompose(self, data: Any) -> T:
+        """The value again. `data` comes from the sender: check what matters."""
+
+    def upgrade(self, data: Any, version: int) -> Any:
+        """Today's data, from what an older `version` wrote."""
+        raise NotImplementedError
+
+
+def _argument(cls: Any) -> Any:
+    """The T of `Decomposer[T]`, followed through generic base classes."""
+    origin = typing.get_origin(cls) or cls
+    if origin is Decomposer:
+        return next(iter(typing.get_args(cls)), None)
+    for base in vars(origin).get("__orig_bases__", origin.__bases__):
+        if issubclass(typing.get_origin(base) or base, Decomposer):
+            found = _argument(base)
+            bound = dict(zip(origin.__parameters__, typing.get_args(cls), strict=False))
+            return bound.get(found, found) if isinstance(found, TypeVar) else found
+    return None

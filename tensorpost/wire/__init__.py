@@ -1,0 +1,1 @@
+"""The message format. Nothing here does I/O or imports torch."""

@@ -1,0 +1,75 @@
+"""Chunk digests and the header's MAC."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import xxhash
+
+from tensorpost.errors import UsageError, require
+from tensorpost.wire.memory import SMALL, Bytes
+
+XXH3 = "xxh3"
+BLAKE3 = "blake3"
+UNCHECKED = "unchecked"  # for other people's files; no message can name it
+DIGEST_SIZES = {XXH3: 8, BLAKE3: 32}
+MAC_SIZE = 32
+_MIN_KEY_SIZE = 16
+
+
+class Hasher(Protocol):
+    def update(self, data: Bytes, /) -> object: ...
+    def digest(self) -> bytes: ...
+
+
+class _NoHasher:
+    def update(self, data: Bytes, /) -> None:
+        pass
+
+    def digest(self) -> bytes:
+        return b""
+
+
+def new_hasher(algorithm: str) -> Hasher:
+    if algorithm == UNCHECKED:
+        return _NoHasher()
+    if algorithm == XXH3:
+        return xxhash.xxh3_64()
+    hasher: Hasher = require("blake3", "sign", "key=").blake3()
+    return hasher
+
+
+def digest(data: Bytes, algorithm: str = XXH3) -> bytes:
+    if len(data) < SMALL and algorithm == XXH3:
+        return xxhash.xxh3_64_digest(data)
+    return digest_all((data,), algorithm)
+
+
+def digest_all(pieces: Iterable[Bytes], algorithm: str = XXH3) -> bytes:
+    hasher = new_hasher(algorithm)
+    for piece in pieces:
+        hasher.update(piece)  # unlike the one-shot call, this releases the GIL
+    return hasher.digest()
+
+
+def check_key(key: object) -> None:
+    if not isinstance(key, bytes) or len(key) < _MIN_KEY_SIZE:
+        raise UsageError(
+            f"key must be at least {_MIN_KEY_SIZE} secret bytes, such as secrets.token_bytes(32)"
+        )
+
+
+def mac(key: bytes, *pieces: Bytes) -> bytes:
+    import hmac  # loads OpenSSL, which most programs never need
+
+    signer = hmac.new(key, digestmod="sha256")
+    for piece in pieces:
+        signer.update(piece)
+    return signer.digest()
+
+
+def mac_matches(claimed: Bytes, key: bytes, *pieces: Bytes) -> bool:
+    import hmac
+
+    return hmac.compare_digest(claimed, mac(key, *pieces))

@@ -1,0 +1,92 @@
+"""How an array's bytes are stored in its body, when they are not stored as they are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensorpost.errors import DecodeError, printable
+from tensorpost.wire.forms import ARRAY_KINDS, Form
+from tensorpost.wire.packing import malformed
+
+C_ORDER = "c_order"
+PLANES = "planes"
+DELTA = "delta"
+SAME = "same"
+
+BLOCK_SIZE = 2 << 20
+BLOCK_DIGEST_SIZE = 8
+_MAX_BLOCK_SIZE = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    name: str
+    block_size: int = 0
+    width: int = 0  # of the unsigned integers that a block is read as
+    rotate: bool = False
+    sizes: tuple[int, ...] = ()  # stored bytes of each block
+    digests: bytes = b""
+
+    def stored_size(self, form: Form) -> int:
+        return form.nbytes if self.name == C_ORDER else sum(self.sizes)
+
+    def to_wire(self) -> tuple[Any, ...]:
+        if self.name == PLANES:
+            return PLANES, self.block_size, self.width, self.sizes, self.rotate
+        if self.name == DELTA:
+            return DELTA, self.block_size, self.width, self.sizes, self.digests
+        return (SAME, self.digests) if self.name == SAME else (C_ORDER,)
+
+
+def block_size_for(form: Form) -> int:
+    """Blocks hold whole elements, and at least one."""
+    return max(form.itemsize, BLOCK_SIZE - BLOCK_SIZE % (form.itemsize or 1))
+
+
+def blocks_of(size: int, block_size: int) -> list[tuple[int, int]]:
+    """The offset and length of each block."""
+    return [(offset, min(block_size, size - offset)) for offset in range(0, size, block_size)]
+
+
+def word_width(form: Form) -> int:
+    if isinstance(form.dtype, str) and "complex" in form.dtype:
+        return form.itemsize // 2
+    return next(width for width in (8, 4, 2, 1) if form.itemsize % width == 0)
+
+
+def read_encoding(wire: Any, form: Form) -> Encoding:
+    is_array = form.kind in ARRAY_KINDS
+    match wire:
+        case ("c_order",) if is_array:
+            return Encoding(C_ORDER)
+        case ("same", bytes(digest)) if is_array and len(digest) == BLOCK_DIGEST_SIZE:
+            return Encoding(SAME, block_size_for(form), digests=digest)
+        case ("planes", int(block_size), int(width), tuple(sizes), bool(rotate)):
+            _check_blocks(form, block_size, width, sizes, least=1)
+            return Encoding(PLANES, block_size, width, rotate, sizes)
+        case ("delta", int(block_size), int(width), tuple(sizes), bytes(digests)) if is_array:
+            _check_blocks(form, block_size, width, sizes, least=0)
+            if len(digests) == 2 * BLOCK_DIGEST_SIZE * len(sizes):
+                return Encoding(DELTA, block_size, width, False, sizes, digests)
+        case (str(name), *_) if name not in (C_ORDER, SAME, PLANES, DELTA):
+            raise DecodeError(
+                f"the array encoding {printable(name, 40)!r} is unknown; upgrade tensorpost"
+            )
+    raise malformed("an array's encoding has the wrong fields")
+
+
+def _check_blocks(form: Form, size: int, width: int, sizes: tuple[Any, ...], least: int) -> None:
+    if not (
+        type(width) is int
+        and width in (1, 2, 4, 8)
+        and 0 < form.itemsize <= size <= _MAX_BLOCK_SIZE
+        and form.itemsize % width == 0
+        and size % form.itemsize == 0
+        and len(sizes) == -(-form.nbytes // size)
+        and all(
+            type(stored) is int and least <= stored <= min(size, form.nbytes - index * size)
+            for index, stored in enumerate(sizes)
+        )
+    ):
+        raise malformed("an array's blocks do not add up to it")

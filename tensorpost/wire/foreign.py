@@ -1,0 +1,29 @@
+"""Recognise other formats by their first bytes, to say what to do with them."""
+
+from __future__ import annotations
+
+_SIGNATURES = {
+    b"\x93NUMPY": "an .npy file; read it with numpy.load",
+    b"GGUF": "a GGUF file; read it with the gguf package",
+    b"\x89HDF": "an HDF5 file; read it with h5py",
+    b"\x1f\x8b": "gzip data; decompress it first",
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself; run `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, as torch.save (.pt) and numpy.savez (.npz) write; "
+    "`tensorpost convert` turns those into tensorpost's formats",
+}
+
+
+def recognise(start: bytes) -> str | None:
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return "a safetensors file; read it with tensorpost.load"
+    for signature, description in _SIGNATURES.items():
+        if start.startswith(signature):
+            return description
+    if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return (
+            "a pickle, which can run code; if you trust it, load it with pickle or torch.load "
+            "and encode the result"
+        )
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "a web page, probably an error from a download; download it again"
+    return None

@@ -1,0 +1,123 @@
+"""An array's form: everything about it but its elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from tensorpost.errors import DecodeError, printable
+from tensorpost.wire.dtypes import WireDtype, item_size, show_dtype
+from tensorpost.wire.packing import malformed, pack, unpack_plain
+
+Shape = tuple[int, ...]
+Order = tuple[int, ...] | None  # axes from the slowest to the fastest; None is C order
+
+ARRAY_KINDS = ("numpy", "torch")
+BYTE_KINDS = ("bytes", "bytearray", "buffer")
+MAX_DIMENSIONS = 64
+_CACHED_SIZE = 256
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Form:
+    kind: str
+    dtype: WireDtype
+    shape: Shape
+    order: Order
+    itemsize: int
+    nbytes: int
+    packed: bytes
+
+    def __str__(self) -> str:
+        return f"{show_dtype(self.dtype)}{list(self.shape)}"
+
+    def strides(self) -> Shape:
+        """In elements."""
+        strides = [0] * len(self.shape)
+        step = 1
+        for axis in reversed(self.order or range(len(self.shape))):
+            strides[axis] = step
+            step *= max(self.shape[axis], 1)
+        return tuple(strides)
+
+
+def make_form(kind: str, dtype: WireDtype, shape: Shape, order: Order = None) -> Form:
+    itemsize = item_size(dtype)
+    packed = pack((kind, dtype, shape, order))
+    return Form(kind, dtype, shape, order, itemsize, itemsize * math.prod(shape), packed)
+
+
+def read_form(packed: bytes) -> Form:
+    return _read_cached(packed) if len(packed) <= _CACHED_SIZE else _read(packed)
+
+
+def _read(packed: bytes) -> Form:
+    match unpack_plain(packed, "table"):
+        case (str(kind), dtype, tuple(shape), None | tuple() as order):
+            pass
+        case _:
+            raise malformed("an array's form is not [kind, dtype, shape, order]")
+    if kind not in ARRAY_KINDS and kind not in BYTE_KINDS:
+        raise DecodeError(f"the array kind {printable(kind, 40)!r} is unknown; upgrade tensorpost")
+    if not is_shape(shape) or (kind in BYTE_KINDS and (dtype != "uint8" or len(shape) != 1)):
+        raise malformed("an array has an impossible shape")
+    if order is not None:
+        if not is_shape(order) or sorted(order) != list(range(len(shape))):
+            raise malformed("an array's order is not a permutation of its axes")
+        if list(order) == sorted(order):
+            order = None
+    return make_form(kind, dtype, shape, order)
+
+
+_read_cached = lru_cache(4096)(_read)
+
+
+def is_shape(shape: Sequence[Any]) -> bool:
+    return (
+        len(shape) <= MAX_DIMENSIONS
+        and all(type(size) is int and size >= 0 for size in shape)
+        and math.prod(size or 1 for size in shape) < 2**63
+    )
+
+
+def dense_order(shape: Sequence[int], strides: Sequence[int], step: int) -> tuple[Order, bool]:
+    """The order in which an array travels, and whether its memory already lies that way."""
+    if 0 in shape:
+        return None, True
+    moving = sorted((a for a, size in enumerate(shape) if size > 1), key=lambda a: -strides[a])
+    for axis in reversed(moving):
+        if strides[axis] != step:
+            return None, False
+        step *= shape[axis]
+    if moving == sorted(moving):
+        return None, True
+    # Axes of size 1 keep their places, so that equal layouts give equal messages.
+    following = iter(moving)
+    return tuple(next(following) if size > 1 else a for a, size in enumerate(shape)), True
+
+
+def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Any, ...]]:
+    """Indices of the few boxes that hold elements `start` to `stop`, counted in C order.
+
+    Each index gives a view, never a scalar.
+    """
+    if start >= stop:
+        return
+    if start == 0 and stop == math.prod(shape):
+        yield (...,)
+        return
+    row = math.prod(shape[1:])
+    first, head = divmod(start, row)
+    last, tail = divmod(stop, row)
+    if first == last:
+        yield from ((first, *box) for box in boxes(shape[1:], head, tail))
+        return
+    if head:
+        yield from ((first, *box) for box in boxes(shape[1:], head, row))
+        first += 1
+    if first < last:
+        yield (slice(first, last),)
+    yield from ((last, *box) for box in boxes(shape[1:], 0, tail))

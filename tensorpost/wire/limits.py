@@ -1,0 +1,35 @@
+"""What a receiver will accept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorpost.errors import LimitError, check_count
+
+MAX_DEPTH = 256
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """Bounds that are checked before anything is allocated or downloaded."""
+
+    max_bytes: int = 4 << 40
+    max_arrays: int = 4_000_000
+    max_depth: int = MAX_DEPTH
+    max_tree_bytes: int = 1 << 30
+
+    def __post_init__(self) -> None:
+        check_count("max_bytes", self.max_bytes, 0)
+        check_count("max_arrays", self.max_arrays, 0)
+        check_count("max_depth", self.max_depth, 1, MAX_DEPTH)
+        check_count("max_tree_bytes", self.max_tree_bytes, 0)
+
+
+DEFAULT_LIMITS = Limits()
+
+
+def exceeded(limits: Limits, name: str, needed: int) -> LimitError:
+    return LimitError(
+        f"the message needs {name}={needed:,}, and the limit is {getattr(limits, name):,}; "
+        f"if you trust the sender, pass limits=Limits({name}={needed})"
+    )

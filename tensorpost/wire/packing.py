@@ -1,0 +1,74 @@
+"""msgpack, made safe to share between threads and to point at a stranger's bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgpack
+
+from tensorpost.errors import CorruptError, LimitError
+from tensorpost.wire.memory import Bytes
+
+BIG_INT = 5
+
+_PARSER_DEPTH = 1024  # where msgpack's parser raises StackError
+_KEPT_BUFFER = 1 << 20
+_idle_packers: list[Any] = []
+
+
+def extension(code: int, data: bytes) -> Any:
+    return tuple.__new__(msgpack.ExtType, (code, data))  # skips the constructor's slow checks
+
+
+def _big_int(value: int) -> Any:
+    size = (value + (value < 0)).bit_length() // 8 + 1
+    return extension(BIG_INT, value.to_bytes(size, "little", signed=True))
+
+
+def pack(document: object) -> bytes:
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(default=_big_int, unicode_errors="surrogatepass")
+    packed: bytes = packer.pack(document)
+    if len(packed) < _KEPT_BUFFER:  # a packer never gives its buffer back
+        _idle_packers.append(packer)
+    return packed
+
+
+def check_structure(data: Bytes, max_depth: int, what: str) -> None:
+    """Walk a document without building it.
+
+    msgpack allocates each list at its declared length, so lengths must be known to be true first.
+    """
+    if len(data) <= max_depth:
+        return
+    # Wrapping the document in lists lowers the parser's fixed depth limit to ours.
+    wrapping = b"\x91" * (_PARSER_DEPTH - max_depth)
+    size = len(wrapping) + len(data)
+    walker = msgpack.Unpacker(max_buffer_size=size, read_size=size)
+    walker.feed(wrapping)
+    walker.feed(data)
+    try:
+        walker.skip()
+    except msgpack.StackError:
+        raise LimitError(
+            f"the message's {what} nests deeper than max_depth={max_depth}; send a flatter value"
+        ) from None
+    except (ValueError, msgpack.UnpackException):
+        raise malformed(f"its {what} is not msgpack") from None
+
+
+def unpack_plain(data: Bytes, what: str) -> Any:
+    """A document of plain values, with tuples for lists."""
+    check_structure(data, 256, what)
+    try:
+        return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass", max_ext_len=0)
+    except (ValueError, msgpack.UnpackException):
+        raise malformed(f"its {what} is not msgpack") from None
+
+
+def malformed(detail: str) -> CorruptError:
+    return CorruptError(
+        f"the message is malformed: {detail}; its writer does not follow the tensorpost format"
+    )

@@ -1,0 +1,89 @@
+"""Byte planes under zstd: the entropy coder of compressed blocks and of deltas."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from tensorpost.errors import require
+from tensorpost.wire.memory import Bytes
+from tensorpost.wire.packing import malformed
+
+Words = np.ndarray[Any, Any]
+
+_LENGTH = 4
+_SAMPLE = 16 << 10
+_contexts = threading.local()  # a zstd context serves one thread at a time
+
+
+def zstandard() -> Any:
+    return require("zstandard", "compress", "a delta or compress=True")
+
+
+def _compress(data: Words) -> bytes:
+    if not hasattr(_contexts, "compressor"):
+        zstd = zstandard()
+        # Weights hardly repeat: a tiny match table leaves the work to the Huffman coder.
+        parameters = zstd.ZstdCompressionParameters(
+            strategy=zstd.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, search_log=1
+        )
+        _contexts.compressor = zstd.ZstdCompressor(compression_params=parameters)
+    packed: bytes = _contexts.compressor.compress(data)
+    return packed
+
+
+def _decompress(frame: Bytes, size: int) -> bytes:
+    zstd = zstandard()
+    if not hasattr(_contexts, "decompressor"):
+        _contexts.decompressor = zstd.ZstdDecompressor()
+    try:
+        # zstd believes the size that a frame declares, whatever max_output_size says.
+        if zstd.frame_content_size(frame) == size:
+            plane: bytes = _contexts.decompressor.decompress(frame)
+            if len(plane) == size:
+                return plane
+    except zstd.ZstdError:
+        pass
+    raise malformed("a compressed block does not expand to its declared size")
+
+
+def words_of(data: Bytes, width: int) -> Words:
+    return np.frombuffer(data, f"<u{width}")
+
+
+def pack_planes(words: Words) -> list[Bytes]:
+    """Each byte position of `words` on its own, compressed if that shrinks it."""
+    pieces: list[Bytes] = []
+    for position in range(words.itemsize):
+        plane = (words >> (8 * position) if position else words).astype(np.uint8)
+        stored: Bytes = plane.data
+        if len(plane) < 4 * _SAMPLE or _shrinks(plane):
+            packed = _compress(plane)
+            if len(packed) < len(plane):
+                stored = packed
+        pieces += len(stored).to_bytes(_LENGTH, "little"), stored
+    return pieces
+
+
+def _shrinks(plane: Words) -> bool:
+    """Try some runs from all over the plane, to spare mantissas the whole effort."""
+    runs = plane[: len(plane) // 16 * 16].reshape(16, -1)[:, : _SAMPLE // 16]
+    return len(_compress(runs.ravel())) < 0.98 * _SAMPLE
+
+
+def unpack_planes(data: memoryview, count: int, width: int) -> tuple[Words, memoryview]:
+    """Return `count` words, and the rest of `data`."""
+    planes = []
+    for _ in range(width):
+        size = int.from_bytes(data[:_LENGTH], "little")
+        if size > count or len(data) < _LENGTH + size:
+            raise malformed("a compressed block is cut short")
+        stored, data = data[_LENGTH : _LENGTH + size], data[_LENGTH + size :]
+        planes.append(words_of(stored if size == count else _decompress(stored, count), 1))
+    words = planes.pop().astype(f"<u{width}")
+    while planes:
+        words <<= 8
+        words |= planes.pop()
+    return words, data

@@ -1,0 +1,160 @@
+"""The table: the message's type names, bodies and arrays.
+
+`read_table` returns only tables in which every entry lies inside its body, no two
+entries overlap, and the attached body has no byte that belongs to no entry.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from tensorpost.errors import DecodeError, printable
+from tensorpost.wire.body import CHUNK_SIZE, MAX_CHUNK_SIZE
+from tensorpost.wire.digests import DIGEST_SIZES
+from tensorpost.wire.encodings import Encoding, read_encoding
+from tensorpost.wire.forms import Form, read_form
+from tensorpost.wire.limits import Limits, exceeded
+from tensorpost.wire.memory import Bytes
+from tensorpost.wire.packing import malformed, pack, unpack_plain
+
+REF_SIZE = 16
+PICKLE = "tensorpost.pickle"
+
+
+def is_ref(text: str) -> bool:
+    return len(text) == 2 * REF_SIZE and not text.strip("0123456789abcdef")
+
+
+@dataclass(slots=True)
+class BodyInfo:
+    ref: str | None  # None for the attached body
+    size: int
+    chunk_size: int
+    algorithm: str
+    digests: bytes
+
+    def digest(self, chunk: int) -> bytes:
+        size = DIGEST_SIZES.get(self.algorithm, 0)
+        return self.digests[chunk * size : (chunk + 1) * size]
+
+
+@dataclass(slots=True)
+class Entry:
+    form: Form
+    body: int
+    offset: int
+    size: int  # as stored
+    encoding: Encoding | None
+
+
+@dataclass(slots=True)
+class Table:
+    types: tuple[tuple[str, int], ...]  # name and version; version 0 is the class itself
+    bodies: list[BodyInfo]
+    entries: list[Entry]
+
+    def attached_size(self) -> int:
+        bodies = self.bodies
+        return bodies[0].size if bodies and bodies[0].ref is None else 0
+
+    def refs(self) -> list[str]:
+        return [body.ref for body in self.bodies if body.ref is not None]
+
+
+def blank_digests(size: int, chunk_size: int, algorithm: str) -> bytes:
+    """Stand-ins, with which a head has its final length before the body is read."""
+    return bytes(-(-size // chunk_size) * DIGEST_SIZES[algorithm])
+
+
+def pack_table(table: Table) -> bytes:
+    forms: dict[bytes, int] = {}
+    rows: list[Any] = []
+    for entry in table.entries:
+        form = forms.setdefault(entry.form.packed, len(forms))
+        rows.append((form, entry.body, entry.offset, entry.encoding and entry.encoding.to_wire()))
+    bodies = [
+        (b.ref and bytes.fromhex(b.ref), b.size, b.chunk_size, b.algorithm, b.digests)
+        for b in table.bodies
+    ]
+    return pack((table.types, bodies, list(forms), rows))
+
+
+def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
+    try:
+        types, body_rows, packed_forms, rows = unpack_plain(data, "table")
+        if not tuple is type(types) is type(body_rows) is type(packed_forms) is type(rows):
+            raise TypeError
+        if len(rows) > limits.max_arrays:
+            raise exceeded(limits, "max_arrays", len(rows))
+        for name, version in types:
+            if type(name) is not str or type(version) is not int or version < 0:
+                raise TypeError
+        bodies = [_read_body(row, limits) for row in body_rows]
+        if len(bodies) > 1:
+            refs = {body.ref for body in bodies[1:]}
+            if len(refs) < len(bodies) - 1 or None in refs or bodies[0].ref in refs:
+                raise malformed("its bodies repeat, or the attached one is not the first")
+        entries = _read_entries(rows, list(map(read_form, packed_forms)), bodies, limits, tree_size)
+    except (TypeError, ValueError, IndexError):
+        raise malformed("its table has the wrong fields") from None
+    return Table(types, bodies, entries)
+
+
+def _read_body(row: Any, limits: Limits) -> BodyInfo:
+    ref, size, chunk_size, algorithm, digests = row
+    if type(algorithm) is str and algorithm not in DIGEST_SIZES:
+        raise DecodeError(f"the digest {printable(algorithm, 40)!r} is unknown; upgrade tensorpost")
+    if (
+        type(size) is not int
+        or type(chunk_size) is not int
+        or type(digests) is not bytes
+        or size < 0
+        or not 0 < chunk_size <= MAX_CHUNK_SIZE
+        or len(digests) != -(-size // chunk_size) * DIGEST_SIZES[algorithm]
+    ):
+        raise malformed("a body's size, chunks and digests disagree")
+    if ref is not None:
+        if type(ref) is not bytes or len(ref) != REF_SIZE:
+            raise TypeError
+        ref = ref.hex()
+        if min(size, chunk_size) > max(limits.max_bytes, CHUNK_SIZE):
+            raise exceeded(limits, "max_bytes", min(size, chunk_size))
+    return BodyInfo(ref, size, chunk_size, algorithm, digests)
+
+
+def _read_entries(
+    rows: Any, forms: list[Form], bodies: list[BodyInfo], limits: Limits, total: int
+) -> list[Entry]:
+    entries = []
+    ends = [0] * len(bodies)
+    adjacent = True
+    for form_index, body, offset, encoding in rows:
+        if form_index | body | offset < 0:  # also refuses what is not an int
+            raise ValueError
+        form = forms[form_index]
+        size = form.nbytes
+        total += size
+        if encoding is not None:
+            encoding = read_encoding(encoding, form)
+            size = encoding.stored_size(form)
+        if offset != ends[body]:
+            adjacent = False
+        ends[body] = offset + size
+        entries.append(Entry(form, body, offset, size, encoding))
+    if total > limits.max_bytes:
+        raise exceeded(limits, "max_bytes", total)
+    if not adjacent or ends != [body.size for body in bodies]:
+        _check_placement(entries, bodies)
+    return entries
+
+
+def _check_placement(entries: list[Entry], bodies: list[BodyInfo]) -> None:
+    if any(entry.offset + entry.size > bodies[entry.body].size for entry in entries):
+        raise malformed("an array lies outside its body")
+    spans = sorted((e.body, e.offset, e.offset + e.size) for e in entries if e.size)
+    if any(a[0] == b[0] and a[2] > b[1] for a, b in pairwise(spans)):
+        raise malformed("two arrays overlap")
+    if bodies[0].ref is None and bodies[0].size != sum(e.size for e in entries if e.body == 0):
+        raise malformed("its attached body has bytes that belong to no array")
