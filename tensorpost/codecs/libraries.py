@@ -1,0 +1,58 @@
+"""What the encoder and the decoder need from an array library."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorpost.errors import DecodeError
+from tensorpost.wire.forms import Form, Order
+from tensorpost.wire.parts import Leaf, Window
+
+
+class Library(Protocol):
+    def leaf(self, array: Any) -> Leaf:
+        """The array, to be read in the order in which its memory lies."""
+
+    def dtype_of(self, form: Form) -> Any:
+        """Raises DecodeError if the library has no such dtype."""
+
+    def allocate(self, form: Form, device: Any) -> Window: ...
+
+    def adopt(self, form: Form, memory: memoryview) -> Any:
+        """An array in C order over `memory` itself."""
+
+    def window(self, array: Any, order: Order) -> Window: ...
+
+    def with_role(self, array: Any, role: int) -> Any: ...
+
+    def why_unfillable(self, array: Any) -> str | None: ...
+
+    def footprint_of(self, array: Any) -> tuple[str, np.ndarray[Any, Any]]:
+        """Its device, and the addresses that it takes there."""
+
+
+@cache
+def library(kind: str) -> Library:
+    try:
+        module: Any = importlib.import_module(f"tensorpost.codecs.{kind}_memory")
+    except ImportError as error:
+        raise DecodeError(
+            'tensors need torch: pip install "tensorpost[torch]", or pass arrays="numpy"'
+        ) from error
+    found: Library = module
+    return found
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)

@@ -1,0 +1,152 @@
+"""Reading and writing the bytes of numpy arrays."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensorpost.wire.dtypes import Dtype, describe, meaningful_bytes, to_numpy
+from tensorpost.wire.forms import Form, Order, Shape, boxes, dense_order, make_form
+from tensorpost.wire.memory import SMALL, Bytes, footprint
+from tensorpost.wire.parts import Leaf, Part, Window
+from tensorpost.wire.tree import PLAIN
+
+Array = np.ndarray[Any, Any]
+
+
+@lru_cache(4096)
+def _plain_layout(dtype: Dtype, shape: Shape, strides: Shape) -> tuple[Form, bool]:
+    order, dense = dense_order(shape, strides, dtype.itemsize)
+    return make_form("numpy", describe(dtype), shape, order), dense
+
+
+def _address(array: Array) -> int:
+    try:  # three times as fast as the general way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError, BufferError):
+        return array.ctypes.data
+
+
+def _bytes_of(array: Array) -> memoryview:
+    """Of a C-contiguous array."""
+    return np.frombuffer(array, np.uint8).data if array.nbytes else memoryview(bytearray())
+
+
+def _as_opaque(array: Array) -> Array:
+    return array.view(f"V{array.itemsize}")
+
+
+class ArrayLeaf(Leaf):
+    __slots__ = ("_mask", "_ordered")
+
+    def __init__(self, array: Array, order: Order | bool = True) -> None:
+        dtype = array.dtype
+        # dtypes that compare equal can differ in alignment or metadata, so only some are cached.
+        if dtype.isbuiltin == 1 and dtype.char not in "gG":
+            form, dense = _plain_layout(dtype, array.shape, array.strides)
+            self._mask = None
+        else:
+            form, dense = _plain_layout.__wrapped__(dtype, array.shape, array.strides)
+            self._mask = meaningful_bytes(dtype) if form.nbytes else None
+        self.form = form
+        self.size = form.nbytes
+        self.role = PLAIN
+        self.value = array
+        self.key = (_address(array), form.packed, dense or array.strides) if form.nbytes else None
+        axes = form.order if isinstance(order, bool) else order
+        self._ordered = array.transpose(axes) if axes else array.view()
+
+    def in_order(self, order: Order) -> Part:
+        return self if order == self.form.order else ArrayLeaf(self.value, order)
+
+    def view(self, offset: int, n: int) -> Bytes:
+        array = self._ordered
+        if self._mask is None:
+            if n == self.size < SMALL:
+                return array.tobytes()
+            if array.flags.c_contiguous:
+                return _bytes_of(array)[offset : offset + n]
+        if not n:
+            return b""
+        itemsize = array.itemsize
+        first, last = offset // itemsize, -(-(offset + n) // itemsize)
+        gathered = np.empty((last - first, itemsize), np.uint8)
+        source = _as_opaque(array)
+        rest = gathered.reshape(-1).view(source.dtype)
+        for box in boxes(array.shape, first, last):
+            piece = source[box]
+            rest[: piece.size].reshape(piece.shape)[...] = piece
+            rest = rest[piece.size :]
+        if self._mask is not None:
+            gathered &= self._mask
+        skip = offset - first * itemsize
+        return gathered.reshape(-1).data[skip : skip + n]
+
+
+class _StridedWindow(Window):
+    __slots__ = ("_ordered",)
+
+    def __init__(self, array: Array, ordered: Array) -> None:
+        super().__init__(array, None)
+        self._ordered = ordered
+
+    def write(self, offset: int, data: Bytes) -> None:
+        array = self._ordered
+        rest = np.frombuffer(data, array.dtype)
+        first = offset // array.itemsize
+        for box in boxes(array.shape, first, first + len(rest)):
+            piece = array[box]
+            _assign(piece, rest[: piece.size].reshape(piece.shape))
+            rest = rest[piece.size :]
+
+
+def _assign(target: Array, source: Array) -> None:
+    # The gaps of a record may be other fields of the array that it is a view of.
+    if target.dtype.names is None:
+        target[...] = source
+    for name in target.dtype.names or ():
+        _assign(target[name], source[name])
+
+
+def leaf(array: Array) -> Leaf:
+    return ArrayLeaf(array)
+
+
+def dtype_of(form: Form) -> Dtype:
+    return to_numpy(form.dtype)
+
+
+def allocate(form: Form, device: Any) -> Window:
+    dtype = to_numpy(form.dtype)
+    if form.order is None:
+        array: Array = np.ndarray(form.shape, dtype)
+        return Window(array, _bytes_of(array))
+    array = np.ndarray(form.shape, dtype, strides=[s * form.itemsize for s in form.strides()])
+    return Window(array, _bytes_of(array.transpose(form.order)))
+
+
+def adopt(form: Form, memory: memoryview) -> Array:
+    return np.ndarray(form.shape, to_numpy(form.dtype), memory)
+
+
+def window(array: Array, order: Order) -> Window:
+    ordered = array.transpose(order) if order else array
+    has_gaps = array.dtype.names is not None and meaningful_bytes(array.dtype) is not None
+    if ordered.flags.c_contiguous and not has_gaps:
+        return Window(array, _bytes_of(ordered))
+    return _StridedWindow(array, ordered)
+
+
+def with_role(array: Array, role: int) -> Array:
+    return array
+
+
+def why_unfillable(array: Array) -> str | None:
+    return None if array.flags.writeable else "is read-only"
+
+
+def footprint_of(array: Array) -> tuple[str, Array]:
+    return "cpu", footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)

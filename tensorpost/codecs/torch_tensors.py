@@ -1,0 +1,74 @@
+"""Tensors and parameters. Dense ones go to the table; the others are made of dense ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tensorpost.codecs.simple import check, exactly, list_of
+from tensorpost.codecs.torch_memory import TensorLeaf
+from tensorpost.codecs.torch_quantized import quantized_parts, quantized_tensor
+from tensorpost.codecs.torch_sparse import SPARSE_PARTS, sparse_parts, sparse_tensor
+from tensorpost.errors import EncodeError
+from tensorpost.registry.decomposer import Decomposer
+from tensorpost.wire.forms import is_shape
+from tensorpost.wire.tree import FROZEN_PARAMETER, PARAMETER, PLAIN, REQUIRES_GRAD
+
+_STRIDED = torch.strided
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is _STRIDED and not (
+        tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    )
+
+
+class TensorDecomposer(Decomposer[torch.Tensor]):
+    name = "torch.Tensor"
+
+    def decompose(self, value: torch.Tensor) -> Any:
+        if _is_dense(value):
+            return TensorLeaf(value, REQUIRES_GRAD if value.requires_grad else PLAIN)
+        if value.is_nested:
+            raise EncodeError("a nested tensor cannot travel; send list(tensor.unbind())")
+        parts: dict[str, Any]
+        if value.is_meta and value.layout is _STRIDED and not value.is_quantized:
+            parts = {"layout": "meta", "dtype": value.dtype, "strides": list(value.stride())}
+        elif value.is_quantized:
+            parts = quantized_parts(value)
+        elif value.layout in SPARSE_PARTS and not value.is_meta:
+            parts = sparse_parts(value.detach())
+        else:
+            raise EncodeError(f"this {value.layout} tensor cannot travel; send tensor.to_dense()")
+        return {**parts, "shape": list(value.shape), "requires_grad": value.requires_grad}
+
+    def recompose(self, data: Any) -> torch.Tensor:
+        shape = list_of(int, exactly(dict, data)["shape"])
+        check(is_shape(shape), "its shape is impossible")
+        with torch.inference_mode(False):
+            if data["layout"] == "meta":
+                strides, dtype = list_of(int, data["strides"]), exactly(torch.dtype, data["dtype"])
+                check("qint" not in str(dtype) and "quint" not in str(dtype), "it is quantized")
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            elif data["layout"] == "quantized":
+                tensor = quantized_tensor(data, shape)
+            else:
+                tensor = sparse_tensor(data, shape)
+            return tensor.requires_grad_() if exactly(bool, data["requires_grad"]) else tensor
+
+
+class ParameterDecomposer(Decomposer[torch.nn.Parameter]):
+    name = "torch.nn.Parameter"
+
+    def decompose(self, value: torch.nn.Parameter) -> Any:
+        if _is_dense(value):
+            return TensorLeaf(value, PARAMETER if value.requires_grad else FROZEN_PARAMETER)
+        return TensorDecomposer().decompose(value)
+
+    def recompose(self, data: Any) -> torch.nn.Parameter:
+        tensor = TensorDecomposer().recompose(data)
+        return torch.nn.Parameter(tensor, tensor.requires_grad)
+
+
+DECOMPOSERS: list[Decomposer[Any]] = [TensorDecomposer(), ParameterDecomposer()]
