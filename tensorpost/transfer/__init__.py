@@ -1,0 +1,1 @@
+"""Moving bodies: providers, sources, the download loop and the lifetimes of references."""

@@ -1,0 +1,184 @@
+"""A listening socket, with a thread for each connection and a bound on their number."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import selectors
+import socket
+import ssl
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tensorpost.errors import TensorpostError, TransferError, printable, show_error
+from tensorpost.transfer.http.request import Activity
+from tensorpost.transfer.log import log
+
+_STALLED = 1.0  # seconds without progress, after which a connection yields to a newcomer
+_TICK = 0.5
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _Client:
+    sock: socket.socket
+    activity: Activity = field(default_factory=Activity)
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(
+                self.sock, socket.SHUT_RDWR
+            )  # beneath TLS, which is not thread-safe
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+class Listener:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        tls: ssl.SSLContext | None,
+        *,
+        max_connections: int,
+        timeout: float,
+        serve: Callable[[socket.socket, Activity], object],
+        tick: Callable[[], None],
+    ) -> None:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((host, port), family=family, backlog=1024)
+        except OSError as error:
+            raise TransferError(
+                f"cannot listen on {printable(host)}:{port} ({show_error(error)}); "
+                "choose another host=, or port=0 for a free port"
+            ) from error
+        self._socket.setblocking(False)
+        self.port: int = self._socket.getsockname()[1]
+        self._tls, self._max_connections, self._timeout = tls, max_connections, timeout
+        self._serve, self._tick = serve, tick
+        self._clients: dict[_Client, threading.Thread] = {}
+        self._changed = threading.Condition()
+        self._wake, self._woken = socket.socketpair()
+        self.closed = False
+        self._thread = threading.Thread(target=self._listen, name="tensorpost-listen", daemon=True)
+        _listeners.add(self)
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._changed:
+            if self.closed:
+                return
+            self.closed = True
+            self._changed.notify_all()
+        self._wake.send(b"x")
+        self._thread.join()
+        with self._changed:
+            clients = dict(self._clients)
+        for client in clients:
+            client.hang_up()
+        deadline = time.monotonic() + 2
+        for thread in clients.values():
+            thread.join(max(0, deadline - time.monotonic()))
+        self._close_sockets()
+
+    def _close_sockets(self) -> None:
+        for sock in (self._socket, self._wake, self._woken):
+            sock.close()
+
+    def _listen(self) -> None:
+        ticked = time.monotonic()
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            selector.register(self._woken, selectors.EVENT_READ)
+            while not self.closed:
+                if selector.select(_TICK) and self._make_room():
+                    self._accept()
+                if time.monotonic() - ticked >= _TICK:
+                    ticked = time.monotonic()
+                    self._tick()
+
+    def _make_room(self) -> bool:
+        with self._changed:
+            if len(self._clients) >= self._max_connections and not self.closed:
+                stalest = min(self._clients, key=lambda client: client.activity.at)
+                if time.monotonic() - stalest.activity.at >= _STALLED:
+                    stalest.hang_up()
+                    stalest.activity.at = time.monotonic()
+                self._changed.wait(0.05)
+            return len(self._clients) < self._max_connections and not self.closed
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._socket.accept()
+        except OSError as error:  # out of file descriptors, or the client has left
+            log().debug("cannot accept a connection: %s", show_error(error))
+            time.sleep(0.01)
+            return
+        client = _Client(sock)
+        thread = threading.Thread(
+            target=self._attend, args=(client,), name="tensorpost-serve", daemon=True
+        )
+        with self._changed:
+            try:
+                thread.start()
+            except RuntimeError:  # out of threads, or the interpreter is exiting
+                sock.close()
+            else:
+                self._clients[client] = thread
+
+    def _attend(self, client: _Client) -> None:
+        try:
+            client.sock.settimeout(self._timeout)
+            client.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._tls is not None:
+                client.sock = self._tls.wrap_socket(
+                    client.sock, True, do_handshake_on_connect=False
+                )
+                _shake_hands(client.sock)
+            self._serve(client.sock, client.activity)
+        except (OSError, TensorpostError) as error:
+            log().debug("a connection ended: %s", show_error(error))
+        except Exception:
+            log().exception("a request failed")
+        finally:
+            client.sock.close()
+            with self._changed:
+                self._clients.pop(client, None)
+                self._changed.notify_all()
+
+
+def _shake_hands(sock: ssl.SSLSocket) -> None:
+    try:
+        sock.do_handshake()
+    except ssl.SSLError:
+        # Closing on unread data resets the connection, and the client would miss the TLS alert.
+        sock.shutdown(socket.SHUT_WR)
+        sock.settimeout(_STALLED)
+        for _ in range(16):
+            if not sock.recv(1 << 16):
+                break
+        raise
+
+
+def _leave_to_parent() -> None:
+    """A forked child has the sockets and none of the threads. It must not keep the port open."""
+    for listener in tuple(_listeners):
+        listener.closed = True
+        listener._changed = threading.Condition()
+        listener._close_sockets()
+        for client in tuple(listener._clients):
+            with contextlib.suppress(OSError):
+                os.close(client.sock.detach())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,146 @@
+"""One connection's requests, as the server's routes see them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterable, Mapping
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+from urllib.parse import parse_qsl
+
+from tensorpost.errors import printable
+from tensorpost.transfer.http.access import Access
+from tensorpost.transfer.http.client import SERVER_NAME
+from tensorpost.transfer.log import log
+from tensorpost.wire.memory import Bytes
+
+_DRAINED = 1 << 20
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, text: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(text)
+        self.status, self.headers = status, headers
+
+
+class Activity:
+    """When a connection last got anywhere. Half a request's headers do not count."""
+
+    def __init__(self) -> None:
+        self.at = time.monotonic()
+
+
+def whole_number(text: str | None, what: str) -> int:
+    if text is None or not re.fullmatch(r"[0-9]{1,18}", text):
+        raise RefusalError(400, f"{what} must be a whole number")
+    return int(text)
+
+
+class Request(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    error_message_format = "%(code)d\n"
+    error_content_type = "text/plain"
+
+    peer: str
+    steps: list[str]
+    query: dict[str, str]
+    unread: int
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        access: Access,
+        route: Callable[[Request], None],
+        activity: Activity,
+    ) -> None:
+        self._access, self._route, self._activity = access, route, activity
+        self._certificate = sock.getpeercert() if isinstance(sock, ssl.SSLSocket) else None
+        super().__init__(sock, ("", 0), None)  # type: ignore[arg-type]
+
+    def version_string(self) -> str:
+        return SERVER_NAME
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A request line could hold anything, so none is logged."""
+
+    def _serve(self) -> None:
+        self._activity.at = time.monotonic()
+        self.unread = 0
+        try:
+            self._prepare()
+            self._route(self)
+        except RefusalError as refusal:
+            log().debug("refused a request with %d: %s", refusal.status, printable(str(refusal)))
+            text = str(refusal).encode(errors="replace")
+            # Closing on unread data resets the connection, and the client would miss the reason.
+            if self.unread <= _DRAINED:
+                with contextlib.suppress(OSError):
+                    self.read(self.unread)
+            self.reply(refusal.status, [text], len(text), refusal.headers)
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _serve  # noqa: N815
+
+    def _prepare(self) -> None:
+        lengths = self.headers.get_all("Content-Length", ["0"])
+        keep_alive, self.close_connection = not self.close_connection, True
+        if len(lengths) > 1 or "Transfer-Encoding" in self.headers:
+            raise RefusalError(411, "a request needs exactly one Content-Length")
+        self.unread = whole_number(lengths[0], "Content-Length")
+        peer = self._access.identify(str(self.headers.get("Authorization", "")), self._certificate)
+        if peer is None:
+            text = "the credential is missing or wrong; pass connect(url, token=...)"
+            raise RefusalError(401, text, {"WWW-Authenticate": "Bearer"})
+        path, _, query = self.path.partition("?")
+        try:
+            self.query = dict(parse_qsl(query, True, errors="surrogatepass", max_num_fields=16))
+        except ValueError:
+            raise RefusalError(400, "the query is not valid") from None
+        self.peer, self.steps = peer, path.split("/")[1:]
+        self.close_connection = not keep_alive
+
+    def readinto(self, view: memoryview) -> None:
+        if len(view) > self.unread:
+            raise RefusalError(400, "the request's body is too short")
+        self.unread -= len(view)
+        while len(view):
+            n = self.rfile.readinto1(view)
+            if not n:
+                raise ConnectionError("the request ended early")
+            self._activity.at = time.monotonic()
+            view = view[n:]
+
+    def read(self, size: int) -> bytes:
+        """Memory is taken as the bytes come, not as they are announced."""
+        pieces = []
+        for offset in range(0, size, _DRAINED):
+            pieces.append(bytearray(min(_DRAINED, size - offset)))
+            self.readinto(memoryview(pieces[-1]))
+        return b"".join(pieces)
+
+    def reply(
+        self,
+        status: int,
+        pieces: Iterable[Bytes] = (),
+        size: int = 0,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.send_response(status)
+        if status != 204:
+            self.send_header("Content-Length", str(size))
+            self.send_header(
+                "Content-Type", "text/plain" if status >= 400 else "application/octet-stream"
+            )
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
+        if self.unread or self.close_connection:
+            self.send_header("Connection", "close")
+        self.end_headers()
+        for piece in pieces if self.command != "HEAD" else ():
+            view = memoryview(piece)
+            while len(view):
+                view = view[self.connection.send(view) :]
+                self._activity.at = time.monotonic()

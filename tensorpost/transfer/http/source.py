@@ -1,0 +1,78 @@
+"""Bodies over HTTP: `GET <url>/<ref>` with a Range. Any static web server can answer that."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+
+from tensorpost.errors import TransferError
+from tensorpost.transfer.http.client import Call, Client
+from tensorpost.transfer.source import Source, Stream
+from tensorpost.wire.threads import thread_count
+
+_NEARBY = 0.002  # seconds to connect
+_NEARBY_STREAMS = 4
+_DISTANT_STREAMS = 8  # one connection's window does not fill a long link
+_BYTES_PER_STREAM = 4 << 20
+
+
+class HttpSource(Source):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def open(self, ref: str, start: int, stop: int) -> Stream:
+        return _RangeStream(self._client, ref, start, stop)
+
+    def done(self, ref: str, receiver_id: str) -> None:
+        with Call(self._client) as call:
+            call.start("POST", f"{ref}/done", {"receiver": receiver_id}, {"Content-Length": "0"})
+            call.expect(204, 400, 403, 404, 405, 501)  # a static server has no such route
+
+    def _stream_count(self, nbytes: int) -> int:
+        client = self._client
+        if nbytes < 2 * _BYTES_PER_STREAM:
+            return 1
+        if client.round_trip is None:
+            with contextlib.suppress(OSError):  # the download meets the same fault, and reports it
+                client.keep(client.link(client.origin))
+        if (client.round_trip or 0) < _NEARBY:
+            return min(thread_count(nbytes), _NEARBY_STREAMS)
+        return min(nbytes // _BYTES_PER_STREAM, _DISTANT_STREAMS)
+
+
+class _RangeStream:
+    """Sends its request at the first read, so that the wait for an answer can be interrupted."""
+
+    def __init__(self, client: Client, ref: str, start: int, stop: int) -> None:
+        self._call = Call(client)
+        self._request: tuple[str, int, int] | None = ref, start, stop
+        self._left = stop - start
+        self.interrupt = self._call.interrupt
+        self.close = self._call.close
+
+    def readinto(self, buffer: Any, /) -> int:
+        if not self._left:
+            return 0
+        if self._request is not None:
+            self._begin(*self._request)
+            self._request = None
+        n = self._call.readinto(memoryview(buffer)[: self._left])
+        self._left -= n
+        return n
+
+    def _begin(self, ref: str, start: int, stop: int) -> None:
+        call = self._call
+        call.start("GET", ref, headers={"Range": f"bytes={start}-{stop - 1}"})
+        call.expect(200, 206)
+        if call.response.status == 200:
+            if start or call.header("Content-Length") != str(stop):
+                raise TransferError(
+                    "the server ignores Range requests; use one that answers them with 206, "
+                    "such as tensorpost.serve() or nginx"
+                )
+        elif not re.fullmatch(rf"bytes {start}-{stop - 1}/(\d+|\*)", call.header("Content-Range")):
+            raise TransferError(
+                f"the server answered a request for bytes {start}-{stop - 1} with another range; "
+                "its copy may be cut short, or a proxy may be in the way"
+            )

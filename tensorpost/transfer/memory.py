@@ -1,0 +1,194 @@
+"""`MemoryProvider`: bodies held in this process, and the ways in which their references end."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorpost.errors import ExpiredError, TransferError, check_seconds, printable
+from tensorpost.transfer.log import log
+from tensorpost.transfer.provider import Provider
+from tensorpost.transfer.retry import DEFAULT_TIMEOUT
+from tensorpost.transfer.source import PieceStream, Source
+from tensorpost.wire.body import views_of
+from tensorpost.wire.buffers import Buffer
+from tensorpost.wire.memory import Bytes
+from tensorpost.wire.message import open_message
+from tensorpost.wire.threads import thread_count
+
+DEFAULT_TTL = 3600.0
+
+
+def expired(ref: str) -> ExpiredError:
+    return ExpiredError(
+        f"the provider does not have the reference {printable(ref, 8)}: it was released, all its "
+        "receivers were done, its ttl ran out, or source= is another provider; send the value again"
+    )
+
+
+@dataclass(eq=False)
+class _Held:
+    body: Buffer
+    receivers: int | None
+    done: set[str] = field(default_factory=set)
+    readers: int = 0
+    sent: int = 0
+    active_at: float = field(default_factory=time.monotonic)
+
+
+class MemoryProvider(Provider, Source):
+    """Provider and source in one. It holds the sender's arrays, and copies none of them."""
+
+    def __init__(self, *, ttl: float = DEFAULT_TTL) -> None:
+        check_seconds("ttl", ttl)
+        self._ttl = ttl
+        self._held: dict[str, _Held] = {}
+        self._changed = threading.Condition()
+        self._reaping = False
+        self._emptied = threading.Event()
+        weakref.finalize(self, self._emptied.set).atexit = False
+
+    def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
+        with self._changed:
+            self._held[ref] = _Held(body, receivers)
+            if not self._reaping:
+                arguments = weakref.ref(self), self._emptied
+                threading.Thread(
+                    target=_reap, args=arguments, name="tensorpost-ttl", daemon=True
+                ).start()
+                self._reaping = True
+
+    def withdraw(self, ref: str) -> None:
+        self._end(ref, "released")
+
+    def open(self, ref: str, start: int, stop: int) -> HeldStream:
+        with self._changed:
+            held = self._find(ref)
+            if not 0 <= start <= stop <= held.body.size:
+                raise TransferError(
+                    f"bytes {start} to {stop} are outside a body of {held.body.size}"
+                )
+            held.readers += 1
+            held.active_at = time.monotonic()
+        return HeldStream(self, ref, held, start, stop)
+
+    def done(self, ref: str, receiver_id: str) -> None:
+        with self._changed:
+            held = self._held.get(ref)
+            if held is not None and held.receivers is not None and len(held.done) < held.receivers:
+                held.done.add(receiver_id)
+                held.active_at = time.monotonic()
+                self._end_if_served(ref, held)
+
+    def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        """Return once the message's references have ended, and its arrays may change again."""
+        check_seconds("timeout", timeout)
+        began = time.monotonic()
+        for ref in open_message(message).table.refs():
+            with self._changed:
+                while held := self._held.get(ref):
+                    left = max(began, held.active_at) + timeout - time.monotonic()
+                    if left <= 0:
+                        raise _still_wanted(held, timeout)
+                    self._changed.wait(left)
+
+    def stats(self) -> dict[str, int]:
+        """The number of live `references`, and their `bytes`."""
+        with self._changed:
+            sizes = [held.body.size for held in tuple(self._held.values())]
+        return {"references": len(sizes), "bytes": sum(sizes)}
+
+    def _stream_count(self, nbytes: int) -> int:
+        return thread_count(nbytes)
+
+    def _find(self, ref: str) -> _Held:
+        held = self._held.get(ref)
+        if held is None:
+            raise expired(ref)
+        return held
+
+    def _active_at(self, ref: str) -> float:
+        held = self._held.get(ref)
+        return held.active_at if held else 0.0
+
+    def _end_if_served(self, ref: str, held: _Held) -> None:
+        if not held.readers and len(held.done) == held.receivers and self._held.get(ref) is held:
+            self._end(ref, "received by all")
+
+    def _end(self, ref: str, why: str) -> None:
+        with self._changed:
+            held = self._held.pop(ref, None)
+            if not self._held:
+                self._emptied.set()
+            self._changed.notify_all()
+        if held is not None:
+            text = "reference %s... %s: %d bytes, %d sent"
+            log().info(text, printable(ref[:8]), why, held.body.size, held.sent)
+
+    def _end_idle(self) -> float | None:
+        """Return how long until a reference can next be idle for too long, if there is one."""
+        with self._changed:
+            now = time.monotonic()
+            for ref, held in tuple(self._held.items()):
+                if not held.readers and now - held.active_at >= self._ttl:
+                    self._end(ref, "expired")
+            self._emptied.clear()
+            self._reaping = bool(self._held)
+            idle_since = [now if h.readers else h.active_at for h in tuple(self._held.values())]
+            return min(idle_since) + self._ttl - now if idle_since else None
+
+
+def _reap(reference: weakref.ref[MemoryProvider], emptied: threading.Event) -> None:
+    """Runs while a provider has references, without keeping it alive."""
+    while (provider := reference()) and (pause := provider._end_idle()) is not None:
+        del provider
+        emptied.wait(max(pause, 0.01))
+
+
+def _still_wanted(held: _Held, timeout: float) -> TransferError:
+    if held.receivers is None:
+        advice = "encode with receivers=N so that it can end by itself, or call release(message)"
+    else:
+        advice = (
+            f"{len(held.done)} of {held.receivers} receivers are done; wait again, or release it"
+        )
+    return TransferError(f"timed out: nobody has read the message for {timeout:g} s; {advice}")
+
+
+class HeldStream(PieceStream):
+    """While it is open, its reference ends only by being released."""
+
+    def __init__(self, provider: MemoryProvider, ref: str, held: _Held, start: int, stop: int):
+        super().__init__(_pieces(provider, ref, held, start, stop))
+        self._hold = [(provider, ref, held)]
+
+    def close(self) -> None:
+        while self._hold:
+            provider, ref, held = self._hold.pop()
+            self.pieces, self._rest = iter(()), memoryview(b"")
+            with provider._changed:
+                held.readers -= 1
+                held.active_at = time.monotonic()
+                provider._end_if_served(ref, held)
+
+    __del__ = close
+
+
+def _pieces(
+    provider: MemoryProvider, ref: str, held: _Held, start: int, stop: int
+) -> Iterator[Bytes]:
+    pieces = views_of(held.body, start, stop)
+    while start < stop:
+        if provider._held.get(ref) is not held:  # released: the sender may be changing the arrays
+            raise expired(ref)
+        piece = next(pieces, b"")
+        if not len(piece):
+            return
+        start += len(piece)
+        held.sent += len(piece)
+        held.active_at = time.monotonic()
+        yield piece

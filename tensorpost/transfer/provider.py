@@ -1,0 +1,78 @@
+"""`Provider`: where a sender leaves bodies."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from tensorpost.errors import TensorpostError, TransferError, check_count, check_seconds, show_error
+from tensorpost.transfer.receipt import Claim, Receipt, SourceLike
+from tensorpost.transfer.relay import ForwardedBody
+from tensorpost.transfer.retry import DEFAULT_TIMEOUT
+from tensorpost.transfer.spool import Room
+from tensorpost.wire.buffers import Buffer
+from tensorpost.wire.message import open_message
+
+
+class Provider(ABC):
+    """Keeps bodies under reference IDs, for a `Source` to read."""
+
+    _room = Room()
+
+    @abstractmethod
+    def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
+        """Make `body` readable as `ref`, until `receivers` different ones are done with it.
+
+        A provider that cannot count receivers raises `EncodeError` unless `receivers` is None.
+        """
+
+    @abstractmethod
+    def withdraw(self, ref: str) -> None:
+        """Forget `ref`. An unknown one is no error."""
+
+    def release(self, message: Any) -> None:
+        """End the message's references, and so free its arrays."""
+        for ref in open_message(message).table.refs():
+            self.withdraw(ref)
+
+    def relay(
+        self,
+        message: Any,
+        *,
+        source: SourceLike,
+        receivers: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        """Serve the bodies of `message` from here too. The message itself stays as it is."""
+        check_seconds("timeout", timeout)
+        if receivers is not None:
+            check_count("receivers", receivers, 1)
+        table = open_message(message).table
+        bodies: dict[str, Buffer] = {}
+        for index, info in enumerate(table.bodies):
+            if info.ref is not None:
+                receipt = Receipt(source, [info.ref], timeout)
+                entries = [entry for entry in table.entries if entry.body == index]
+                claims = [Claim(receipt)]
+                bodies[info.ref] = ForwardedBody(
+                    info, entries, receipt.source, claims, self._room, timeout
+                )
+        offer_all(self, bodies, receivers)
+
+
+def offer_all(provider: Provider, bodies: Mapping[str, Buffer], receivers: int | None) -> None:
+    """Offer every body, or none."""
+    offered = []
+    try:
+        for ref, body in bodies.items():
+            offered.append(ref)
+            provider.offer(ref, body, receivers)
+    except BaseException as error:
+        for ref in offered[:-1]:
+            with contextlib.suppress(Exception):
+                provider.withdraw(ref)
+        if isinstance(error, TensorpostError) or not isinstance(error, Exception):
+            raise
+        raise TransferError(f"the provider did not take the data: {show_error(error)}") from error

@@ -1,0 +1,91 @@
+"""Room for bodies that pass through: memory within a budget, and temporary files past it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+
+from tensorpost.errors import TransferError, show_error
+from tensorpost.wire.body import CHUNK_SIZE, Body
+from tensorpost.wire.memory import Bytes, copy_into, scratch
+
+DEFAULT_MEMORY_BUDGET = 256 << 20
+
+
+class Budget:
+    """A number of bytes, each lent until its borrower is collected."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._free = size
+        self._lock = threading.RLock()  # a finalizer may run while it is held
+
+    def lend(self, size: int, borrower: object) -> bool:
+        with self._lock:
+            if size > self._free:
+                return False
+            self._free -= size
+        weakref.finalize(borrower, self._take_back, size).atexit = False
+        return True
+
+    def _take_back(self, size: int) -> None:
+        with self._lock:
+            self._free += size
+
+
+class Room:
+    def __init__(
+        self,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.memory = Budget(memory_budget)
+        self.folder = folder
+
+
+class Spool(Body):
+    """A body that is written here, in any order. Only what was written may be read."""
+
+    def __init__(self, size: int, room: Room) -> None:
+        self.size = size
+        self._memory = scratch(size) if room.memory.lend(size, self) else None
+        if self._memory is None:
+            import tempfile
+
+            try:
+                self._file = tempfile.TemporaryFile(dir=room.folder)  # noqa: SIM115 - closed with us
+            except OSError as error:
+                raise _no_room(error) from error
+            self._seeking = threading.Lock()
+            weakref.finalize(self, self._file.close)
+
+    def write(self, offset: int, data: Bytes) -> None:
+        if self._memory is not None:
+            copy_into(self._memory, offset, data)
+            return
+        try:
+            with self._seeking:
+                self._file.seek(offset)
+                self._file.write(data)
+                self._file.flush()
+        except OSError as error:
+            raise _no_room(error) from error
+
+    def views(self, start: int, stop: int) -> Iterator[Bytes]:
+        for offset in range(start, stop, CHUNK_SIZE):
+            n = min(CHUNK_SIZE, stop - offset)
+            if self._memory is not None:
+                yield self._memory[offset : offset + n]
+                continue
+            with self._seeking:
+                self._file.seek(offset)
+                data = self._file.read(n)
+            yield data
+
+
+def _no_room(error: OSError) -> TransferError:
+    return TransferError(
+        f"cannot spill to disk ({show_error(error)}); free some space, or choose another spill_dir="
+    )

@@ -1,0 +1,78 @@
+"""`Store`: bodies as files, which outlive their sender."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from tensorpost.errors import EncodeError, ExpiredError, UsageError
+from tensorpost.transfer.folders import Location, file_errors, open_folder, show_location
+from tensorpost.transfer.provider import Provider
+from tensorpost.transfer.retry import DEFAULT_TIMEOUT
+from tensorpost.transfer.source import Source, Stream
+from tensorpost.wire.body import views_of
+from tensorpost.wire.buffers import Buffer
+from tensorpost.wire.table import is_ref
+
+_ADVICE = "check the location, its free space and your access to it"
+
+
+class Store(Provider, Source):
+    """A folder or an fsspec URL. Each body is one file, named by its reference ID."""
+
+    def __init__(self, url: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._folder = open_folder(url, storage_options)
+        self._shown = show_location(url)
+
+    def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
+        if receivers is not None:
+            raise EncodeError(
+                "a Store cannot count receivers; leave out receivers=, and call release or expire"
+            )
+        with file_errors(f"write to {self._shown}", _ADVICE):
+            self._folder.write(_name(ref), views_of(body, 0, body.size), body.size)
+
+    def withdraw(self, ref: str) -> None:
+        with file_errors(f"remove from {self._shown}", _ADVICE):
+            self._folder.remove(_name(ref))
+
+    def open(self, ref: str, start: int, stop: int) -> Stream:
+        try:
+            return self._folder.reader(_name(ref)).open(start, stop)
+        except FileNotFoundError:
+            raise ExpiredError(
+                f"{self._shown} does not have the reference {ref[:8]}...: it was released or has "
+                "expired, or source= is another store; send the value again"
+            ) from None
+
+    def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        """Return at once: `encode` has written a copy, so the arrays may change already."""
+
+    def expire(self, older_than: float | timedelta) -> int:
+        """Remove bodies and abandoned uploads of this age in seconds. Return how many."""
+        seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        if not isinstance(seconds, (int, float)) or not seconds >= 0:
+            raise UsageError("older_than must be a timedelta, or a number of seconds of at least 0")
+        before = time.time() - seconds
+        with file_errors(f"clean {self._shown}", _ADVICE):
+            old = [f.name for f in self._folder.files() if is_ref(f.name) and f.modified < before]
+            for name in old:
+                self._folder.remove(name)
+            return len(old) + self._folder.drop_abandoned(before)
+
+    def stats(self) -> dict[str, int]:
+        """The number of live `references`, and their `bytes`."""
+        with file_errors(f"list {self._shown}", _ADVICE):
+            sizes = [file.size for file in self._folder.files() if is_ref(file.name)]
+        return {"references": len(sizes), "bytes": sum(sizes)}
+
+    def _stream_count(self, nbytes: int) -> int:
+        return self._folder.stream_count(nbytes)
+
+
+def _name(ref: str) -> str:
+    if not is_ref(ref):
+        raise UsageError("a reference ID is 32 hexadecimal digits")
+    return ref
