@@ -1,0 +1,118 @@
+"""Encode objects that hold tensors, and decode them again: fast, verified and safe."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
+from tensorpost.decoder import decode, decode_async
+from tensorpost.encoder import encode, encode_frames
+from tensorpost.errors import (
+    BaseMismatchError,
+    CorruptError,
+    DecodeError,
+    EncodeError,
+    ExpiredError,
+    LimitError,
+    TensorpostError,
+    TransferCancelledError,
+    TransferError,
+    UnknownTypeError,
+)
+from tensorpost.inspector import inspect
+from tensorpost.objects.fetching import fetch, iter_fetch
+from tensorpost.objects.lazy import Lazy
+from tensorpost.registry.decomposer import Decomposer
+from tensorpost.registry.registry import Registry, default_registry, register
+from tensorpost.transfer.memory import MemoryProvider
+from tensorpost.transfer.provider import Provider
+from tensorpost.transfer.source import Source
+from tensorpost.wire.buffers import Buffer
+from tensorpost.wire.limits import Limits
+
+if TYPE_CHECKING:
+    from tensorpost.deltas import DeltaEncoder
+    from tensorpost.exchange.connection import Connection, connect
+    from tensorpost.exchange.outbox import Delivery
+    from tensorpost.exchange.server import Server, serve
+    from tensorpost.exchange.streamer import Streamer
+    from tensorpost.files.loading import load
+    from tensorpost.files.saving import save
+    from tensorpost.files.streams import read, write
+    from tensorpost.transfer.store import Store
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BaseMismatchError",
+    "Buffer",
+    "Connection",
+    "CorruptError",
+    "DecodeError",
+    "Decomposer",
+    "Delivery",
+    "DeltaEncoder",
+    "EncodeError",
+    "ExpiredError",
+    "Lazy",
+    "LimitError",
+    "Limits",
+    "MemoryProvider",
+    "Provider",
+    "Registry",
+    "Server",
+    "Source",
+    "Store",
+    "Streamer",
+    "TensorpostError",
+    "TransferCancelledError",
+    "TransferError",
+    "UnknownTypeError",
+    "connect",
+    "decode",
+    "decode_async",
+    "default_registry",
+    "encode",
+    "encode_frames",
+    "fetch",
+    "inspect",
+    "iter_fetch",
+    "load",
+    "read",
+    "register",
+    "save",
+    "serve",
+    "write",
+]
+
+# Imported on first use, so that `import tensorpost` loads no network library.
+_HOMES = {
+    "DeltaEncoder": "deltas",
+    "Store": "transfer.store",
+    "save": "files.saving",
+    "load": "files.loading",
+    "read": "files.streams",
+    "write": "files.streams",
+    "Connection": "exchange.connection",
+    "connect": "exchange.connection",
+    "Delivery": "exchange.outbox",
+    "Server": "exchange.server",
+    "serve": "exchange.server",
+    "Streamer": "exchange.streamer",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # type checkers would take every misspelt name for one of these
+
+    def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return importlib.import_module(f"{__name__}.testing")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]

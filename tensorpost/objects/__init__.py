@@ -1,0 +1,1 @@
+"""Between objects and tables: the stages that `encode` and `decode` are made of."""

@@ -1,0 +1,207 @@
+"""One message on its way in: from its entries to arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tensorpost.codecs.libraries import library
+from tensorpost.errors import (
+    CorruptError,
+    DecodeError,
+    EncodeError,
+    LimitError,
+    restate,
+    show_error,
+    show_path,
+)
+from tensorpost.objects.targets import Base, Chore, plan
+from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare, Target
+from tensorpost.transfer.download import Controls, download
+from tensorpost.transfer.source import FrameSource, LocalSource
+from tensorpost.wire.body import Body
+from tensorpost.wire.buffers import buffer_of
+from tensorpost.wire.encodings import BLOCK_SIZE, C_ORDER, word_width
+from tensorpost.wire.forms import ARRAY_KINDS, Form, Order, make_form
+from tensorpost.wire.memory import address_of, unfilled
+from tensorpost.wire.message import Message
+from tensorpost.wire.outline import EntryNode, Outline
+from tensorpost.wire.parts import Window
+from tensorpost.wire.table import Entry
+from tensorpost.wire.threads import map_threads
+
+_SHOWN = 8
+
+
+def stored_order(entry: Entry) -> Order:
+    return None if entry.encoding and entry.encoding.name == C_ORDER else entry.form.order
+
+
+class Arrival:
+    __slots__ = (
+        "_outline",
+        "arrays",
+        "attached",
+        "bases",
+        "device",
+        "entries",
+        "message",
+        "source",
+        "spares",
+    )
+
+    def __init__(self, message: Message, arrays: str | None = None, device: Any = None) -> None:
+        self.message = message
+        self.entries = message.table.entries
+        self.arrays, self.device = arrays, device
+        attached = message.attached
+        self.attached: Any = FrameSource(attached) if isinstance(attached, Body) else attached
+        self.source: Any = None  # set if the message has references
+        self.bases: dict[int, Base] = {}
+        self.spares: list[Spare] | None = None
+        self._outline: Outline | None = None
+
+    def outline(self) -> Outline:
+        if self._outline is None:
+            table = self.message.table
+            self._outline = Outline(self.message.tree, table.types, len(table.entries))
+        return self._outline
+
+    def where(self, index: int) -> str:
+        return self.outline().where(lambda node: type(node) is EntryNode and node.index == index)
+
+    def form(self, index: int) -> Form:
+        """The entry's form once `arrays=` is applied."""
+        form = self.entries[index].form
+        if self.arrays in (None, form.kind) or form.kind not in ARRAY_KINDS:
+            return form
+        return make_form(self.arrays or form.kind, form.dtype, form.shape, form.order)
+
+    def fetch(self, indices: Sequence[int], controls: Controls) -> dict[int, Any]:
+        """New values for these entries."""
+        values: dict[int, Any] = {}
+        if self.message.mapped is not None:
+            values = {i: array for i in indices if (array := self._mapped(i)) is not None}
+            indices = [index for index in indices if index not in values]
+        if self.arrays is None:
+            entries = self.entries
+            windows = {index: self.allocate(index, entries[index].form) for index in indices}
+        else:
+            windows = {index: self.allocate(index, self.form(index)) for index in indices}
+        self.fill(windows, controls)
+        for index, window in windows.items():
+            values[index] = window.value
+        return values
+
+    def _mapped(self, index: int) -> Any:
+        """None unless the entry's bytes are the array as it should lie in memory."""
+        entry, form = self.entries[index], self.form(index)
+        if entry.encoding or form.order or not entry.size or form.kind not in ARRAY_KINDS:
+            return None
+        assert self.message.mapped is not None
+        memory = self.message.mapped[entry.body][entry.offset : entry.offset + entry.size]
+        if address_of(memory) % word_width(form):
+            return None
+        try:
+            return library(form.kind).adopt(form, memory)
+        except DecodeError:
+            return None  # allocating it fails too, and says where
+
+    def fetch_rows(self, index: int, first: int, last: int, controls: Controls) -> Any:
+        form, order = self.form(index), stored_order(self.entries[index])
+        rows = make_form(form.kind, form.dtype, (last - first, *form.shape[1:]), form.order)
+        if order is None or order[0] == 0 or first == last:
+            window = self.allocate(index, rows)
+            row = form.nbytes // form.shape[0] if form.nbytes else 0
+            self.fill({index: window}, controls, (first * row, last * row))
+            return window.value
+        # Every chunk holds a bit of every row.
+        whole, result = self.fetch([index], controls)[index], self.allocate(index, rows).value
+        result[...] = whole[first:last]
+        return result
+
+    def allocate(self, index: int, form: Form) -> Window:
+        try:
+            if form.kind not in ARRAY_KINDS:
+                value, memory = unfilled(
+                    bytearray if form.kind == "bytearray" else bytes, form.nbytes
+                )
+                return Window(buffer_of(value) if form.kind == "buffer" else value, memory)
+            window = library(form.kind).allocate(form, self.device)
+            if form.order is not None and stored_order(self.entries[index]) is None:
+                return library(form.kind).window(window.value, None)
+            return window
+        except DecodeError as error:
+            raise restate(error, f"cannot decode {self.where(index)}: {error}") from error.__cause__
+        except (MemoryError, RuntimeError, ValueError, OverflowError) as error:
+            raise LimitError(
+                f"cannot allocate {self.where(index)}, a {form} of {form.nbytes:,} bytes "
+                f"({show_error(error)}); receive it in parts with lazy=True, or with into="
+            ) from error
+
+    def fill(
+        self, windows: Mapping[int, Window], controls: Controls, span: tuple[int, int] | None = None
+    ) -> None:
+        """Download each entry, or the `span` of its bytes, into its window."""
+        entries = self.entries
+        bodies = self.message.table.bodies
+        targets: list[list[Target]] = [[] for _ in bodies]
+        chores: list[Chore] = []
+        staged = []
+        for index, window in windows.items():
+            entry = entries[index]
+            if entry.encoding is None and window.memory is not None and span is None:
+                if entry.size:
+                    targets[entry.body].append((entry.offset, entry.offset + entry.size, window))
+            else:
+                start, stop = span or (0, entry.form.nbytes)
+                more_targets, more_chores = plan(entry, self.bases.get(index), window, start, stop)
+                targets[entry.body] += more_targets
+                chores += more_chores
+                staged.append(window)
+        jobs = [
+            Job(
+                body,
+                self.attached if body.ref is None else self.source,
+                wanted,
+                self.spares[i] if self.spares else None,
+            )
+            for i, (body, wanted) in enumerate(zip(bodies, targets, strict=True))
+            if wanted
+        ]
+        try:
+            download(jobs, controls)
+            if chores:
+                map_threads(lambda chore: chore(), chores, len(chores) * BLOCK_SIZE)
+        except DamagedChunkError as error:
+            raise CorruptError(self._damage_report(error)) from None
+        except EncodeError as error:
+            raise DecodeError(f"base= can no longer be read: {error}") from error
+        finally:
+            for window in staged:
+                window.finish()
+
+    def damaged_paths(self, damage: Iterable[DamagedChunkError]) -> list[str]:
+        """The arrays that have bytes in these chunks."""
+        bodies = self.message.table.bodies
+        chunks = {(id(error.body), error.start // error.body.chunk_size) for error in damage}
+
+        def is_hit(entry: Entry) -> bool:
+            body = bodies[entry.body]
+            last = (entry.offset + entry.size - 1) // body.chunk_size
+            spanned = range(entry.offset // body.chunk_size, last + 1) if entry.size else ()
+            return any((id(body), chunk) in chunks for chunk in spanned)
+
+        hit = {index for index, entry in enumerate(self.entries) if is_hit(entry)}
+        return [show_path(path) for path, node in self.outline().entries() if node.index in hit]
+
+    def _damage_report(self, error: DamagedChunkError) -> str:
+        paths = self.damaged_paths([error])
+        more = f" or one of {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
+        where = f"the data of {' or '.join(paths[:_SHOWN]) or 'an array'}{more}"
+        if error.body.ref is None or isinstance(self.source, LocalSource):
+            return f"{where} is damaged: it does not match its digest; get it again"
+        return (
+            f"{where} does not match its digest: the provider's copy is damaged, or the sender "
+            "changed an array after encode, which is safe only with snapshot=True"
+        )

@@ -1,0 +1,136 @@
+"""Resolving all the `Lazy`s of a tree: at once, or in batches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator
+from itertools import accumulate
+from typing import Any
+
+from tensorpost.errors import Path, check_count
+from tensorpost.objects.lazy import Lazy, replace_lazies, resolve
+from tensorpost.transfer.download import AnyFlag, Controls, Flag, Progress, reporter
+
+Batch = list[tuple[Path, Lazy]]
+
+
+def _find(tree: Any) -> Batch:
+    found: Batch = []
+
+    def note(path: Path, lazy: Lazy) -> Lazy:
+        found.append((path, lazy))
+        return lazy
+
+    replace_lazies(tree, note)
+    return found
+
+
+def _controls(found: Batch, progress: Progress, cancel: Flag | None) -> Controls:
+    """What is not given here stays as it was given to `decode`."""
+    decoded = found[0][1]._entries()[0].controls
+    progress = decoded.progress if progress is None else progress
+    return Controls(progress, decoded.cancel if cancel is None else cancel, decoded.timeout)
+
+
+def fetch(tree: Any, *, progress: Progress = None, cancel: Flag | None = None) -> Any:
+    """`tree` with its `Lazy`s downloaded. `tree` itself is not changed."""
+    found = _find(tree)
+    if not found:
+        return tree
+    values = iter(resolve([lazy for _, lazy in found], _controls(found, progress, cancel)))
+    return replace_lazies(tree, lambda path, lazy: next(values))
+
+
+def iter_fetch(
+    tree: Any,
+    *,
+    batch_bytes: int = 32 << 20,
+    progress: Progress = None,
+    cancel: Flag | None = None,
+) -> Generator[dict[Path, Any], None, None]:
+    """Yield the `Lazy`s of `tree` as `{path: value}` batches, while the next one downloads."""
+    check_count("batch_bytes", batch_bytes, 1)
+    found = _find(tree)
+    return _download(_batches(found, batch_bytes), found and _controls(found, progress, cancel))
+
+
+def _batches(found: Batch, batch_bytes: int) -> list[Batch]:
+    """Tied arrays share a batch, so that they come once and stay tied."""
+    batches: list[Batch] = []
+    homes: dict[tuple[int, int], Batch] = {}
+    room = 0
+    for path, lazy in found:
+        identities = [entry.identity for entry in lazy._entries()]
+        home = next((homes[identity] for identity in identities if identity in homes), None)
+        if home is None:
+            if lazy.nbytes > room or not batches:
+                batches.append([])
+                room = batch_bytes
+            home = batches[-1]
+            room -= lazy.nbytes
+        home.append((path, lazy))
+        homes.update(dict.fromkeys(identities, home))
+    return batches
+
+
+def _size(batch: Batch) -> int:
+    entries = {entry.identity: entry for _, lazy in batch for entry in lazy._entries()}
+    return sum(entry.nbytes for entry in entries.values())
+
+
+def _download(batches: list[Batch], controls: Any) -> Generator[dict[Path, Any], None, None]:
+    if not batches:
+        return
+    starts = list(accumulate(map(_size, batches), initial=0))
+    abandoned = threading.Event()
+    with reporter(controls.progress, starts[-1]) as report:
+
+        def download(position: int) -> dict[Path, Any]:
+            def progress(done: int, total: int) -> None:
+                start, stop = starts[position : position + 2]
+                report(start + (stop - start) * done // (total or 1))
+
+            paths, lazies = zip(*batches[position], strict=True)
+            each = Controls(progress, AnyFlag(controls.cancel, abandoned), controls.timeout)
+            return dict(zip(paths, resolve(list(lazies), each), strict=True))
+
+        ahead = _Ahead(download, 0)
+        try:
+            for position in range(1, len(batches) + 1):
+                current = ahead
+                current.wait()
+                if position < len(batches) and current.succeeded():
+                    ahead = _Ahead(download, position)
+                yield current.take()
+        finally:
+            abandoned.set()
+            ahead.wait()
+
+
+class _Ahead:
+    """One batch, downloading on a thread. Once taken, it is the caller's alone."""
+
+    def __init__(self, download: Callable[[int], dict[Path, Any]], position: int) -> None:
+        self._outcome: list[Any] = []
+
+        def run() -> None:
+            try:
+                self._outcome.append(download(position))
+            except BaseException as error:
+                self._outcome.append(error)
+
+        self._thread = threading.Thread(target=run, name="tensorpost-prefetch", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        while self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(0.2)  # on Windows, Ctrl-C does not break an endless join
+
+    def succeeded(self) -> bool:
+        return not isinstance(self._outcome[0], BaseException)
+
+    def take(self) -> dict[Path, Any]:
+        if not self.succeeded():
+            raise self._outcome.pop()
+        batch: dict[Path, Any] = self._outcome.pop()
+        return batch

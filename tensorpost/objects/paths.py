@@ -1,0 +1,41 @@
+"""The arrays of a live value, under the paths that they would have in a message."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorpost.codecs.libraries import is_module
+from tensorpost.errors import EncodeError, Path, UsageError
+from tensorpost.objects.flatten import Flattener
+from tensorpost.objects.lazy import LazyLeaf
+from tensorpost.registry.registry import Registry
+from tensorpost.wire.forms import ARRAY_KINDS
+from tensorpost.wire.outline import Outline
+from tensorpost.wire.parts import Leaf
+
+
+class _Surveyor(Flattener):
+    """Only arrays matter: a module stands for its state dict, and other strangers for nothing."""
+
+    __slots__ = ()
+
+    def unknown(self, value: Any, depth: int) -> Any:
+        return self._node(value.state_dict(), depth) if is_module(value) else None
+
+
+def survey(value: Any, registry: Registry, argument: str) -> tuple[dict[Path, Leaf], Outline]:
+    surveyor = _Surveyor(registry, allow_pickle=True)
+    try:
+        surveyor.run(value)
+    except EncodeError as error:
+        raise UsageError(f"{argument}= cannot be used: {error}") from error
+    if any(isinstance(leaf, LazyLeaf) for leaf in surveyor.leaves):
+        raise UsageError(f"{argument}= holds Lazy values; call tensorpost.fetch on it first")
+    outline = surveyor.outline()
+    leaves = {path: surveyor.leaves[node.index] for path, node in outline.entries()}
+    return {path: leaf for path, leaf in leaves.items() if leaf.form.kind in ARRAY_KINDS}, outline
+
+
+def first_paths(outline: Outline) -> dict[int, Path]:
+    """By entry. A tied array goes by the first of its paths."""
+    return {node.index: path for path, node in reversed(outline.entries())}

@@ -1,0 +1,137 @@
+"""The sender's side of deltas and compression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from tensorpost.errors import Path
+from tensorpost.wire.compression import compress_block, rotates
+from tensorpost.wire.delta import diff_block
+from tensorpost.wire.digests import digest
+from tensorpost.wire.encodings import (
+    BLOCK_SIZE,
+    DELTA,
+    PLANES,
+    SAME,
+    Encoding,
+    block_size_for,
+    blocks_of,
+    word_width,
+)
+from tensorpost.wire.packing import pack
+from tensorpost.wire.parts import Leaf, MemoryPart, Part
+from tensorpost.wire.planes import zstandard
+from tensorpost.wire.threads import map_threads
+
+T = TypeVar("T")
+Stored = tuple[Part, Encoding]
+
+_LEAST_COMPRESSED = 256
+_BATCH = 64 << 20
+
+
+def shrink(
+    leaves: Mapping[int, Leaf], paths: Mapping[int, Path], base: Mapping[Path, Leaf], compress: bool
+) -> dict[int, Stored]:
+    """The leaves that gain from an encoding, by index."""
+    zstandard()  # missed now, not when some array first happens to change
+    stored: dict[int, Stored] = {}
+    for batch in _batches(leaves):
+        readers = {}
+        for index, leaf in batch.items():
+            old = base.get(paths[index]) if index in paths else None
+            if old and (old.form.dtype, old.form.shape) == (leaf.form.dtype, leaf.form.shape):
+                readers[index] = old.in_order(leaf.form.order)
+        options = list(_deltas({index: batch[index] for index in readers}, readers).items())
+        if compress:
+            small = {index for index, option in options if _cost(option) < leaves[index].size / 2}
+            worth = {
+                i: x for i, x in batch.items() if i not in small and x.size >= _LEAST_COMPRESSED
+            }
+            options += _compressed(worth).items()
+        for index, option in options:
+            if _cost(option) < (_cost(stored[index]) if index in stored else leaves[index].size):
+                stored[index] = option
+    return stored
+
+
+def _batches(leaves: Mapping[int, Leaf]) -> list[dict[int, Leaf]]:
+    """Enough to keep threads busy, and little enough that work in progress stays small."""
+    batches: list[dict[int, Leaf]] = [{}]
+    size = 0
+    for index, leaf in leaves.items():
+        if leaf.size and leaf.form.itemsize <= BLOCK_SIZE:
+            if size >= _BATCH:
+                batches.append({})
+                size = 0
+            batches[-1][index] = leaf
+            size += leaf.size
+    return batches
+
+
+def _cost(stored: Stored) -> int:
+    return stored[0].size + len(pack(stored[1].to_wire()))
+
+
+def _each_block(
+    leaves: Mapping[int, Leaf], work: Callable[[int, int, int], T]
+) -> dict[int, list[T]]:
+    """`work(index, offset, n)` for every block of every leaf, on threads."""
+    blocks = [
+        (index, *block)
+        for index, leaf in leaves.items()
+        for block in blocks_of(leaf.size, block_size_for(leaf.form))
+    ]
+    # Coding is several times the work of copying, so threads pay off sooner.
+    effort = 4 * sum(leaf.size for leaf in leaves.values())
+    results: dict[int, list[T]] = {index: [] for index in leaves}
+    for block, result in zip(blocks, map_threads(lambda b: work(*b), blocks, effort), strict=True):
+        results[block[0]].append(result)
+    return results
+
+
+def _joined(leaf: Leaf, blocks: list[bytes | None]) -> tuple[Part, tuple[int, ...]]:
+    """Blocks that did not shrink are stored as they are."""
+    spans = blocks_of(leaf.size, block_size_for(leaf.form))
+    pieces = [leaf.view(*span) if b is None else b for b, span in zip(blocks, spans, strict=True)]
+    return MemoryPart(b"".join(pieces)), tuple(map(len, pieces))
+
+
+def _deltas(leaves: Mapping[int, Leaf], bases: Mapping[int, Part]) -> dict[int, Stored]:
+    def diff(index: int, offset: int, n: int) -> tuple[bytes | None, bytes, bytes]:
+        old, new = bases[index].view(offset, n), leaves[index].view(offset, n)
+        digests = digest(old), digest(new)
+        return diff_block(old, new, word_width(leaves[index].form)), *digests
+
+    stored: dict[int, Stored] = {}
+    for index, results in _each_block(leaves, diff).items():
+        form, blocks = leaves[index].form, [block for block, _, _ in results]
+        if all(block == b"" for block in blocks):
+            whole = digest(b"".join(before for _, before, _ in results))
+            stored[index] = MemoryPart(b""), Encoding(SAME, digests=whole)
+        elif any(block is not None for block in blocks):
+            part, sizes = _joined(leaves[index], blocks)
+            digests = b"".join(before + after for _, before, after in results)
+            stored[index] = (
+                part,
+                Encoding(DELTA, block_size_for(form), word_width(form), False, sizes, digests),
+            )
+    return stored
+
+
+def _compressed(leaves: Mapping[int, Leaf]) -> dict[int, Stored]:
+    def compress(index: int, offset: int, n: int) -> bytes | None:
+        form = leaves[index].form
+        return compress_block(leaves[index].view(offset, n), word_width(form), rotates(form))
+
+    stored: dict[int, Stored] = {}
+    for index, blocks in _each_block(leaves, compress).items():
+        if any(blocks):
+            form = leaves[index].form
+            part, sizes = _joined(leaves[index], blocks)
+            stored[index] = (
+                part,
+                Encoding(PLANES, block_size_for(form), word_width(form), rotates(form), sizes),
+            )
+    return stored
