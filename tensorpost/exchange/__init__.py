@@ -1,0 +1,1 @@
+"""Servers and connections, with the mailbox and `Streamer` on top of them."""
