@@ -1,0 +1,7 @@
+"""`python -m tensorpost`."""
+
+import sys
+
+from tensorpost.cli.main import main
+
+sys.exit(main())

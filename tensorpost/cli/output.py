@@ -1,0 +1,35 @@
+"""What the commands share: their result, and their progress bar."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tensorpost.errors import printable
+
+OK, BAD_DATA, USAGE, UNREACHABLE, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def emit(arguments: argparse.Namespace, result: dict[str, Any], lines: Iterable[str]) -> None:
+    if arguments.json:
+        print(json.dumps(result))
+    else:
+        for line in lines:
+            print(printable(line, 2000))
+    sys.stdout.flush()
+
+
+def wants_bar() -> bool:
+    return sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
+
+
+def show_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"

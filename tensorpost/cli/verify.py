@@ -1,0 +1,106 @@
+"""`tensorpost verify`."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+from collections.abc import Iterator
+
+from tensorpost.cli.output import BAD_DATA, OK, emit, show_size, wants_bar
+from tensorpost.errors import CorruptError, show_error
+from tensorpost.files.opening import Checkpoint, open_checkpoint
+from tensorpost.files.safetensors_header import TENSOR_DIGESTS
+from tensorpost.objects.arrival import Arrival
+from tensorpost.transfer.chunks import DamagedChunkError
+from tensorpost.transfer.download import reporter
+from tensorpost.transfer.folders import Reader
+from tensorpost.wire.body import CHUNK_SIZE
+from tensorpost.wire.digests import DIGEST_SIZES, XXH3, digest_all
+from tensorpost.wire.limits import DEFAULT_LIMITS
+from tensorpost.wire.memory import Bytes
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checkpoint = open_checkpoint(arguments.path, DEFAULT_LIMITS)
+    arrival = Arrival(checkpoint.message)
+    arrival.outline()
+    _ask_safetensors(checkpoint)
+    table = checkpoint.message.table
+    elsewhere = [] if checkpoint.headers else table.refs()
+    damage, checked = _scan(checkpoint) if checkpoint.has_digests else ([], 0)
+    damaged = _damaged_tensors(checkpoint, damage) or (
+        arrival.damaged_paths(damage) if damage else []
+    )
+    result = {
+        "ok": not damage,
+        "damaged": damaged,
+        "checked_bytes": checked,
+        "has_digests": checkpoint.has_digests,
+        "unchecked_references": elsewhere,
+    }
+    lines = [f"damaged: {name}" for name in damaged]
+    if damage and not checkpoint.headers:
+        lines.append("a message has one digest for each chunk, so some of these may be whole")
+    if not checkpoint.has_digests:
+        lines.append("the structure is sound; the file has no digests, so its values are unchecked")
+    elif not damage:
+        lines.append(f"ok: {show_size(checked)} match their digests")
+    lines += [f"unchecked, since it is with a provider: reference {ref}" for ref in elsewhere]
+    emit(arguments, result, lines)
+    return BAD_DATA if damage else OK
+
+
+def _ask_safetensors(checkpoint: Checkpoint) -> None:
+    """The official library has the last word on what the rest of the ecosystem can open."""
+    from safetensors import SafetensorError, safe_open
+
+    for name in checkpoint.headers if checkpoint.folder.is_local else ():
+        try:
+            safe_open(checkpoint.folder.path(name), "numpy")
+        except SafetensorError as error:
+            raise CorruptError(
+                f"the safetensors library refuses {name}: {show_error(error)}"
+            ) from error
+
+
+def _pieces(reader: Reader, start: int, size: int) -> Iterator[Bytes]:
+    for offset in range(0, size, CHUNK_SIZE):
+        yield memoryview(reader.read(start + offset, min(CHUNK_SIZE, size - offset)))
+
+
+def _scan(checkpoint: Checkpoint) -> tuple[list[DamagedChunkError], int]:
+    bodies = [b for b in checkpoint.message.table.bodies if checkpoint.headers or b.ref is None]
+    damage, done = [], 0
+    with reporter(wants_bar(), sum(body.size for body in bodies)) as report:
+        for body, (reader, start) in zip(bodies, checkpoint.spans, strict=False):
+            for chunk, offset in enumerate(range(0, body.size, body.chunk_size)):
+                size = min(body.chunk_size, body.size - offset)
+                found = digest_all(_pieces(reader, start + offset, size), body.algorithm)
+                if found != body.digest(chunk):
+                    damage.append(DamagedChunkError(body, chunk, found))
+                done += size
+                report(done)
+    return damage, done
+
+
+def _damaged_tensors(checkpoint: Checkpoint, damage: list[DamagedChunkError]) -> list[str]:
+    """A saved file also has a digest for each tensor, which tells neighbours in a chunk apart."""
+    names, size = [], DIGEST_SIZES[XXH3]
+    files = zip(
+        checkpoint.headers.values(), checkpoint.spans, checkpoint.message.table.bodies, strict=False
+    )
+    for header, (reader, start), body in files:
+        chunks = {error.start // body.chunk_size for error in damage if error.body is body}
+        try:
+            digests = base64.b64decode(header.metadata.get(TENSOR_DIGESTS, ""))
+        except ValueError:
+            return []
+        for position, (name, (form, offset)) in enumerate(header.tensors.items()):
+            spanned = range(
+                offset // body.chunk_size, -(-(offset + form.nbytes) // body.chunk_size)
+            )
+            if not chunks.isdisjoint(spanned):
+                found = digest_all(_pieces(reader, start + offset, form.nbytes))
+                if found != digests[position * size : (position + 1) * size]:
+                    names.append(name)
+    return names

@@ -1,0 +1,1 @@
+"""Files and streams: `save` and `load`, `write` and `read`."""

@@ -1,0 +1,122 @@
+"""`write` and `read`: one message after another on a binary stream."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from typing import Any
+
+from tensorpost.decoder import decode
+from tensorpost.encoder import prepare
+from tensorpost.errors import DecodeError, FileError, UsageError
+from tensorpost.transfer.folders import file_errors
+from tensorpost.transfer.provider import offer_all
+from tensorpost.transfer.source import LocalSource, Stream
+from tensorpost.wire.header import HEADER_SIZE, head_size, truncated
+from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
+from tensorpost.wire.memory import Bytes, scratch
+from tensorpost.wire.message import Message, open_head
+
+_STEP = 1 << 20
+_ADVICE = "the stream may now be in the middle of a message, so open a new one"
+
+
+def write(obj: Any, stream: Any, **options: Any) -> None:
+    """Write one message, and flush. `options` are those of `encode`."""
+    _check_stream(stream, "write")
+    draft = prepare(obj, **options)
+    if draft.offers:
+        offer_all(options["provider"], draft.offers, options.get("receivers"))
+    with file_errors("write the message", _ADVICE):
+        for piece in draft.pieces():
+            _write_all(stream, piece)
+        getattr(stream, "flush", lambda: None)()
+
+
+def _write_all(stream: Any, data: Bytes) -> None:
+    view = memoryview(data)
+    while len(view):
+        n = stream.write(view)
+        if n is None and not isinstance(stream, io.RawIOBase):  # it takes all, and does not count
+            return
+        if not n:
+            raise FileError("the stream takes no more bytes; it must be open and blocking")
+        view = view[n:]
+
+
+def read(stream: Any, **options: Any) -> Any:
+    """Read one message, and nothing after it. `options` are those of `decode`.
+
+    Raises EOFError at a clean end.
+    """
+    _check_stream(stream, "readinto", "read")
+    if options.get("lazy"):
+        raise UsageError("a stream cannot go back for a Lazy; use tensorpost.load on a file")
+    source = _StreamSource(stream)
+    message = read_head(source, options.get("limits") or DEFAULT_LIMITS, options.get("key"))
+    source.position, message.attached = 0, source
+    try:
+        value = decode(message, **options)
+    except (DecodeError, UsageError):
+        with contextlib.suppress(DecodeError, FileError):  # so that the next message can be read
+            source.skip_to(message.table.attached_size())
+        raise
+    source.skip_to(message.table.attached_size())
+    return value
+
+
+def read_head(stream: Stream, limits: Limits, key: bytes | None) -> Message:
+    head = _read_up_to(stream, bytearray(), HEADER_SIZE)
+    if not head:
+        raise EOFError("the stream has no more messages")
+    size = head_size(memoryview(bytes(head)), limits, None)
+    if len(_read_up_to(stream, head, size)) < size:
+        raise truncated(len(head), size)
+    return open_head(memoryview(head), limits, key)
+
+
+def _read_up_to(stream: Stream, data: bytearray, size: int) -> bytearray:
+    """Memory is taken as the bytes come, not as they are announced."""
+    step = scratch(min(_STEP, size))
+    while len(data) < size and (n := stream.readinto(step[: size - len(data)])):
+        data += step[:n]
+    return data
+
+
+def _check_stream(stream: Any, *methods: str) -> None:
+    if isinstance(stream, io.TextIOBase) or not any(hasattr(stream, name) for name in methods):
+        raise UsageError(
+            'expected a binary stream, such as open(path, "rb" or "wb") or sock.makefile("rwb")'
+        )
+
+
+class _StreamSource(LocalSource):
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.position = 0
+
+    def _stream_count(self, nbytes: int) -> int:
+        return 1
+
+    def open(self, ref: str, start: int, stop: int) -> Stream:
+        self.skip_to(start)
+        return self
+
+    def skip_to(self, position: int) -> None:
+        while self.position < position:
+            if not self.readinto(scratch(min(_STEP, position - self.position))):
+                raise truncated(self.position, position)
+
+    def readinto(self, buffer: Any, /) -> int:
+        with file_errors("read the message", _ADVICE):
+            if hasattr(self._stream, "readinto"):
+                n: int | None = self._stream.readinto(buffer)
+            elif (data := self._stream.read(len(buffer))) is None:
+                n = None
+            else:
+                n = len(data)
+                buffer[:n] = data
+        if n is None:
+            raise FileError("the stream has no bytes ready; it must be blocking")
+        self.position += n
+        return n
