@@ -1,0 +1,1 @@
+"""Thin, optional modules over the public names of tensorpost."""

@@ -1,0 +1,191 @@
+"""Tensors that stay on the group's device, as NCCL can move them without the host.
+
+They are taken out of dicts, lists and tuples, and follow the message in buckets, with no digests.
+Tensors anywhere else go through the host, in the message.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import tensorpost as tp
+from tensorpost.integrations._channel import BUCKET_SIZE, SMALL, Channel
+
+Path = tuple[Any, ...]
+Tied = list[tuple[Path, torch.Tensor]]  # one tensor, under each of its paths
+
+_LARGEST_BUCKET = 64 << 20
+
+
+def _map(node: Any, replace: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    if type(node) not in (dict, OrderedDict, list, tuple):
+        return replace(path, node)
+    twin = list(node) if isinstance(node, tuple) else copy.copy(node)
+    for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+        twin[key] = _map(item, replace, (*path, key))
+    return tuple(twin) if isinstance(node, tuple) else twin
+
+
+def _is_resident(value: Any, device: torch.device | None) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.device == device
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg())
+        and value.is_contiguous()
+        and value.numel() > 1
+    )
+
+
+def _tie(tensor: torch.Tensor) -> Any:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+def take_resident(obj: Any, device: torch.device | None) -> tuple[Any, list[Tied]]:
+    """`obj` with None in place of its resident tensors, and those tensors."""
+    ties: dict[Any, Tied] = {}
+
+    def take(path: Path, value: Any) -> Any:
+        if not _is_resident(value, device) or not all(type(step) in (str, int) for step in path):
+            return value
+        ties.setdefault(_tie(value), []).append((path, value))
+        return None
+
+    return _map(obj, take), list(ties.values())
+
+
+def describe(tensors: list[Tied]) -> list[Any]:
+    return [
+        (
+            tied[0][1].dtype,
+            tied[0][1].shape,
+            [(p, type(t) is not torch.Tensor, t.requires_grad) for p, t in tied],
+        )
+        for tied in tensors
+    ]
+
+
+def _buckets(sizes: list[int]) -> Iterator[list[tuple[int, int, int]]]:
+    """Each bucket, as ranges of bytes of the tensors at these positions."""
+    shared: list[tuple[int, int, int]] = []
+    room = BUCKET_SIZE
+    for position, size in enumerate(sizes):
+        if size >= SMALL:
+            starts = range(0, size, _LARGEST_BUCKET)
+            yield from ([(position, start, min(size, start + _LARGEST_BUCKET))] for start in starts)
+            continue
+        if size > room:
+            yield shared
+            shared, room = [], BUCKET_SIZE
+        shared.append((position, 0, size))
+        room -= size
+    if shared:
+        yield shared
+
+
+def send_resident(tensors: list[Tied], channel: Channel) -> None:
+    data = [_bytes_of(tied[0][1]) for tied in tensors]
+    for bucket in _buckets([len(item) for item in data]):
+        pieces = [data[position][start:stop] for position, start, stop in bucket]
+        channel.put(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
+
+
+class Resident:
+    """The receiver's side."""
+
+    def __init__(self, described: list[Any], device: torch.device) -> None:
+        self._described, self._device = described, device
+        self._landings: list[torch.Tensor] = []
+        self._targets: dict[Path, torch.Tensor] = {}
+
+    def prepare(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Choose where each tensor lands. Return the options for the rest of the value."""
+        if options.get("into") is not None and self._described:
+            paths = {path for *_, uses in self._described for path, _, _ in uses}
+
+            def take(path: Path, value: Any) -> Any:
+                if isinstance(value, torch.nn.Module):
+                    return _map(value.state_dict(), take, path)
+                if path not in paths or not isinstance(value, torch.Tensor):
+                    return value
+                self._targets[path] = value
+                return None
+
+            options = {**options, "into": _map(options["into"], take)}
+            self._check_targets()
+        for dtype, shape, uses in self._described:
+            target = self._targets.get(uses[0][0])
+            in_place = _is_resident(target, self._device)
+            self._landings.append(
+                target
+                if in_place and target is not None
+                else torch.empty(shape, dtype=dtype, device=self._device)
+            )
+        return options
+
+    def _check_targets(self) -> None:
+        fillers: dict[Any, int] = {}
+        problems = []
+        for position, (dtype, shape, uses) in enumerate(self._described):
+            for path, _, _ in uses:
+                target = self._targets.get(path)
+                if target is None or (target.dtype, target.shape) != (dtype, shape):
+                    problems.append(f"{path!a}: the target has no {dtype}{list(shape)}")
+                elif fillers.setdefault(_tie(target), position) != position:
+                    problems.append(f"{path!a}: tied in the target only")
+        if problems:
+            raise tp.DecodeError(
+                "into= does not match, and nothing was written:\n  " + "\n  ".join(problems)
+            )
+
+    def receive(self, channel: Channel, discard: bool = False) -> None:
+        data = [] if discard else [_bytes_of(tensor) for tensor in self._landings]
+        for bucket in _buckets(
+            [shape.numel() * dtype.itemsize for dtype, shape, _ in self._described]
+        ):
+            pieces = [data[position][start:stop] for position, start, stop in bucket if data]
+            if len(pieces) == 1:
+                channel.get(pieces[0])
+                continue
+            sizes = [stop - start for _, start, stop in bucket]
+            landing = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
+            channel.get(landing)
+            for piece, part in zip(pieces, landing.split(sizes), strict=False):  # type: ignore[no-untyped-call]
+                piece.copy_(part)
+
+    def restore(self, value: Any, options: dict[str, Any]) -> Any:
+        """Put the tensors back, where `into=`, `device=` and `arrays=` want them."""
+        placed = {}
+        for landing, (_, _, uses) in zip(self._landings, self._described, strict=True):
+            fresh = None if self._targets else _moved(landing, options)
+            for path, is_parameter, requires_grad in uses:
+                item = self._targets.get(path, fresh)
+                if self._targets and item is not None and item.data_ptr() != landing.data_ptr():
+                    item.detach().copy_(landing)
+                elif (
+                    not self._targets
+                    and isinstance(item, torch.Tensor)
+                    and (is_parameter or requires_grad)
+                ):
+                    item = (
+                        torch.nn.Parameter(item, requires_grad)
+                        if is_parameter
+                        else item.detach().requires_grad_()
+                    )
+                placed[path] = item
+        return _map(value, lambda path, old: placed.get(path, old)) if placed else value
+
+
+def _moved(tensor: torch.Tensor, options: dict[str, Any]) -> Any:
+    if options.get("arrays") == "numpy":
+        return tp.decode(tp.encode_frames(tensor), arrays="numpy")
+    return tensor.to(options.get("device") or "cpu")

@@ -1,0 +1,115 @@
+"""Any encodable object over torch.distributed, in place of the pickle-based `*_object` calls.
+
+Ranks are global ranks, as in torch. Every call is collective over those who take part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorpost as tp
+
+try:
+    import torch.distributed as dist
+except ImportError as error:
+    raise ImportError('this module needs torch: pip install "tensorpost[torch]"') from error
+
+from tensorpost.integrations._channel import Channel, Inflow, Outflow
+from tensorpost.integrations._resident import Resident, describe, send_resident, take_resident
+
+__all__ = ["broadcast", "gather", "recv", "send"]
+
+_ENCODE_ONLY = ("compress", "chunk_size")
+_SHARED = ("base", "registry", "key", "allow_pickle")
+_CHUNK_SIZE = 8 << 20  # a collective costs more than a socket's read
+
+
+def broadcast(obj: Any, src: int = 0, group: Any = None, **options: Any) -> Any:
+    """Return the `obj` of rank `src` on every rank. Each rank takes the options that it needs."""
+    channel = Channel(
+        group,
+        lambda tensor: dist.broadcast(tensor, src, group),
+        lambda tensor: dist.broadcast(tensor, src, group),
+    )
+    if dist.get_rank() != src:
+        return _receive(channel, options)
+    _send(obj, channel, options)
+    return obj
+
+
+def send(obj: Any, dst: int, group: Any = None, **options: Any) -> None:
+    """Send `obj` to a rank that calls `recv`. `options` are those of `encode`."""
+    _send(obj, _between(dst, group), options)
+
+
+def recv(src: int, group: Any = None, **options: Any) -> Any:
+    """Return what rank `src` sends. `options` are those of `decode`."""
+    return _receive(_between(src, group), options)
+
+
+def gather(
+    obj: Any, dst: int = 0, group: Any = None, *, into: Sequence[Any] | None = None, **options: Any
+) -> list[Any] | None:
+    """Return every rank's `obj` on `dst`, in the group's order, and None elsewhere.
+
+    `into` has a target, or None, for each rank.
+    """
+    if dist.get_rank() != dst:
+        send(obj, dst, group, **options)
+        return None
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    fits = into is None or (isinstance(into, Sequence) and len(into) == len(ranks))
+    values, failures = [], []
+    for position, rank in enumerate(ranks):
+        try:
+            target = into[position] if into is not None and fits else None
+            values.append(obj if rank == dst else recv(rank, group, into=target, **options))
+        except (tp.TensorpostError, TypeError) as error:  # the later ranks are still waiting
+            failures.append((rank, error))
+    if failures:
+        rank, first = failures[0]
+        raise type(first)(f"gathering from rank {rank} failed: {first}") from first
+    if not fits:
+        raise tp.DecodeError(f"into= must be a list with one item for each of {len(ranks)} ranks")
+    return values
+
+
+def _between(rank: int, group: Any) -> Channel:
+    return Channel(group, lambda t: dist.send(t, rank, group), lambda t: dist.recv(t, rank, group))
+
+
+def _send(obj: Any, channel: Channel, options: dict[str, Any]) -> None:
+    ours = {name: value for name, value in options.items() if name in _ENCODE_ONLY + _SHARED}
+    # Deltas, compression and signatures are made on the host.
+    on_host = ours.get("compress") or any(ours.get(name) is not None for name in ("base", "key"))
+    outflow = Outflow(channel)
+    try:
+        if channel.keeps_tensors:
+            obj, tensors = take_resident(obj, None if on_host else channel.device)
+            tp.write(describe(tensors), outflow)
+        tp.write(obj, outflow, **{"chunk_size": _CHUNK_SIZE, **ours})
+    except Exception as error:
+        outflow.fail(error)
+        raise
+    outflow.finish()
+    if channel.keeps_tensors:
+        send_resident(tensors, channel)
+
+
+def _receive(channel: Channel, options: dict[str, Any]) -> Any:
+    ours = {name: value for name, value in options.items() if name not in _ENCODE_ONLY}
+    inflow = Inflow(channel)
+    resident = Resident([], channel.device)
+    try:
+        if channel.keeps_tensors:
+            resident = Resident(tp.read(inflow), channel.device)
+        value = tp.read(inflow, **resident.prepare(ours))
+    except Exception:
+        inflow.drain()  # whatever went wrong here, the other ranks must not wait for us
+        inflow.raise_if_failed()
+        resident.receive(channel, discard=True)
+        raise
+    inflow.drain()
+    resident.receive(channel)
+    return resident.restore(value, ours)
