@@ -20,7 +20,7 @@ from tensorpost.objects.bases import match_base
 from tensorpost.objects.build import EagerBuilder, resolve_types
 from tensorpost.objects.into import Destination
 from tensorpost.objects.lazy import LazyBuilder
-from tensorpost.registry.registry import Registry, default_registry
+from tensorpost.registry.registry import Registry, checked, default_registry
 from tensorpost.transfer.download import QUIET, AnyFlag, Controls, Flag, Progress
 from tensorpost.transfer.receipt import Claim, Receipt, SourceLike
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
@@ -57,7 +57,7 @@ def decode(
     controls = QUIET if quiet else Controls(progress, cancel, timeout)
     if arrays is not None or device is not None or into is not None:
         device = _check_options(into, lazy, arrays, device)
-    registry = registry or default_registry
+    registry = default_registry if registry is None else checked(registry)
     arrival = Arrival(message, arrays, device)
     types = resolve_types(arrival, registry, allow_pickle) if message.table.types else []
     for entry in arrival.entries:

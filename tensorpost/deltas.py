@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode, encode_frames
 from tensorpost.errors import DecodeError, UsageError
+from tensorpost.wire.memory import Bytes
+from tensorpost.wire.message import open_message
+from tensorpost.wire.outline import Outline
 
 
 class DeltaEncoder:
@@ -19,6 +23,7 @@ class DeltaEncoder:
     def __init__(self, **options: Any) -> None:
         self._options = options
         self._kept: list[Any] = []  # the last version, if there is one
+        self._structure: list[Any] = []
         self._lent = False  # whether a provider may still be serving it
 
     def encode(self, obj: Any, **options: Any) -> bytes:
@@ -45,14 +50,22 @@ class DeltaEncoder:
 
     def _keep(self, obj: Any, options: dict[str, Any]) -> None:
         shared = {name: options[name] for name in ("registry", "allow_pickle") if name in options}
-        reusable = self._kept.pop() if self._kept and not self._lent else None
-        self._kept, self._lent = [], False
         frames = encode_frames(obj, **shared)
-        try:
-            self._kept = [decode(frames, into=reusable, **shared)]
-        except DecodeError:  # the structure has changed
-            if reusable is None:
-                raise
-        if not self._kept:
-            del reusable
-            self._kept = [decode(frames, **shared)]
+        structure = _structure(frames)
+        kept, self._kept = self._kept, []
+        if kept and not self._lent and structure == self._structure:
+            with contextlib.suppress(DecodeError):  # not everything can be filled in place
+                self._kept = [decode(frames, into=kept[0], **shared)]
+        kept.clear()  # before another copy is made
+        self._kept = self._kept or [decode(frames, **shared)]
+        self._structure, self._lent = structure, False
+
+
+def _structure(frames: list[Bytes]) -> list[Any]:
+    """What `into=` would not change in the kept copy: kinds, layouts, roles and ties."""
+    message = open_message(frames)
+    table = message.table
+    return [
+        (path, node.index, node.role, table.entries[node.index].form.packed)
+        for path, node in Outline(message.tree, table.types, len(table.entries)).entries()
+    ]

@@ -11,7 +11,7 @@ from tensorpost.objects.forwarding import settle_lazies
 from tensorpost.objects.lazy import LazyLeaf
 from tensorpost.objects.paths import first_paths, survey
 from tensorpost.objects.shrink import shrink
-from tensorpost.registry.registry import Registry, default_registry
+from tensorpost.registry.registry import Registry, checked, default_registry
 from tensorpost.transfer.provider import Provider, offer_all
 from tensorpost.wire.body import MAX_CHUNK_SIZE
 from tensorpost.wire.digests import check_key
@@ -70,7 +70,11 @@ def encode_frames(
     key: bytes | None = None,
     allow_pickle: bool = False,
 ) -> list[Bytes]:
-    """The same message as a list of buffers. Without `snapshot`, they are views of the arrays."""
+    """The same message as a list of buffers.
+
+    Without `snapshot`, they are views of the arrays' memory, which must not be changed, resized or
+    freed while they are in use.
+    """
     draft = prepare(
         obj,
         provider,
@@ -111,7 +115,7 @@ def prepare(
         check_count("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
     if key is not None:
         check_key(key)
-    flat = Flattener(registry or default_registry, allow_pickle)
+    flat = Flattener(default_registry if registry is None else checked(registry), allow_pickle)
     flat.run(obj)
     draft = Draft(flat, chunk_size, key)
     shrinks = compress or base is not None

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tensorpost.errors import DecodeError
+from tensorpost.wire.encodings import block_size_for, blocks_of
 from tensorpost.wire.forms import Form, Order
 from tensorpost.wire.parts import Leaf, Window
 
@@ -46,6 +47,14 @@ def library(kind: str) -> Library:
         ) from error
     found: Library = module
     return found
+
+
+def copy_array(source: Leaf, target: Leaf) -> None:
+    reader = source.in_order(target.form.order)
+    window = library(target.form.kind).window(target.value, target.form.order)
+    for offset, n in blocks_of(reader.size, block_size_for(source.form)):
+        window.write(offset, reader.view(offset, n))
+    window.finish()
 
 
 def is_tensor(value: object) -> bool:

@@ -28,7 +28,7 @@ class ArrayDecomposer(Decomposer[Array]):
             return ArrayLeaf(value)
         if not _is_compact(value.dtype):
             raise EncodeError(
-                "its records are mostly gaps; use numpy.lib.recfunctions.repack_fields"
+                "its records are empty or mostly gaps; use numpy.lib.recfunctions.repack_fields"
             )
         fortran = bool(value.flags.f_contiguous and not value.flags.c_contiguous)
         items = _items(value.T if fortran else value)
@@ -48,7 +48,7 @@ class ArrayDecomposer(Decomposer[Array]):
 
 def _is_compact(dtype: Dtype) -> bool:
     """Whether memory stays in proportion to the items that a message really holds."""
-    return dtype.itemsize <= 16 * _payload(dtype)
+    return 0 < dtype.itemsize <= 16 * _payload(dtype)
 
 
 def _payload(dtype: Dtype) -> int:
@@ -119,7 +119,8 @@ def _masked(parts: Any) -> Any:
     if data.dtype.names is not None:
         # numpy would make these itself, at whatever size the dtype declares.
         check(mask is not None and fill is not None, "its records lack a mask or a fill value")
-        check(np.asarray(fill).itemsize * 64 >= data.itemsize, "its fill value is too small")
+        check(isinstance(fill, np.void), "its fill value is not a record")
+        check(fill.itemsize * 64 >= data.itemsize, "its fill value is too small")
     if mask is not None:
         check(exactly(np.ndarray, mask).shape == data.shape, "its mask has another shape")
         check(mask.dtype == np.ma.make_mask_descr(data.dtype), "its mask is not boolean")
@@ -135,7 +136,7 @@ def _fill_value(fill: Any, data: Array) -> Array:
     if data.dtype.kind in "OT":
         holder = np.empty((), object)
         holder[()] = fill
-        return holder if data.dtype.kind == "O" else np.asarray(exactly(str, str(fill)))
+        return holder if data.dtype.kind == "O" else np.asarray(exactly(str, fill), data.dtype)
     check(isinstance(fill, np.generic), "its fill value is not a scalar")
     if data.dtype.kind in "SU" and fill.itemsize <= data.itemsize <= data.nbytes and fill != "N/A":
         return np.array(fill, data.dtype)

@@ -9,7 +9,10 @@ import numpy as np
 from tensorpost.codecs.numpy_arrays import ArrayDecomposer
 from tensorpost.codecs.numpy_memory import ArrayLeaf
 from tensorpost.codecs.simple import Simple, check, exactly
+from tensorpost.errors import EncodeError
 from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, to_numpy
+
+_MISSING_TYPES = (type(None), float, np.float64, str)
 
 
 def fixed_scalar(cls: Any, name: str) -> Simple:
@@ -48,6 +51,10 @@ def _described_scalar(cls: type, name: str) -> Simple:
 def _dtype_data(dtype: Any) -> Any:
     if dtype.kind != "T":
         return describe(dtype)
+    if type(getattr(dtype, "na_object", None)) not in _MISSING_TYPES:
+        raise EncodeError(
+            "a StringDType's na_object must be None, a float or a str; use one of those"
+        )
     return {key: getattr(dtype, key) for key in ("coerce", "na_object") if hasattr(dtype, key)}
 
 
@@ -56,8 +63,7 @@ def _dtype(data: Any) -> Dtype:
         return to_numpy(data)
     strings = getattr(np.dtypes, "StringDType", None)
     check(strings, "StringDType needs numpy 2; upgrade numpy")
-    missing = data.get("na_object")
-    check(not isinstance(missing, (list, tuple, dict, np.ndarray)), "its na_object is no scalar")
+    check(type(data.get("na_object")) in _MISSING_TYPES, "its na_object is of the wrong type")
     dtype: Dtype = strings(**data)  # type: ignore[misc]
     return dtype
 

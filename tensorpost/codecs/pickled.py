@@ -23,14 +23,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._positions: dict[int, int] = {}
         self.arrays: list[Any] = []
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: Any) -> Any:
+        """The array's position, and at its first mention the attributes that it was given."""
         cls = type(value)
-        if cls in self._tensor_types or (cls is np.ndarray and not value.dtype.hasobject):
-            if id(value) not in self._positions:
-                self._positions[id(value)] = len(self.arrays)
-                self.arrays.append(value)
-            return self._positions[id(value)]
-        return None
+        if cls not in self._tensor_types and (cls is not np.ndarray or value.dtype.hasobject):
+            return None
+        if id(value) in self._positions:
+            return self._positions[id(value)], None
+        self._positions[id(value)] = len(self.arrays)
+        self.arrays.append(value)
+        return len(self.arrays) - 1, getattr(value, "__dict__", None) or None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -38,7 +40,10 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(stream))
         self._arrays = arrays
 
-    def persistent_load(self, position: Any) -> Any:
+    def persistent_load(self, pid: Any) -> Any:
+        position, attributes = pid
+        if attributes:
+            vars(self._arrays[position]).update(attributes)
         return self._arrays[position]
 
 

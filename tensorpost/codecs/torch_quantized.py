@@ -21,9 +21,16 @@ _STORAGE = {
 
 
 def quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
-    if _STORAGE[tensor.dtype][1] > 1 and (tensor.storage_offset() or not tensor.is_contiguous()):
+    stored_as, packed = _STORAGE[tensor.dtype]
+    if packed > 1 and (tensor.storage_offset() or not tensor.is_contiguous()):
         raise EncodeError("a view of a packed quantized tensor cannot travel; send its parent")
-    parts = {"layout": "quantized", "dtype": tensor.dtype, "ints": tensor.int_repr()}
+    # A view, where `int_repr` would copy and so lose ties.
+    shape, strides = (
+        ([-(-tensor.numel() // packed)], [1]) if packed > 1 else (tensor.shape, tensor.stride())
+    )
+    ints = torch.empty(0, dtype=stored_as, device=tensor.device)
+    ints.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
+    parts = {"layout": "quantized", "dtype": tensor.dtype, "ints": ints}
     if tensor.qscheme() is torch.per_tensor_affine:
         return parts | {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
     return parts | {

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from tensorpost.codecs.simple import check, exactly
-from tensorpost.errors import DecodeError
+from tensorpost.errors import DecodeError, EncodeError
 
+_INVALID = "its indices are not valid for its shape"
 _ROWS = ("crow_indices", "col_indices", "values")
 _COLUMNS = ("ccol_indices", "row_indices", "values")
 SPARSE_PARTS = {
@@ -24,9 +26,15 @@ _LAYOUTS = {str(layout).removeprefix("torch."): layout for layout in SPARSE_PART
 def sparse_parts(tensor: torch.Tensor) -> dict[str, Any]:
     parts: dict[str, Any] = {"layout": str(tensor.layout).removeprefix("torch.")}
     if tensor.layout is torch.sparse_coo:
-        dense = {"indices": tensor._indices(), "values": tensor._values()}
-        return parts | dense | {"coalesced": tensor.is_coalesced()}
-    return parts | {name: getattr(tensor, name)() for name in SPARSE_PARTS[tensor.layout]}
+        parts |= {"indices": tensor._indices(), "values": tensor._values()}
+        parts["coalesced"] = tensor.is_coalesced()
+    else:
+        parts |= {name: getattr(tensor, name)() for name in SPARSE_PARTS[tensor.layout]}
+    try:
+        sparse_tensor(parts, list(tensor.shape))  # what no receiver would take must not be saved
+    except DecodeError as error:
+        raise EncodeError(f"{error}; send tensor.to_dense()") from None
+    return parts
 
 
 def sparse_tensor(data: dict[str, Any], shape: list[int]) -> torch.Tensor:
@@ -35,25 +43,52 @@ def sparse_tensor(data: dict[str, Any], shape: list[int]) -> torch.Tensor:
     for part in (*indices, values):
         check(part.layout is torch.strided and not part.is_quantized, "a part of it is not dense")
         check(not part.is_meta and not part.requires_grad, "a part of it is not plain data")
-    check(
-        all(part.dtype in (torch.int32, torch.int64) for part in indices),
-        "its indices are not ints",
-    )
-    options: Any = {"check_invariants": True, "device": values.device}
+    check(all(part.dtype in (torch.int32, torch.int64) for part in indices), _INVALID)
     try:
         if layout is torch.sparse_coo:
-            check(indices[0].dtype is torch.int64, "its indices are not int64")
-            check(indices[0].numel() or values.numel() or indices[0].shape[-1] == 0, "it is hollow")
-            coalesced = exactly(bool, data["coalesced"])
-            return torch.sparse_coo_tensor(
-                indices[0], values, shape, is_coalesced=coalesced, **options
-            )
-        compressed, plain = (part.contiguous() for part in indices)
-        # torch's own check walks the rows by these offsets before it has checked them all.
-        in_range = (compressed >= 0) & (compressed <= plain.shape[-1])
-        check(in_range.all(), "its indices are not valid for its shape")
-        return torch.sparse_compressed_tensor(
-            compressed, plain, values, shape, layout=layout, **options
-        )
-    except (RuntimeError, IndexError):
-        raise DecodeError("its indices are not valid for its shape") from None
+            return _coordinates(indices[0], values, shape, exactly(bool, data["coalesced"]))
+        return _compressed(indices[0].contiguous(), indices[1].contiguous(), values, shape, layout)
+    except (RuntimeError, IndexError, ZeroDivisionError):
+        raise DecodeError(_INVALID) from None
+
+
+def _coordinates(
+    indices: torch.Tensor, values: torch.Tensor, shape: list[int], coalesced: bool
+) -> torch.Tensor:
+    check(indices.dtype is torch.int64, _INVALID)
+    # With no bytes behind it, a count of elements could be anything.
+    check(indices.numel() or values.numel() or indices.shape[-1] <= 1, _INVALID)
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=coalesced, check_invariants=True, device=values.device
+    )
+
+
+def _compressed(
+    offsets: torch.Tensor,
+    plain: torch.Tensor,
+    values: torch.Tensor,
+    shape: list[int],
+    layout: torch.layout,
+) -> torch.Tensor:
+    axis = offsets.ndim - 1 + (SPARSE_PARTS[layout] is _ROWS)
+    is_blocked = layout in (torch.sparse_bsr, torch.sparse_bsc)
+    extent = shape[axis] // (values.shape[axis + 1] if is_blocked else 1)
+    check((offsets[..., 0] == 0).all() and (offsets[..., -1] == plain.shape[-1]).all(), _INVALID)
+    check((offsets[..., 1:] >= offsets[..., :-1]).all(), _INVALID)
+    check(not plain.numel() or (int(plain.min()) >= 0 and int(plain.max()) < extent), _INVALID)
+    build = partial(
+        torch.sparse_compressed_tensor,
+        offsets,
+        plain,
+        values,
+        shape,
+        layout=layout,
+        device=values.device,
+    )
+    try:
+        return build(check_invariants=True)
+    except RuntimeError as error:
+        # torch checks this last, and its own matmul breaks it. All the bounds are known to hold.
+        if "sorted and distinct" not in str(error):
+            raise
+        return build(check_invariants=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorpost.codecs.libraries import library
+from tensorpost.codecs.libraries import copy_array, library
 from tensorpost.errors import (
     CorruptError,
     DecodeError,
@@ -117,7 +117,7 @@ class Arrival:
             return window.value
         # Every chunk holds a bit of every row.
         whole, result = self.fetch([index], controls)[index], self.allocate(index, rows).value
-        result[...] = whole[first:last]
+        copy_array(library(form.kind).leaf(whole[first:last]), library(form.kind).leaf(result))
         return result
 
     def allocate(self, index: int, form: Form) -> Window:

@@ -62,14 +62,15 @@ def _stale(bases: dict[int, Base]) -> list[int]:
     found: dict[int, list[bytes]] = {index: [] for index in bases}
     for block, block_digest in zip(blocks, digests, strict=True):
         found[block[0]].append(block_digest)
-    return [index for index, base in bases.items() if not _accept(base, found[index])]
+    stale = [index for index, base in bases.items() if not _fits(base.encoding, found[index])]
+    for index, base in bases.items():
+        if base.encoding.name == SAME:  # from here on, it is a delta whose blocks are all empty
+            sizes, pairs = (0,) * len(found[index]), b"".join(seen * 2 for seen in found[index])
+            base.encoding = Encoding(DELTA, base.encoding.block_size, 1, False, sizes, pairs)
+    return stale
 
 
-def _accept(base: Base, found: list[bytes]) -> bool:
-    encoding = base.encoding
+def _fits(encoding: Encoding, found: list[bytes]) -> bool:
     if encoding.name == DELTA:  # a block that holds its result is from an interrupted patch
         return all(seen in block_digests(encoding, block) for block, seen in enumerate(found))
-    # From here on, an unchanged array is a delta whose blocks are all empty.
-    pairs = b"".join(seen * 2 for seen in found)
-    base.encoding = Encoding(DELTA, encoding.block_size, 1, False, (0,) * len(found), pairs)
     return digest(b"".join(found)) == encoding.digests

@@ -49,6 +49,8 @@ def _resolve(
         return _CORE_CLASSES[name]
     if version and arrays == "numpy" and name in TENSOR_NAMES:
         raise DecodeError("numpy has no sparse, quantized or meta tensors; leave out arrays=")
+    if name == PICKLE and arrays is not None:
+        raise DecodeError("the arrays inside a pickle cannot be converted; leave out arrays=")
     binding = _pickle_binding(allow_pickle) if name == PICKLE else _find(name, registry)
     if not version:
         return binding.cls
@@ -94,7 +96,7 @@ def _find(name: str, registry: Registry) -> Binding:
 
 
 def recompose(
-    arrival: Arrival, binding: Binding, index: int, children: list[Any], ordinal: int
+    arrival: Arrival, binding: Binding, index: int, ordinal: int, children: list[Any]
 ) -> Any:
     version = arrival.message.table.types[index][1]
     try:
@@ -172,7 +174,7 @@ class Builder(TreeReader):
         return binding
 
     def typed(self, index: int, children: list[Any], ordinal: int) -> Any:
-        return recompose(self.arrival, self.binding(index), index, children, ordinal)
+        return recompose(self.arrival, self.binding(index), index, ordinal, children)
 
 
 class EagerBuilder(Builder):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, MappingView
 from itertools import accumulate
 from typing import Any
 
-from tensorpost.errors import Path, check_count
+from tensorpost.errors import Path, UsageError, check_count
 from tensorpost.objects.lazy import Lazy, replace_lazies, resolve
 from tensorpost.transfer.download import AnyFlag, Controls, Flag, Progress, reporter
 
@@ -15,6 +15,8 @@ Batch = list[tuple[Path, Lazy]]
 
 
 def _find(tree: Any) -> Batch:
+    if isinstance(tree, (Iterator, MappingView)):
+        raise UsageError("a tree is a container, not an iterator or a view; pass list(tree)")
     found: Batch = []
 
     def note(path: Path, lazy: Lazy) -> Lazy:

@@ -94,7 +94,7 @@ class Flattener:
     def unknown(self, value: Any, depth: int) -> Any:
         """The node for a value that has no decomposer."""
         if not self.allow_pickle:
-            raise _Refusal(advice_for(value))
+            raise _Refusal(advice_for(value, self.registry))
         from tensorpost.codecs.pickled import BINDING
 
         return self._typed(BINDING, value, depth)
@@ -162,12 +162,14 @@ class Flattener:
     def _pairs(self, value: Any, depth: int) -> Any:
         _check_hashes(value)
         try:
-            return self._list([part for pair in value.items() for part in pair], depth, _PAIRS)
+            node = self._list([part for pair in value.items() for part in pair], depth, _PAIRS)
         except _Refusal as refusal:
             position, is_value = divmod(refusal.steps[-1][0], 2)
             step = list(value)[position] if is_value else Aside(f"key {position}")
             refusal.steps[-1] = step, value
             raise
+        _check_untied(node[1::2])
+        return node
 
     def _set(self, value: Any, depth: int) -> Any:
         _check_hashes(value)
@@ -181,7 +183,9 @@ class Flattener:
                 raise
             self._set_orders[id(value)] = value, members
         code = tree.SET if type(value) is set else tree.FROZENSET
-        return self._list(self._set_orders[id(value)][1], depth, MARKERS[code])
+        node = self._list(self._set_orders[id(value)][1], depth, MARKERS[code])
+        _check_untied(node[1:])
+        return node
 
     def _sort_key(self, member: Any, depth: int) -> tuple[Any, ...]:
         """The member's own encoding: unlike its hash, that is the same in every process."""
@@ -296,6 +300,13 @@ def _too_deep() -> _Refusal:
 def _check_hashes(keys: Any) -> None:
     if hashes_collide(keys):
         raise _Refusal("too many of its keys have one hash; send a list of them")
+
+
+def _check_untied(keys: list[Any]) -> None:
+    """Tensors hash by identity, and tied ones come back as one object."""
+    named = [key for key in keys if type(key) is type(_TUPLE)]
+    if len(set(named)) < len(named):
+        raise _Refusal("two of its keys are tied tensors, which would merge; send a list of them")
 
 
 def _add_typed_step(refusal: _Refusal, value: Any, is_container: bool, in_extra: bool) -> None:

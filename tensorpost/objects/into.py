@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorpost.codecs.libraries import library
+from tensorpost.codecs.libraries import copy_array, library
 from tensorpost.errors import DecodeError, Path, show_path
 from tensorpost.objects.arrival import Arrival, stored_order
 from tensorpost.objects.build import TENSOR_NAMES
 from tensorpost.objects.paths import survey
 from tensorpost.registry.registry import Registry
 from tensorpost.transfer.download import Controls
-from tensorpost.wire.encodings import block_size_for, blocks_of
 from tensorpost.wire.forms import ARRAY_KINDS
 from tensorpost.wire.outline import TypedNode
 from tensorpost.wire.parts import Leaf
 
+_NOT_DENSE = (*TENSOR_NAMES, "numpy.ndarray")
 _OVERLAP_WORK: Any = 100_000
 
 
@@ -32,9 +32,9 @@ class Destination:
         leaves, outline = survey(target, registry, "into")
         again = survey(target, registry, "into")[0]
         problems = [
-            f"{show_path(path)}: the target's tensor is sparse, quantized or meta"
+            f"{show_path(path)}: the target is sparse, quantized, meta, or an array of objects"
             for path, node in outline.nodes()
-            if type(node) is TypedNode and node.name in TENSOR_NAMES and node.children
+            if type(node) is TypedNode and node.name in _NOT_DENSE and node.children
         ]
         problems += [
             f"{show_path(path)}: the target gives a copy here, not its own array"
@@ -94,14 +94,6 @@ class Destination:
             for leaf in rest:
                 copy_array(first, leaf)
         return {index: windows[index].value for index in others}
-
-
-def copy_array(source: Leaf, target: Leaf) -> None:
-    reader = source.in_order(target.form.order)
-    window = library(target.form.kind).window(target.value, target.form.order)
-    for offset, n in blocks_of(reader.size, block_size_for(source.form)):
-        window.write(offset, reader.view(offset, n))
-    window.finish()
 
 
 def _overlaps(arrays: list[tuple[Path, Leaf]]) -> Iterator[str]:

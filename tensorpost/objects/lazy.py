@@ -12,7 +12,6 @@ from tensorpost.codecs.libraries import library
 from tensorpost.errors import Aside, DecodeError, Path, UsageError, restate
 from tensorpost.objects.arrival import Arrival
 from tensorpost.objects.build import Builder, Values, recompose, with_role
-from tensorpost.registry.binding import Binding
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import default_registry
 from tensorpost.transfer.download import Controls
@@ -20,11 +19,11 @@ from tensorpost.transfer.receipt import Claim, Receipt
 from tensorpost.wire.forms import ARRAY_KINDS
 from tensorpost.wire.outline import EXTRA
 from tensorpost.wire.parts import Leaf
-from tensorpost.wire.tree import PLAIN
+from tensorpost.wire.tree import PLAIN, keyed
 
 _SPARE_CHUNKS = 2  # so that small neighbours, fetched one by one, move their chunk once
 
-# Containers that were given Lazys, so that `fetch` can open them whichever registry made them.
+# Containers from other registries that were given Lazys, so that `fetch` can open them.
 _containers: dict[type, Decomposer[Any]] = {}
 
 
@@ -102,11 +101,15 @@ class EntryLazy(Lazy):
     def __getitem__(self, rows: slice) -> Any:
         if not self.shape:
             return super().__getitem__(rows)
-        if not isinstance(rows, slice) or rows.step not in (None, 1):
+        if (
+            not isinstance(rows, slice)
+            or rows.step not in (None, 1)
+            or not all(
+                bound is None or hasattr(bound, "__index__") for bound in (rows.start, rows.stop)
+            )
+        ):
             raise UsageError("a Lazy takes a range of rows, as in lazy[a:b]; fetch() it for more")
         first, last, _ = rows.indices(self.shape[0])
-        if (first, last) == (0, self.shape[0]):
-            return self.fetch()
         value = self.arrival.fetch_rows(self.index, first, max(first, last), self.controls)
         return with_role(self.arrival, self.index, value, self.role)
 
@@ -143,7 +146,16 @@ class TypedLazy(Lazy):
         return self._inside
 
     def _build(self, values: dict[int, Values]) -> Any:
-        return self._recompose(replace_lazies(self.children, lambda _, lazy: lazy._build(values)))
+        return self._recompose(
+            replace_lazies(_fresh(self.children), lambda _, lazy: lazy._build(values))
+        )
+
+
+def _fresh(node: Any) -> Any:
+    """New lists and dicts, so that two fetches of one value do not share them."""
+    if type(node) is dict:
+        return {key: _fresh(item) for key, item in node.items()}
+    return type(node)(map(_fresh, node)) if type(node) in (list, tuple, set) else node
 
 
 class LazyLeaf(Leaf):
@@ -187,20 +199,17 @@ class LazyBuilder(Builder):
 
     def typed(self, index: int, children: list[Any], ordinal: int) -> Any:
         arrival, binding = self.arrival, self.binding(index)
+        wire_type = arrival.message.table.types[index]
         inside = self._made[bisect_right(self._ordinals, ordinal) :]
-        if inside and not binding.decomposer.container:
-            later = partial(_recompose_later, arrival, binding, index, ordinal)
-            return TypedLazy(arrival.message.table.types[index], children, inside, later)
-        value = recompose(arrival, binding, index, children, ordinal)
-        if inside:
+        # An upgrade is user code, which expects arrays.
+        holds_lazies = binding.decomposer.container and wire_type[1] == binding.version
+        if inside and not holds_lazies:
+            later = partial(recompose, arrival, binding, index, ordinal)
+            return TypedLazy(wire_type, children, inside, later)
+        value = recompose(arrival, binding, index, ordinal, children)
+        if inside and default_registry._for_type(type(value)) is not binding:
             _containers[type(value)] = binding.decomposer
         return value
-
-
-def _recompose_later(
-    arrival: Arrival, binding: Binding, index: int, ordinal: int, children: list[Any]
-) -> Any:
-    return recompose(arrival, binding, index, children, ordinal)
 
 
 def fetch_entries(entries: Iterable[EntryLazy], controls: Controls | None) -> dict[int, Values]:
@@ -236,10 +245,12 @@ def replace_lazies(node: Any, replace: Callable[[Path, Lazy], Any], path: Path =
         ]
         items = [replace_lazies(item, replace, (*path, key)) for key, item in node.items()]
         unchanged = _same(keys, node) and _same(items, node.values())
-        return node if unchanged else dict(zip(keys, items, strict=True))
+        return node if unchanged else keyed(dict, keys, items)
     if cls in (list, tuple, set, frozenset):
         items = [replace_lazies(item, replace, (*path, i)) for i, item in enumerate(node)]
-        return node if _same(items, node) else cls(items)
+        if _same(items, node):
+            return node
+        return cls(items) if cls in (list, tuple) else keyed(cls, items)
     binding = default_registry._for_type(cls)
     decomposer = _containers.get(cls) or (binding.decomposer if binding else None)
     if decomposer is None or not decomposer.container:

@@ -17,20 +17,33 @@ from tensorpost.wire.parts import Leaf
 class _Surveyor(Flattener):
     """Only arrays matter: a module stands for its state dict, and other strangers for nothing."""
 
-    __slots__ = ()
+    __slots__ = ("has_extra_state",)
+
+    def __init__(self, registry: Registry, allow_pickle: bool = True) -> None:
+        super().__init__(registry, allow_pickle)
+        self.has_extra_state = False
 
     def unknown(self, value: Any, depth: int) -> Any:
-        return self._node(value.state_dict(), depth) if is_module(value) else None
+        if not is_module(value):
+            return None
+        state = value.state_dict()
+        self.has_extra_state |= any(key.endswith("_extra_state") for key in state)
+        return self._node(state, depth)
 
 
 def survey(value: Any, registry: Registry, argument: str) -> tuple[dict[Path, Leaf], Outline]:
-    surveyor = _Surveyor(registry, allow_pickle=True)
+    surveyor = _Surveyor(registry)
     try:
         surveyor.run(value)
     except EncodeError as error:
         raise UsageError(f"{argument}= cannot be used: {error}") from error
     if any(isinstance(leaf, LazyLeaf) for leaf in surveyor.leaves):
         raise UsageError(f"{argument}= holds Lazy values; call tensorpost.fetch on it first")
+    if surveyor.has_extra_state and argument == "into":
+        raise UsageError(
+            "into= cannot set a module's extra state; "
+            "write module.load_state_dict(decode(message, into=module.state_dict()))"
+        )
     outline = surveyor.outline()
     leaves = {path: surveyor.leaves[node.index] for path, node in outline.entries()}
     return {path: leaf for path, leaf in leaves.items() if leaf.form.kind in ARRAY_KINDS}, outline

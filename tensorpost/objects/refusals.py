@@ -8,16 +8,23 @@ import numpy as np
 
 from tensorpost.codecs.libraries import is_module, is_tensor
 from tensorpost.errors import show_type
+from tensorpost.registry.binding import label_of
 from tensorpost.registry.derived import is_derivable
+from tensorpost.registry.registry import Registry
 
 _OR_PICKLE = "or pass allow_pickle=True on both sides, if they trust each other"
 
 
-def advice_for(value: Any) -> str:
+def advice_for(value: Any, registry: Registry) -> str:
     cls = type(value)
     name = show_type(cls)
     if isinstance(value, type):
         return f"the class {show_type(value)} is not registered; register it, {_OR_PICKLE}"
+    if any(label_of(known.cls) == label_of(cls) for known in registry._state[0].values()):
+        return (
+            f"{name} has been defined and registered again since this value was made; "
+            "make the value again, or register each class with a name= of its own"
+        )
     if is_derivable(cls):
         return f"{name} is not registered; call tensorpost.register({cls.__name__}) on both sides"
     if is_module(value):

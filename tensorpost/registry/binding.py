@@ -27,8 +27,8 @@ class Binding:
         """The same registration, or the same definition run again, as in a notebook."""
         ours, theirs = self.decomposer, other.decomposer
         if self.cls is not other.cls or type(ours) is not type(theirs):
-            return _label(self.cls) == _label(other.cls) and (
-                _label(type(ours)) == _label(type(theirs))
+            return label_of(self.cls) == label_of(other.cls) and (
+                label_of(type(ours)) == label_of(type(theirs))
             )
         return self._settings() == other._settings() and (ours is theirs or _alike(ours, theirs))
 
@@ -43,7 +43,7 @@ def _alike(ours: object, theirs: object) -> bool:
         return False
 
 
-def _label(cls: type) -> str:
+def label_of(cls: type) -> str:
     # multiprocessing's spawn runs the main script under another name.
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     return f"{module}.{cls.__qualname__}"
@@ -62,7 +62,7 @@ def bind(
     if not isinstance(cls, type):
         raise UsageError(f"{show_type(type(decomposer))}.supported_type() must return a class")
     name = decomposer.name if name is None else name
-    name = _label(cls) if name is None else name
+    name = label_of(cls) if name is None else name
     aliases = decomposer.aliases if aliases is None else aliases
     aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
     if not all(type(text) is str and text for text in (name, *aliases)):

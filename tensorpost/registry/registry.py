@@ -105,11 +105,12 @@ class Registry:
                 if key in builtin.CORE_TYPES or new.name.startswith("tensorpost."):
                     raise UsageError(f"{new.name} belongs to the format and takes no decomposer")
                 old = bindings.get(key) or built_in[key]
-                if old is not None and not new.repeats(old):
-                    if not replace:
+                if old is not None and old is not new:
+                    if not replace and not new.repeats(old):
                         raise _conflict(key, old)
-                    if old.cls is not new.cls and key == old.name:
-                        bindings.pop(old.cls, None)  # its values would come back as the new type
+                    # Left in place, it would write values that come back as the new type.
+                    if key in (old.cls, old.name):
+                        bindings = {k: kept for k, kept in bindings.items() if kept is not old}
                 bindings[key] = new
             self._install(bindings)
 
@@ -186,6 +187,12 @@ def _modules_in(package: ModuleType) -> Iterator[ModuleType]:
     for child in pkgutil.iter_modules(getattr(package, "__path__", [])):
         if child.name != "__main__":
             yield from _modules_in(importlib.import_module(f"{package.__name__}.{child.name}"))
+
+
+def checked(registry: object) -> Registry:
+    if not isinstance(registry, Registry):
+        raise UsageError(f"registry must be a Registry, not a {show_type(type(registry))}")
+    return registry
 
 
 default_registry = Registry()

@@ -37,6 +37,7 @@ class _Held:
     done: set[str] = field(default_factory=set)
     readers: int = 0
     sent: int = 0
+    failed_at: int | None = None
     active_at: float = field(default_factory=time.monotonic)
 
 
@@ -181,11 +182,19 @@ class HeldStream(PieceStream):
 def _pieces(
     provider: MemoryProvider, ref: str, held: _Held, start: int, stop: int
 ) -> Iterator[Bytes]:
+    if held.failed_at is not None and start <= held.failed_at < stop:
+        # Over HTTP a fault can be told only before the first byte, so a retry meets it first.
+        next(views_of(held.body, held.failed_at, stop), None)
+        held.failed_at = None
     pieces = views_of(held.body, start, stop)
     while start < stop:
         if provider._held.get(ref) is not held:  # released: the sender may be changing the arrays
             raise expired(ref)
-        piece = next(pieces, b"")
+        try:
+            piece = next(pieces, b"")
+        except Exception:
+            held.failed_at = start
+            raise
         if not len(piece):
             return
         start += len(piece)

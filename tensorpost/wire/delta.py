@@ -43,7 +43,9 @@ def patch_block(base: Bytes, stored: Bytes, encoding: Encoding, block: int) -> B
     if found == after:
         return base
     if found != before:
-        raise changed_base()
+        raise BaseMismatchError(
+            "base= changed while the delta was being applied; ask the sender for a full message"
+        )
     result = stored if len(stored) == len(base) else _apply(base, stored, encoding.width)
     if digest(result) != after:
         raise malformed("a delta does not give the result that it promises")
@@ -63,9 +65,3 @@ def _apply(base: Bytes, stored: Bytes, width: int) -> Bytes:
         raise malformed("a delta reaches outside its block")
     words[changed] += (zigzag >> 1) ^ -(zigzag & 1)
     return words.view("u1").data
-
-
-def changed_base() -> BaseMismatchError:
-    return BaseMismatchError(
-        "base= changed while the delta was being applied; ask the sender for a full message"
-    )

@@ -31,7 +31,7 @@ NUMPY_SIZES = _sized(
 )
 ML_DTYPES_SIZES = _sized(
     b1="float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 "
-    "float8_e5m2fnuz float8_e8m0fnu float6_e2m3fn float6_e3m2fn float4_e2m1fn "
+    "float8_e5m2fnuz float8_e5m3fnu float8_e8m0fnu float6_e2m3fn float6_e3m2fn float4_e2m1fn "
     "int1 int2 int4 uint1 uint2 uint4",
     b2="bfloat16",
     b4="complex32 bcomplex32",
@@ -107,9 +107,15 @@ def _build(wire: Any, nesting: int) -> Any:
     if type(wire) is str:
         return _named(wire)
     match wire:
-        case ("record", fields, int(itemsize), bool(aligned), bool(is_record)):
+        case (
+            "record",
+            tuple(fields) | list(fields),
+            int(itemsize),
+            bool(aligned),
+            bool(is_record),
+        ):
             return _record(fields, itemsize, aligned, is_record, nesting)
-        case ("subarray", base, (*shape,)):
+        case ("subarray", base, tuple(shape) | list(shape)):
             return np.dtype((_build(base, nesting + 1), tuple(shape)))
         case ("swapped", base):
             return _build(base, nesting + 1).newbyteorder(">")

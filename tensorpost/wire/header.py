@@ -6,7 +6,7 @@ import struct
 
 from xxhash import xxh3_64_intdigest
 
-from tensorpost.errors import CorruptError, DecodeError
+from tensorpost.errors import CorruptError, DecodeError, UsageError
 from tensorpost.wire.digests import MAC_SIZE, mac, mac_matches
 from tensorpost.wire.foreign import recognise
 from tensorpost.wire.limits import Limits, exceeded
@@ -40,6 +40,8 @@ def truncated(have: int, need: int) -> CorruptError:
 
 def head_size(start: Bytes, limits: Limits, available: int | None) -> int:
     """The length of header, table, tree and MAC, from a message's first bytes."""
+    if type(limits) is not Limits:
+        raise UsageError("limits must be a Limits, such as Limits(max_bytes=10**9)")
     if len(start) < HEADER_SIZE:
         if MAGIC.startswith(bytes(start[: len(MAGIC)])):
             raise truncated(len(start), HEADER_SIZE)

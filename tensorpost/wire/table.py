@@ -104,8 +104,10 @@ def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
 
 def _read_body(row: Any, limits: Limits) -> BodyInfo:
     ref, size, chunk_size, algorithm, digests = row
-    if type(algorithm) is str and algorithm not in DIGEST_SIZES:
-        raise DecodeError(f"the digest {printable(algorithm, 40)!r} is unknown; upgrade tensorpost")
+    if algorithm not in DIGEST_SIZES:
+        raise DecodeError(
+            f"the digest {printable(repr(algorithm), 40)} is unknown; upgrade tensorpost"
+        )
     if (
         type(size) is not int
         or type(chunk_size) is not int

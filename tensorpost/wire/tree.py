@@ -8,7 +8,7 @@ from typing import Any
 
 import msgpack
 
-from tensorpost.errors import LimitError, TensorpostError
+from tensorpost.errors import DecodeError, LimitError, TensorpostError
 from tensorpost.wire.memory import Bytes
 from tensorpost.wire.packing import BIG_INT, extension, malformed
 
@@ -79,8 +79,7 @@ class TreeReader:
         raise NotImplementedError
 
     def members(self, code: int, items: list[Any]) -> Any:
-        _check_keys(items)
-        return set(items) if code == SET else frozenset(items)
+        return keyed(set if code == SET else frozenset, items)
 
     def _extension(self, code: int, data: bytes) -> Any:
         if code == BIG_INT:
@@ -113,12 +112,24 @@ class TreeReader:
                 raise ValueError
             return self.typed(marker.index, items, marker.ordinal)
         if code == PAIRS:
-            keys = items[::2]
-            _check_keys(keys)
-            return dict(zip(keys, items[1::2], strict=True))
+            if len(items) % 2:
+                raise ValueError
+            return keyed(dict, items[::2], items[1::2])
         return self.members(code, items)
 
 
-def _check_keys(keys: list[Any]) -> None:
-    if hashes_collide(keys):
+def keyed(cls: Any, keys: list[Any], values: list[Any] | None = None) -> Any:
+    """A set of `keys`, or a dict of them and `values`."""
+    try:
+        collide = hashes_collide(keys)
+        built = None if collide else cls(keys if values is None else zip(keys, values, strict=True))
+    except Exception as error:
+        raise DecodeError(
+            f"a dict key or set member cannot be hashed here ({type(error).__name__}); "
+            "if it holds an array, leave out arrays= and lazy="
+        ) from error
+    if built is None:
         raise LimitError("a dict or set in the message has too many keys with one hash")
+    if len(built) < len(keys):
+        raise DecodeError("two keys of a dict or set arrived equal; send a list of pairs instead")
+    return built

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+
+import tensorpost as tp
+from tensorpost.testing import assert_same
+from tests.support.processes import python
+
+
+def tied_model():
+    model = torch.nn.Sequential(torch.nn.Embedding(300, 100), torch.nn.Linear(100, 300))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_a_module_travels_with_its_tensors_by_reference_and_tied():
+    model, provider = tied_model(), tp.MemoryProvider()
+    model[0].weight.no_decay = True
+    job = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    message = tp.encode(job, provider=provider, allow_pickle=True)
+    assert len(message) < 10_000
+    assert provider.stats()["bytes"] == model[0].weight.nbytes
+    assert tp.inspect(message)["pickle"]
+    got = tp.decode(message, source=provider, allow_pickle=True)
+    assert_same(model.state_dict(), got["model"].state_dict())
+    assert got["model"][1].weight is got["model"][0].weight
+    assert got["model"][0].weight.no_decay
+    with pytest.raises(tp.DecodeError, match="leave out arrays="):
+        tp.decode(message, source=provider, allow_pickle=True, arrays="numpy")
+    assert got["optimizer"].param_groups[0]["params"][0] is got["model"][0].weight
+
+
+def test_a_lambda_runs_in_another_process():
+    table = np.arange(5)
+    message = tp.encode({"f": lambda i: int(table[i]) * 2}, allow_pickle=True)
+    code = "import sys, tensorpost as tp; print(tp.decode(sys.stdin.buffer.read(), allow_pickle=True)['f'](4))"
+    assert python(code, input=message, torch=False) == "8"
+
+
+def test_a_receiver_without_the_flag_runs_nothing(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    message = tp.encode([1, Trap()], allow_pickle=True)
+    with pytest.raises(tp.DecodeError, match=r"obj\[1\].*allow_pickle=True"):
+        tp.decode(message)
+    assert not (tmp_path / "ran").exists()
+    tp.decode(message, allow_pickle=True)
+    assert (tmp_path / "ran").exists()
+
+
+def test_the_flag_pickles_only_what_has_no_decomposer():
+    assert not tp.inspect(tp.encode([np.ones(2), {1}], allow_pickle=True))["pickle"]
+
+
+def test_what_pickle_cannot_take_has_a_path():
+    with pytest.raises(tp.EncodeError, match=r'obj\["g"\]'):
+        tp.encode({"g": (i for i in ())}, allow_pickle=True)
+
+
+def test_a_lazy_pickle_is_passed_on_only_with_the_flag():
+    lazy = tp.decode(tp.encode(tied_model(), allow_pickle=True), lazy=True, allow_pickle=True)
+    with pytest.raises(tp.EncodeError, match="allow_pickle"):
+        tp.encode(lazy)
+    assert len(tp.decode(tp.encode(lazy, allow_pickle=True), allow_pickle=True)) == 2
