@@ -84,6 +84,8 @@ def test_a_reference_needs_a_source(weights):
         tp.decode(message)
     with pytest.raises(tp.TensorpostError, match="source must be"):
         tp.decode(message, source=42)
+    with pytest.raises(tp.TensorpostError, match="http://"):
+        tp.decode(message, source="127.0.0.1:8000")
 
 
 def test_keys(weights, server):

@@ -76,7 +76,9 @@ def test_each_array_takes_the_form_that_suits_it(old, new):
     new |= {"added": torch.ones(500), "frozen2": old["frozen"].reshape(9, 111)}
     message = tp.encode(new, base=old | {"frozen2": old["frozen"]})
     assert encodings(message) == {
-        "embed": "delta", "head": "delta", "frozen": "same",
+        "embed": "delta",
+        "head": "delta",
+        "frozen": "same",
         **dict.fromkeys(["norm", "added", "frozen2"]),
     }
     assert len(message) < len(tp.encode(new)) / 80

@@ -1,4 +1,5 @@
 import io
+import itertools
 import os
 
 import numpy as np
@@ -56,7 +57,7 @@ def test_what_comes_back_encodes_to_the_same_bytes(value):
 def test_frames_may_be_cut_anywhere(value, data):
     message = tp.encode(value)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(message)), max_size=5))), len(message)]
-    assert_same(value, tp.decode([message[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]))
+    assert_same(value, tp.decode([message[a:b] for a, b in itertools.pairwise(cuts)]))
 
 
 @given(dense, chunk_sizes, st.booleans(), st.data())

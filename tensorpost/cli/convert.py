@@ -45,9 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("the target must end in .tp, .safetensors, .npz or .pt, or be a folder")
     if writer is not None and shard_size:
         raise UsageError("--max-shard-size is for safetensors only")
-    flat = _read(arguments.source)
+    flat, metadata = _read(arguments.source)
     if writer is None:
-        save_flat(flat, target, shard_size, progress=wants_bar())
+        save_flat(flat, target, shard_size, metadata, progress=wants_bar())
     else:
         parent, name = split_location(target)
         with file_errors(f"write {show_location(target)}", "check the path and its free space"):
@@ -58,19 +58,24 @@ def run(arguments: argparse.Namespace) -> int:
     return OK
 
 
-def _read(path: str) -> Flattener:
+def _read(path: str) -> tuple[Flattener, dict[str, str]]:
     flat = Flattener(default_registry)
     if os.path.isfile(path):
         with open(path, "rb") as file:
             start = file.read(9)
         if start.startswith(b"PK\x03\x04") and not path.endswith(SUFFIX):
             flat.run(_read_archive(path))
-            return flat
+            return flat, {}
         if start.startswith(b"\x80") and start[8:] != b"{" and path.endswith(_TORCH_ENDINGS):
             flat.run(_read_torch(path))
-            return flat
+            return flat, {}
     checkpoint = open_checkpoint(path, DEFAULT_LIMITS)
+    checkpoint.refuse_lone_shard()
     message = checkpoint.message
+    if message.signed:
+        raise DecodeError(
+            "converting would drop its signature; load and save it in Python, with key="
+        )
     is_delta = any(e.encoding and e.encoding.name in (DELTA, SAME) for e in message.table.entries)
     if is_delta or (message.table.refs() and not checkpoint.headers):
         raise DecodeError("this message is a delta, or refers to a provider; decode it in Python")
@@ -85,7 +90,7 @@ def _read(path: str) -> Flattener:
         leaf = library("numpy").leaf(values[index]) if is_array else BytesLeaf(values[index], PLAIN)
         leaf.form = make_form(entry.form.kind, entry.form.dtype, entry.form.shape, leaf.form.order)
         flat.leaves.append(leaf)
-    return flat
+    return flat, checkpoint.metadata
 
 
 class _RawArrival(Arrival):

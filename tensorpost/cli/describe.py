@@ -9,7 +9,6 @@ from typing import Any
 from tensorpost.cli.output import OK, emit, show_size
 from tensorpost.errors import printable
 from tensorpost.files.opening import open_checkpoint
-from tensorpost.files.safetensors_header import MESSAGE
 from tensorpost.inspector import inspect
 from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.outline import EntryNode, Outline, TypedNode
@@ -28,8 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         summary["references"] = []
         for array in summary["arrays"]:
             array["reference"] = None
-        metadata = next(iter(headers.values())).metadata
-        summary["metadata"] = {k: v for k, v in metadata.items() if not k.startswith(MESSAGE)}
+        summary["metadata"] = checkpoint.metadata
 
     def lines() -> Iterator[str]:
         root = Outline(checkpoint.message.tree, table.types, len(table.entries)).root

@@ -26,7 +26,8 @@ from tensorpost.errors import (
     TransferError,
     UsageError,
 )
-from tensorpost.transfer.chunks import Job, Target
+from tensorpost.files.naming import INDEX_SUFFIX, SUFFIX
+from tensorpost.transfer.chunks import DamagedChunkError, Job, Target
 from tensorpost.transfer.download import Controls, download, reporter, shifted
 from tensorpost.transfer.folders import file_errors, is_plain_name, show_location
 from tensorpost.transfer.local_folder import LocalFolder
@@ -59,7 +60,7 @@ def _files_under(root: Path) -> dict[str, Path]:
     files = {name: path for name, path in files.items() if "/." not in f"/{name}"}
     if not files:
         raise MissingFileError(
-            f"{show_location(root)} is no file, and no folder with files; check the path"
+            f"{show_location(root)} is no file or folder of files; for shards, name their folder"
         )
     return files
 
@@ -122,18 +123,25 @@ def get_files(arguments: argparse.Namespace) -> int:
             f"{client.origin} is not a `tensorpost serve`, or is still starting"
         ) from None
     root = Path(arguments.target)
+    if is_folder and root.is_file():
+        raise UsageError(
+            f"the server has a folder, and {show_location(root)} is a file; name a folder"
+        )
     into_folder = is_folder or root.is_dir() or arguments.target.endswith("/")
     paths = {name: root / name if into_folder else root for name in files}
     total, done, fetched = sum(body.size for body in files.values()), 0, 0
-    finished = []
+    finished, served = [], set(paths.values())
     with reporter(wants_bar(), total) as report:
         for name, body in files.items():
             partial, count = _complete(paths[name], body, HttpSource(client), shifted(report, done))
             done, fetched = done + body.size, fetched + count
             finished.append((partial, paths[name]))
     # Nothing is replaced until all has come, and an index goes after its shards.
-    for partial, path in sorted(finished, key=lambda pair: pair[1].name.endswith(".index.json")):
+    for partial, path in sorted(finished, key=lambda pair: pair[1].name.endswith(INDEX_SUFFIX)):
         os.replace(partial, path)
+        shadow = path.with_name(path.name.removesuffix(INDEX_SUFFIX))
+        if shadow.name.endswith(SUFFIX) and shadow not in served:
+            shadow.unlink(missing_ok=True)  # `load` would take it before the new index
         LocalFolder(str(path.parent)).sync()
     result = {
         "files": [str(path) for path in paths.values()],
@@ -203,9 +211,13 @@ def _complete(
         ]
         count = sum(stop - start for start, stop, _ in targets)
         if targets:
-            download(
-                [Job(body, source, targets)], Controls(lambda n, _: report(body.size - count + n))
-            )
+            controls = Controls(lambda n, _: report(body.size - count + n))
+            try:
+                download([Job(body, source, targets)], controls)
+            except DamagedChunkError:
+                raise CorruptError(
+                    f"{show_location(path.name)} has changed on the server; serve it again"
+                ) from None
         file.flush()
         os.fsync(file.fileno())
     return partial, count

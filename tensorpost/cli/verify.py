@@ -22,6 +22,7 @@ from tensorpost.wire.memory import Bytes
 
 def run(arguments: argparse.Namespace) -> int:
     checkpoint = open_checkpoint(arguments.path, DEFAULT_LIMITS)
+    checkpoint.refuse_lone_shard()
     arrival = Arrival(checkpoint.message)
     arrival.outline()
     _ask_safetensors(checkpoint)
@@ -46,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     elif not damage:
         lines.append(f"ok: {show_size(checked)} match their digests")
     lines += [f"unchecked, since it is with a provider: reference {ref}" for ref in elsewhere]
+    if checkpoint.message.signed:
+        lines.append("unchecked, since that takes its key: the signature")
     emit(arguments, result, lines)
     return BAD_DATA if damage else OK
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorpost.decoder import decode
@@ -13,29 +14,24 @@ from tensorpost.encoder import encode
 from tensorpost.errors import (
     CorruptError,
     TensorpostError,
-    TransferCancelledError,
     TransferError,
-    check_seconds,
     printable,
     show_error,
 )
 from tensorpost.exchange.outbox import DONE, FAILED, TAKEN
 from tensorpost.exchange.routes import LETTER_ID, LONGEST_POLL, MAX_REPORT_SIZE
 from tensorpost.exchange.tasks import TaskId, task_text
-from tensorpost.transfer.download import Flag
+from tensorpost.transfer.download import Controls, Flag
 from tensorpost.transfer.http.client import Call, Client
 from tensorpost.transfer.http.source import HttpSource
 from tensorpost.transfer.http.tls import File
 from tensorpost.transfer.http.uploads import upload
 from tensorpost.transfer.log import log
 from tensorpost.transfer.provider import Provider
-from tensorpost.transfer.retry import DEFAULT_TIMEOUT, Retry
+from tensorpost.transfer.retry import COURTESY_TIMEOUT, DEFAULT_TIMEOUT, Retry
 from tensorpost.wire.buffers import Buffer
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits, exceeded
 from tensorpost.wire.message import open_message
-
-_CANCELLABLE_POLL = 0.4
-_FAILURE_PATIENCE = 2.0
 
 
 def connect(
@@ -82,18 +78,32 @@ class Connection(HttpSource, Provider):
         """
         query = {"task": task_text(task_id)}
         message = encode(obj, provider=self, receivers=1, **options)
-        _request(self._client, "the send", "PUT", f"inbox/{os.urandom(16).hex()}", query, message)
+        try:
+            _request(
+                self._client, "the send", "PUT", f"inbox/{os.urandom(16).hex()}", query, message
+            )
+        except TensorpostError:
+            with contextlib.suppress(TensorpostError):  # or its upload would hold the quota
+                for ref in open_message(message).table.refs():
+                    _request(
+                        self._client,
+                        "the release",
+                        "DELETE",
+                        f"uploads/{ref}",
+                        timeout=COURTESY_TIMEOUT,
+                    )
+            raise
 
     def receive(self, task_id: TaskId, *, timeout: float = DEFAULT_TIMEOUT, **options: Any) -> Any:
         """Wait for a `server.send` to this peer. `options` are those of `decode`."""
-        check_seconds("timeout", timeout)
+        controls = Controls(None, options.get("cancel"), timeout)
         limits = options.get("limits") or DEFAULT_LIMITS
-        letter, message = self._await(task_text(task_id), timeout, options.get("cancel"), limits)
+        letter, message = self._await(task_text(task_id), controls, limits)
         try:
             value = decode(message, source=letter, timeout=timeout, **options)
         except Exception as error:
             with contextlib.suppress(TensorpostError):
-                letter.report(FAILED, show_error(error), min(timeout, _FAILURE_PATIENCE))
+                letter.report(FAILED, show_error(error), min(timeout, COURTESY_TIMEOUT))
             raise
         if not letter.reported:
             try:
@@ -102,19 +112,18 @@ class Connection(HttpSource, Provider):
                 log().warning("the server was not told that a message has arrived: %s", error)
         return value
 
-    def _await(
-        self, task: str, timeout: float, cancel: Flag | None, limits: Limits
-    ) -> tuple[_Letter, bytes]:
+    def _await(self, task: str, controls: Controls, limits: Limits) -> tuple[_Letter, bytes]:
+        timeout = controls.timeout
         deadline = time.monotonic() + timeout
-        retry = Retry("the wait for a message", timeout)
-        longest = min(
-            LONGEST_POLL if cancel is None else _CANCELLABLE_POLL, self._client.timeout / 2
-        )
-        while cancel is None or not cancel.is_set():
+        retry = Retry("the wait for a message", timeout, awaits_server=True)
+        longest = min(LONGEST_POLL, self._client.timeout / 2)
+        while True:
+            controls.check_cancel()
             left = deadline - time.monotonic()
             try:
-                found = self._poll(task, max(0, min(left, longest)), limits)
+                found = self._poll(task, max(0, min(left, longest)), controls, limits)
             except Exception as error:
+                controls.check_cancel()
                 retry.pause(error)
                 continue
             if found is not None:
@@ -125,10 +134,12 @@ class Connection(HttpSource, Provider):
                     f"timed out: the server sent nothing for the task {printable(repr(task))} "
                     f"in {timeout:g} s; wait again, or raise timeout="
                 )
-        raise TransferCancelledError("the wait for a message was cancelled")
 
-    def _poll(self, task: str, wait: float, limits: Limits) -> tuple[_Letter, bytes] | None:
-        with Call(self._client) as call:
+    def _poll(
+        self, task: str, wait: float, controls: Controls, limits: Limits
+    ) -> tuple[_Letter, bytes] | None:
+        patience = max(controls.timeout, wait + COURTESY_TIMEOUT)
+        with Call(self._client, patience) as call, _interrupted_by(controls.cancel, call):
             call.start("GET", "outbox", {"task": task, "wait_ms": int(wait * 1000)})
             call.expect(200, 204)
             if call.response.status == 204:
@@ -172,6 +183,25 @@ class _Letter(HttpSource):
         self.reported = True
 
 
+@contextlib.contextmanager
+def _interrupted_by(cancel: Flag | None, call: Call) -> Iterator[None]:
+    over = threading.Event()
+
+    def watch(flag: Flag) -> None:
+        while not over.wait(0.05):
+            if flag.is_set():
+                call.interrupt()
+
+    if cancel is not None:
+        threading.Thread(
+            target=watch, args=(cancel,), name="tensorpost-cancel", daemon=True
+        ).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
 def _request(
     client: Client,
     what: str,
@@ -184,10 +214,10 @@ def _request(
     """A request that is safe to repeat, and has no answer but its status."""
 
     def attempt() -> None:
-        with Call(client) as call:
+        with Call(client, timeout) as call:
             call.start(method, path, query, {"Content-Length": str(len(body))}, [body])
             if call.response.status == 409:
                 raise ConnectionError("the message was damaged on its way")
             call.expect(204)
 
-    Retry(what, timeout or client.timeout).call(attempt)
+    Retry(what, timeout or client.timeout, awaits_server=method == "PUT").call(attempt)

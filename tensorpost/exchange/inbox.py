@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from bisect import insort
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ class Letter:
     task_id: str
     peer: str
     message: bytes
+    failed: bool = False
     posted_at: float = field(default_factory=time.monotonic)
 
 
@@ -44,7 +46,11 @@ class Inbox:
 
     def put_back(self, letter: Letter) -> None:
         with self._changed:
-            self._letters.setdefault(letter.task_id, []).append(letter)
+            insort(
+                self._letters.setdefault(letter.task_id, []),
+                letter,
+                key=lambda item: item.posted_at,
+            )
             self._changed.notify_all()
 
     def take(
@@ -59,7 +65,13 @@ class Inbox:
         with self._changed:
             while not self._closed:
                 waiting = self._letters.get(task_id, [])
-                letter = next((item for item in waiting if peer in (None, item.peer)), None)
+                # Each peer's letters keep their order, and one that failed holds up no other peer.
+                firsts = {
+                    item.peer: item for item in reversed(waiting) if peer in (None, item.peer)
+                }
+                letter = min(
+                    firsts.values(), key=lambda item: (item.failed, item.posted_at), default=None
+                )
                 if letter is not None:
                     self._remove(letter)
                     return letter

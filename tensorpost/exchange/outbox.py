@@ -7,6 +7,7 @@ import threading
 import time
 
 from tensorpost.errors import TransferError, check_seconds, printable
+from tensorpost.transfer.log import log
 from tensorpost.transfer.memory import MemoryProvider
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.wire.message import open_message
@@ -104,6 +105,8 @@ class Outbox:
                 for peer in delivery._peers:
                     if peer not in delivery._outcomes:
                         delivery._fail(peer, why)
+                    if (outcome := delivery._outcomes[peer]) is not None:
+                        log().warning("%s", outcome)
                 for ref in delivery._refs:
                     self.provider.withdraw(ref)
                 delivery._message = b""

@@ -12,6 +12,7 @@ from tensorpost.transfer.http.ranges import count_receiver, send_range
 from tensorpost.transfer.http.request import RefusalError, Request, whole_number
 from tensorpost.transfer.http.uploads import LEAST_CHARGE, Uploads, over_quota
 from tensorpost.transfer.memory import MemoryProvider
+from tensorpost.transfer.retry import BusyError
 from tensorpost.transfer.spool import Budget
 from tensorpost.wire.message import open_message
 from tensorpost.wire.table import is_ref
@@ -37,6 +38,8 @@ class Routes:
             raise RefusalError(410, str(error)) from None
         except EncodeError as error:
             raise RefusalError(422, f"the sender can no longer read its data: {error}") from None
+        except BusyError as error:
+            raise RefusalError(503, str(error)) from None
         except TransferError as error:  # from a relay's upstream, or a full disk: neither will pass
             raise RefusalError(507, str(error)) from None
 

@@ -12,16 +12,19 @@ from tensorpost.encoder import encode
 from tensorpost.errors import (
     CorruptError,
     ExpiredError,
+    TensorpostError,
     TransferError,
     UsageError,
     check_count,
     check_seconds,
     printable,
+    restate,
 )
 from tensorpost.exchange.inbox import Inbox
 from tensorpost.exchange.outbox import Delivery, Outbox
 from tensorpost.exchange.routes import Routes
 from tensorpost.exchange.tasks import TaskId, task_text
+from tensorpost.transfer.download import Controls
 from tensorpost.transfer.http.access import ANONYMOUS, Access
 from tensorpost.transfer.http.client import Origin
 from tensorpost.transfer.http.listener import Listener, is_loopback
@@ -32,6 +35,7 @@ from tensorpost.transfer.memory import DEFAULT_TTL, MemoryProvider
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.spool import DEFAULT_MEMORY_BUDGET, Budget, Room
 from tensorpost.wire.buffers import Buffer
+from tensorpost.wire.header import SignatureError
 
 
 def serve(
@@ -52,6 +56,8 @@ def serve(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Server:
     """Start a server on a background thread of this process."""
+    if not isinstance(host, str):
+        raise UsageError("host must be a name or an address; give a port as port=")
     check_count("port", port, 0, 65535)
     check_count("upload_quota", upload_quota, 0)
     check_count("memory_budget", memory_budget, 0)
@@ -130,9 +136,9 @@ class Server(MemoryProvider):
                 "pass peers=, the names in the certificates of those who are to get it"
             )
         names = [peers] if isinstance(peers, str) else self._known_peers if peers is None else peers
-        unique = list(dict.fromkeys(names or ()))
+        unique = list(dict.fromkeys(names)) if isinstance(names, Iterable) else []
         if not unique:
-            raise UsageError("peers= is empty; name at least one peer")
+            raise UsageError("peers= must be a name or a list of names, and not empty")
         for name in unique:
             self._check_peer(name)
         return self._routes.outbox.post(task, unique, encode(obj, provider=self, **options))
@@ -146,25 +152,27 @@ class Server(MemoryProvider):
         **options: Any,
     ) -> Any:
         """Wait for a `connection.send` from `peer`, or from anyone. `options` go to `decode`."""
-        check_seconds("timeout", timeout)
+        cancel = Controls(None, options.get("cancel"), timeout).cancel
         inbox, uploads = self._routes.inbox, self._routes.uploads
         if uploads is None:
             raise UsageError("this server takes no uploads; start it with serve(uploads=True)")
         if peer is not None:
             self._check_peer(peer)
-        cancel = options.get("cancel")
         letter = inbox.take(
             task_text(task_id), peer, timeout, cancel, lambda: uploads.active_at(peer)
         )
         try:
             return decode(letter.message, source=self, timeout=timeout, **options)
-        except (CorruptError, ExpiredError):
-            self.release(letter.message)
-            raise
-        except (
-            BaseException
-        ):  # another call, with the type registered or the right target, may succeed
-            inbox.put_back(letter)
+        except BaseException as error:
+            if isinstance(error, (CorruptError, ExpiredError)) and not isinstance(
+                error, SignatureError
+            ):
+                self.release(letter.message)
+            else:  # another call, with the type registered or the right key or target, may succeed
+                letter.failed = True
+                inbox.put_back(letter)
+            if isinstance(error, TensorpostError):
+                restate(error, f"from the peer {printable(repr(letter.peer))}: {error}")
             raise
 
     def _check_open(self) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
 
 from tensorpost.codecs.libraries import is_tensor
-from tensorpost.errors import DecodeError, UsageError, check_seconds
+from tensorpost.errors import DecodeError, EncodeError, UsageError, check_seconds
 from tensorpost.exchange.connection import Connection
 from tensorpost.exchange.server import Server
 from tensorpost.exchange.tasks import TaskId, task_text
@@ -51,21 +52,27 @@ class Streamer:
         if task_name not in self._tasks:
             return payload
         arrays: list[Any] = []
+        nonce = os.urandom(8).hex()  # a task that is tried again must not meet its old arrays
 
         def take(value: Any) -> Any:
             # Text that looks like a placeholder travels with the arrays, so it stays text.
             if _is_array(value) or _is_placeholder(value):
                 arrays.append(value)
-                return f"{_PLACEHOLDER}{len(arrays) - 1}"
+                return f"{_PLACEHOLDER}{nonce}:{len(arrays) - 1}"
             return value
 
-        stripped = _replace(payload, take)
+        try:
+            stripped = _replace(payload, take)
+        except RecursionError:
+            raise EncodeError(
+                "the payload contains itself, or nests too deeply; flatten it"
+            ) from None
         if arrays and isinstance(self._endpoint, Server):
             self._endpoint.send(
-                arrays, task_id=_mailbox(task_name, task_id), peers=peers, snapshot=True
+                arrays, task_id=_mailbox(task_name, task_id, nonce), peers=peers, snapshot=True
             )
         elif arrays:
-            self._endpoint.send(arrays, task_id=_mailbox(task_name, task_id))
+            self._endpoint.send(arrays, task_id=_mailbox(task_name, task_id, nonce))
         return stripped
 
     def attach(
@@ -75,8 +82,10 @@ class Streamer:
 
         A server names the `peer` that `payload` came from.
         """
-        if task_name not in self._tasks or _replace(payload, _blank) is payload:
+        nonces = _nonces(payload) if task_name in self._tasks else ()
+        if not nonces:
             return payload
+        nonce = min(nonces)
         options: dict[str, Any] = {"arrays": self._arrays, "timeout": self._timeout}
         if isinstance(self._endpoint, Server):
             known = self._endpoint._known_peers
@@ -85,24 +94,24 @@ class Streamer:
                     "pass peer=, so that one peer's arrays never join another's payload"
                 )
             options["peer"] = peer
-        arrays = self._endpoint.receive(_mailbox(task_name, task_id), **options)
+        arrays = self._endpoint.receive(_mailbox(task_name, task_id, nonce), **options)
         by_placeholder = {
-            f"{_PLACEHOLDER}{i}": item
+            f"{_PLACEHOLDER}{nonce}:{i}": item
             for i, item in enumerate(arrays if type(arrays) is list else ())
         }
 
         def put(value: Any) -> Any:
             if _is_placeholder(value) and value not in by_placeholder:
                 raise DecodeError(
-                    "the payload names arrays that were not sent; use each task ID once"
+                    "the payload names arrays that were not sent; attach what one detach returned"
                 )
             return by_placeholder[value] if _is_placeholder(value) else value
 
         return _replace(payload, put)
 
 
-def _mailbox(task_name: str, task_id: TaskId) -> str:
-    return f"streamer {task_name!r} {task_text(task_id)}"
+def _mailbox(task_name: str, task_id: TaskId, nonce: str) -> str:
+    return f"streamer {nonce} {task_name!r} {task_text(task_id)}"
 
 
 def _is_array(value: Any) -> bool:
@@ -115,8 +124,16 @@ def _is_placeholder(value: Any) -> bool:
     return type(value) is str and value.startswith(_PLACEHOLDER)
 
 
-def _blank(value: Any) -> Any:
-    return None if _is_placeholder(value) else value
+def _nonces(payload: Any) -> set[str]:
+    found = set()
+
+    def note(value: Any) -> Any:
+        if _is_placeholder(value):
+            found.add(value.removeprefix(_PLACEHOLDER).partition(":")[0])
+        return value
+
+    _replace(payload, note)
+    return found
 
 
 def _replace(node: Any, replace: Callable[[Any], Any]) -> Any:

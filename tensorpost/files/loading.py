@@ -30,6 +30,7 @@ def load(
         raise UsageError("mmap=True gives views of the file; leave it out with into= or device=")
     limits = options.get("limits") or DEFAULT_LIMITS
     checkpoint = open_checkpoint(path, limits, options.get("key"), storage_options)
+    checkpoint.refuse_lone_shard()
     if checkpoint.headers:
         options["source"] = checkpoint.source
     with file_errors(f"read {show_location(path)}", READ_ADVICE):

@@ -13,6 +13,7 @@ from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX, body_ref
 from tensorpost.files.safetensors_header import (
     MESSAGE,
     SHARDS,
+    TENSOR_DIGESTS,
     Header,
     check_seal,
     parse_json,
@@ -73,6 +74,20 @@ class Checkpoint:
         return (_LocalFiles if self.folder.is_local else _Files)(self.folder, self.spans)
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """Without what tensorpost added."""
+        pairs = (pair for header in self.headers.values() for pair in header.metadata.items())
+        return {key: value for key, value in pairs if not key.startswith(MESSAGE)}
+
+    def refuse_lone_shard(self) -> None:
+        if len(self.headers) == 1 and not self.has_digests:
+            ((name, header),) = self.headers.items()
+            if TENSOR_DIGESTS in header.metadata:
+                raise DecodeError(
+                    f"{printable(name)} is one shard, not to be checked alone; name its folder"
+                )
+
+    @property
     def has_digests(self) -> bool:
         return all(body.algorithm != UNCHECKED for body in self.message.table.bodies)
 
@@ -104,11 +119,11 @@ def _locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Folder, 
         raise MissingFileError(f"{show_location(path)} does not exist; check the path")
     folder = open_folder(path, options)
     names = sorted(file.name for file in folder.files())
-    for ending in (SUFFIX + INDEX_SUFFIX, SUFFIX):
-        found = [name for name in names if name.endswith(ending)]
-        found = [name for name in (DEFAULT_NAME, DEFAULT_NAME + INDEX_SUFFIX) if name in names][
-            :1
-        ] or found
+    for found in (
+        [name for name in (DEFAULT_NAME, DEFAULT_NAME + INDEX_SUFFIX) if name in names][:1],
+        [name for name in names if name.endswith(SUFFIX + INDEX_SUFFIX)],
+        [name for name in names if name.endswith(SUFFIX)],
+    ):
         if len(found) == 1 and "-of-" not in found[0]:
             return folder, found[0], folder.reader(found[0])
         if found:
@@ -142,6 +157,8 @@ def _open(
             raise DecodeError(
                 f"key= was given and {printable(name)} is unsigned; save it with key="
             )
+        for shard in readers.values():
+            shard.watched = True  # no digest would notice
         return Checkpoint(_flat_message(headers, sizes, weight_map, limits), folder, spans, headers)
     try:
         head = base64.b64decode(metadata[MESSAGE], validate=True)

@@ -32,6 +32,7 @@ from tensorpost.objects.forwarding import settle_lazies
 from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.transfer.download import Controls, Progress, reporter, shifted
 from tensorpost.transfer.folders import (
+    CallbackError,
     Folder,
     Location,
     file_errors,
@@ -88,30 +89,28 @@ def save_flat(
     shards = [_Shard.of(draft, indices, names) for indices in _partition(draft, limit)]
     message = base64.b64encode(draft.head()).decode()
     total = sum(shard.info.size for shard in shards)
-    advice = (
-        "the checkpoint that was there is unchanged; check the path, its free space and your access"
-    )
+    advice = "the old checkpoint is unchanged; check the path, its free space and your access to it"
     with (
-        file_errors(f"save to {show_location(path)}", advice),
         reporter(Controls(progress).progress, total) as report,
+        file_errors(f"save to {show_location(path)}", advice),
     ):
         folder, name = _place(path, limit is not None, storage_options)
         if folder.is_local:
             folder.drop_abandoned(time.time())  # what a killed save left may be what fills the disk
-        existing = {file.name for file in folder.files()}
-        if len(shards) == 1:
+        if len(shards) == 1 and not _sharded_files(folder, name):
             shards[0].write(folder, name, {**common, MESSAGE: message}, report)
-            stale = [name + INDEX_SUFFIX]
-        else:
-            _write_sharded(folder, name, shards, common, message, existing, report)
-            folder.remove(name)
-            stale = []
-        stale += filter(_shard_pattern(name).fullmatch, existing)
-    for old in filter(existing.__contains__, stale):
-        with contextlib.suppress(
-            Exception
-        ):  # the new checkpoint is whole; the next save tries again
-            folder.remove(old)
+            return
+        with folder.sole_writer(name):
+            stale = _sharded_files(folder, name)
+            if len(shards) == 1:
+                shards[0].write(folder, name, {**common, MESSAGE: message}, report)
+            else:
+                _write_sharded(folder, name, shards, common, message, stale, report)
+                folder.remove(name)
+                stale.discard(name + INDEX_SUFFIX)
+            for old in stale:
+                with contextlib.suppress(Exception):  # the next save tries again
+                    folder.remove(old)
 
 
 @dataclass
@@ -158,7 +157,10 @@ class _Shard:
                 raise EncodeError(
                     "an array changed while it was being saved; pause training, or save a copy"
                 )
-            report(stop)
+            try:
+                report(stop)
+            except Exception as error:
+                raise CallbackError(error) from None
 
 
 def part_digest(part: Part) -> bytes:
@@ -201,9 +203,12 @@ def _write_sharded(
     folder.write(name + INDEX_SUFFIX, [text], len(text))
 
 
-def _shard_pattern(name: str) -> re.Pattern[str]:
+def _sharded_files(folder: Folder, name: str) -> set[str]:
+    """The index of this name, and its shards, with those that a killed save left."""
     stem = re.escape(name.removesuffix(SUFFIX)) if name.endswith(SUFFIX) else "(?!)"
-    return re.compile(stem + r"-\d{5,}-of-\d{5,}(-[0-9a-f]{8})?\.safetensors")
+    shard = re.compile(stem + r"-\d{5,}-of-\d{5,}(-[0-9a-f]{8})?\.safetensors")
+    names = (file.name for file in folder.files())
+    return {file for file in names if file == name + INDEX_SUFFIX or shard.fullmatch(file)}
 
 
 def _partition(draft: Draft, limit: int | None) -> list[list[int]]:
@@ -238,9 +243,13 @@ def _bytes_in(size: int | str) -> int:
 
 
 def _checked(metadata: Mapping[str, str]) -> Mapping[str, str]:
-    for key, value in metadata.items():
+    for key, value in metadata.items() if isinstance(metadata, Mapping) else [(None, None)]:
         texts = isinstance(key, str) and isinstance(value, str)
-        if not texts or key.startswith(MESSAGE) or re.search("[\ud800-\udfff]", key + value):
+        if (
+            not texts
+            or str(key).startswith(MESSAGE)
+            or re.search("[\ud800-\udfff]", f"{key}{value}")
+        ):
             raise UsageError(
                 f'metadata maps text to text, with no key that starts with "{MESSAGE}"; '
                 "put other values in the object itself"

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorpost.decoder import decode
 from tensorpost.encoder import prepare
-from tensorpost.errors import DecodeError, FileError, UsageError
+from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
 from tensorpost.transfer.folders import file_errors
 from tensorpost.transfer.provider import offer_all
 from tensorpost.transfer.source import LocalSource, Stream
@@ -27,10 +27,16 @@ def write(obj: Any, stream: Any, **options: Any) -> None:
     draft = prepare(obj, **options)
     if draft.offers:
         offer_all(options["provider"], draft.offers, options.get("receivers"))
-    with file_errors("write the message", _ADVICE):
-        for piece in draft.pieces():
-            _write_all(stream, piece)
-        getattr(stream, "flush", lambda: None)()
+    try:
+        with file_errors("write the message", _ADVICE):
+            for piece in draft.pieces():
+                _write_all(stream, piece)
+            getattr(stream, "flush", lambda: None)()
+    except BaseException:
+        for ref in draft.offers:  # the caller has no message with which to release them
+            with contextlib.suppress(Exception):
+                options["provider"].withdraw(ref)
+        raise
 
 
 def _write_all(stream: Any, data: Bytes) -> None:
@@ -47,13 +53,16 @@ def _write_all(stream: Any, data: Bytes) -> None:
 def read(stream: Any, **options: Any) -> Any:
     """Read one message, and nothing after it. `options` are those of `decode`.
 
-    Raises EOFError at a clean end.
+    Raises EOFError at a clean end. A read that blocks ends only by the stream's own timeout.
     """
     _check_stream(stream, "readinto", "read")
     if options.get("lazy"):
         raise UsageError("a stream cannot go back for a Lazy; use tensorpost.load on a file")
     source = _StreamSource(stream)
-    message = read_head(source, options.get("limits") or DEFAULT_LIMITS, options.get("key"))
+    try:
+        message = read_head(source, options.get("limits") or DEFAULT_LIMITS, options.get("key"))
+    except DecodeError as error:
+        raise restate(error, f"{error}. The stream cannot be read further") from None
     source.position, message.attached = 0, source
     try:
         value = decode(message, **options)
@@ -61,6 +70,8 @@ def read(stream: Any, **options: Any) -> Any:
         with contextlib.suppress(DecodeError, FileError):  # so that the next message can be read
             source.skip_to(message.table.attached_size())
         raise
+    except TransferCancelledError as error:
+        raise restate(error, f"{error}; {_ADVICE}") from None
     source.skip_to(message.table.attached_size())
     return value
 

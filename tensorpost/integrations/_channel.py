@@ -62,13 +62,13 @@ class Outflow:
 
     def write(self, data: memoryview) -> int:
         last = self._buckets[-1] if self._buckets else None
-        if len(data) < SMALL and isinstance(last, bytearray) and len(last) < BUCKET_SIZE:
+        copied = len(data) < SMALL or data.readonly  # torch takes no read-only memory
+        if copied and isinstance(last, bytearray) and len(last) < BUCKET_SIZE:
             last += data
         else:
             if self._size >= _ROUND_SIZE or len(self._buckets) == _BUCKETS_PER_ROUND:
                 self._round(_MORE)
-            # torch takes no read-only memory
-            self._buckets.append(bytearray(data) if len(data) < SMALL or data.readonly else data)
+            self._buckets.append(bytearray(data) if copied else data)
         self._size += len(data)
         return len(data)
 

@@ -38,6 +38,7 @@ class Reader(ABC):
     """A file as it was when it was opened, where the file system allows that."""
 
     size: int
+    watched = False  # whether a read must fail if the file has been replaced
 
     @abstractmethod
     def open(self, start: int, stop: int) -> Stream: ...
@@ -78,6 +79,10 @@ class Folder(ABC):
 
     @abstractmethod
     def files(self) -> list[Listed]: ...
+
+    def sole_writer(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Refuse a second writer of several files under this name, where locks exist."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def drop_abandoned(self, before: float) -> int:
@@ -137,6 +142,13 @@ def show_location(location: Location) -> str:
     return printable(re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if is_url(text) else text, 400)
 
 
+class CallbackError(Exception):
+    """Carries an exception from the user's callback through `file_errors`."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 @contextlib.contextmanager
 def file_errors(doing: str, advice: str) -> Iterator[None]:
     """File systems raise errors of many kinds; users get one."""
@@ -144,6 +156,8 @@ def file_errors(doing: str, advice: str) -> Iterator[None]:
         yield
     except TensorpostError:
         raise
+    except CallbackError as wrapped:
+        raise wrapped.error from None
     except Exception as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         failure = kind(f"cannot {doing}: {show_error(error)}; {advice}")

@@ -10,9 +10,10 @@ import stat
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tensorpost.errors import FileError, printable
 from tensorpost.transfer.folders import PARTIAL, Folder, Listed, Reader, partial_name
 from tensorpost.transfer.source import Stream
 from tensorpost.wire.memory import Bytes
@@ -88,6 +89,22 @@ class LocalFolder(Folder):
             raise
         self.sync()
 
+    @contextlib.contextmanager
+    def sole_writer(self, name: str) -> Iterator[None]:
+        os.makedirs(self._root, exist_ok=True)
+        path = self.path(f".{name}.lock")
+        with open(path, "ab") as file:
+            # The holder removes the file, so a lock on one that is gone counts for nothing.
+            if not _try_lock(file.fileno()) or not os.fstat(file.fileno()).st_nlink:
+                raise FileError(
+                    f"another save to {printable(name)} is running; let one process save at a time"
+                )
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    os.remove(path)
+
     def sync(self) -> None:
         """Make renames and removals outlast a power cut, where the system can."""
         with contextlib.suppress(OSError):
@@ -119,7 +136,7 @@ class LocalFolder(Folder):
             if PARTIAL.fullmatch(name) and modified < (before if size else before - 60):
                 with contextlib.suppress(OSError):
                     with open(self.path(name), "rb") as file:
-                        abandoned = _try_lock(file.fileno())
+                        abandoned = _try_lock(file.fileno(), without_locks=False)
                     if abandoned:
                         os.remove(self.path(name))
                         dropped += 1
@@ -138,7 +155,7 @@ def _write_durably(file: io.BufferedWriter, pieces: Iterable[Bytes]) -> None:
     os.fsync(file.fileno())
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int, without_locks: bool = True) -> bool:
     """A writer holds this lock for as long as it lives."""
     if sys.platform == "win32":  # pragma: no cover - there an open file cannot be removed anyway
         return True
@@ -146,6 +163,6 @@ def _try_lock(descriptor: int) -> bool:
 
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
+    except OSError as error:  # some network file systems have no locks
+        return without_locks and not isinstance(error, BlockingIOError)
     return True

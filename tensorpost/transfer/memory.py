@@ -21,6 +21,7 @@ from tensorpost.wire.message import open_message
 from tensorpost.wire.threads import thread_count
 
 DEFAULT_TTL = 3600.0
+_CLOSING = 0.1
 
 
 def expired(ref: str) -> ExpiredError:
@@ -83,6 +84,8 @@ class MemoryProvider(Provider, Source):
             if held is not None and held.receivers is not None and len(held.done) < held.receivers:
                 held.done.add(receiver_id)
                 held.active_at = time.monotonic()
+                if len(held.done) == held.receivers:  # its own last stream may still be closing
+                    self._changed.wait_for(lambda: not held.readers, _CLOSING)
                 self._end_if_served(ref, held)
 
     def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
@@ -92,7 +95,7 @@ class MemoryProvider(Provider, Source):
         for ref in open_message(message).table.refs():
             with self._changed:
                 while held := self._held.get(ref):
-                    left = max(began, held.active_at) + timeout - time.monotonic()
+                    left = max(began, self._active_at(ref)) + timeout - time.monotonic()
                     if left <= 0:
                         raise _still_wanted(held, timeout)
                     self._changed.wait(left)
@@ -114,7 +117,9 @@ class MemoryProvider(Provider, Source):
 
     def _active_at(self, ref: str) -> float:
         held = self._held.get(ref)
-        return held.active_at if held else 0.0
+        if held is None:
+            return 0.0
+        return time.monotonic() if held.readers else held.active_at
 
     def _end_if_served(self, ref: str, held: _Held) -> None:
         if not held.readers and len(held.done) == held.receivers and self._held.get(ref) is held:
@@ -155,7 +160,8 @@ def _still_wanted(held: _Held, timeout: float) -> TransferError:
         advice = "encode with receivers=N so that it can end by itself, or call release(message)"
     else:
         advice = (
-            f"{len(held.done)} of {held.receivers} receivers are done; wait again, or release it"
+            f"{len(held.done)} of {held.receivers} receivers are done (a named peer counts once); "
+            "wait again, or release it"
         )
     return TransferError(f"timed out: nobody has read the message for {timeout:g} s; {advice}")
 
@@ -175,6 +181,7 @@ class HeldStream(PieceStream):
                 held.readers -= 1
                 held.active_at = time.monotonic()
                 provider._end_if_served(ref, held)
+                provider._changed.notify_all()
 
     __del__ = close
 

@@ -10,14 +10,13 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from tensorpost.errors import TensorpostError, UsageError, show_type
+from tensorpost.errors import TensorpostError, UsageError, printable, show_type
 from tensorpost.transfer.log import log
-from tensorpost.transfer.retry import Retry
+from tensorpost.transfer.retry import COURTESY_TIMEOUT, Retry
 from tensorpost.transfer.source import Source
 
 SourceLike = Source | str | os.PathLike[str]
 
-_PATIENCE = 3.0
 _outstanding: set[Receipt] = set()
 
 
@@ -28,7 +27,7 @@ class Receipt:
         self.source, self._close = _resolve(source, timeout)
         self.claims: set[int] = set()
         self._unsent = [refs]  # popped by whichever thread comes first
-        self._patience = min(timeout, _PATIENCE)
+        self._patience = min(timeout, COURTESY_TIMEOUT)
         self._receiver_id = os.urandom(16).hex()
         self._pid = os.getpid()
 
@@ -89,7 +88,7 @@ def _send_outstanding() -> None:
         except RuntimeError:  # Python 3.12 starts no thread this late
             receipt.send()
         else:
-            sender.join(_PATIENCE)
+            sender.join(COURTESY_TIMEOUT)
 
 
 def _resolve(source: SourceLike, timeout: float) -> tuple[Source, Callable[[], None]]:
@@ -103,6 +102,10 @@ def _resolve(source: SourceLike, timeout: float) -> tuple[Source, Callable[[], N
     if isinstance(source, (str, os.PathLike)):
         from tensorpost.transfer.store import Store
 
+        if "://" not in str(source) and not os.path.isdir(source):
+            raise UsageError(
+                f"source={printable(repr(str(source)))} is no folder; a server's URL starts with http://"
+            )
         return Store(source), lambda: None
     if not callable(getattr(source, "open", None)):
         raise UsageError(f"source must be a URL or a Source, not a {show_type(type(source))}")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-from tensorpost.errors import TransferError
+from tensorpost.errors import ExpiredError, TransferError
 from tensorpost.transfer.chunks import Job
 from tensorpost.transfer.download import Controls, download
 from tensorpost.transfer.receipt import Claim
+from tensorpost.transfer.retry import BusyError
 from tensorpost.transfer.source import Source
 from tensorpost.transfer.spool import Room, Spool
 from tensorpost.wire.body import Body
@@ -84,7 +85,11 @@ class ForwardedBody(Body):
             self._changed.wait_for(lambda: chunk not in self._missing or chunk not in self._coming)
             if chunk in self._missing:
                 failure = self._failure
-                kind = type(failure) if isinstance(failure, TransferError) else TransferError
+                kind: type[Exception] = (
+                    ExpiredError if isinstance(failure, ExpiredError) else TransferError
+                )
+                if failure is not None and isinstance(failure.__cause__, OSError):
+                    kind = BusyError  # the receiver's own timeout says how long to go on
                 raise kind(f"the relay could not get the data from upstream: {failure}")
 
     def _fetch(self, batch: list[int]) -> None:

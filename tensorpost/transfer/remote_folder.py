@@ -17,6 +17,10 @@ _REQUEST_SIZE = 8 << 20
 _MAX_PARTS = 9000  # S3 takes 10,000
 
 
+def _version(info: dict[str, Any]) -> list[Any]:
+    return [info.get(key) for key in ("size", "ETag", "etag", "mtime", "created")]
+
+
 class _RemoteReader(Reader):
     def __init__(self, fs: Any, path: str) -> None:
         fs.invalidate_cache()
@@ -24,6 +28,7 @@ class _RemoteReader(Reader):
         if info["type"] == "directory":
             raise IsADirectoryError(path)
         self._fs, self._path, self.size = fs, path, info["size"] or 0
+        self._version = _version(info)
 
     def open(self, start: int, stop: int) -> Stream:
         return PieceStream(self._pieces(start, min(stop, self.size)))
@@ -34,6 +39,12 @@ class _RemoteReader(Reader):
             data = self._fs.cat_file(self._path, start=offset, end=offset + n)
             if len(data) > n:  # fsspec's HTTP reader never checks for a 206
                 raise TransferError("the server ignores Range requests; download the file first")
+            if self.watched:
+                self._fs.invalidate_cache()
+                if _version(self._fs.info(self._path)) != self._version:
+                    raise TransferError(
+                        "the file was replaced while it was being read; load it again"
+                    )
             yield data
             if len(data) < n:
                 return

@@ -12,6 +12,7 @@ from tensorpost.transfer.log import log
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 30.0
+COURTESY_TIMEOUT = 3.0  # for a word to the other side that the caller's result does not depend on
 _HOPELESS_AFTER = 2.0  # seconds, for faults that seldom pass
 _LONGEST_PAUSE = 1.0
 
@@ -24,8 +25,10 @@ class BusyError(ConnectionError):
         self.retry_after = retry_after
 
 
-def _may_pass(error: Exception) -> bool:
-    lasting = (ConnectionRefusedError, PermissionError, FileNotFoundError, IsADirectoryError)
+def _may_pass(error: Exception, awaits_server: bool) -> bool:
+    if isinstance(error, ConnectionRefusedError):
+        return awaits_server  # a server that has died has taken its references with it
+    lasting = (PermissionError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
     unknown_host = type(error).__name__ == "gaierror"
     return isinstance(error, OSError) and not isinstance(error, lasting) and not unknown_host
 
@@ -33,7 +36,15 @@ def _may_pass(error: Exception) -> bool:
 class Retry:
     """Backoff for one line of work. Its clock starts at a failure and stops at progress."""
 
-    def __init__(self, what: str, timeout: float, sleep: Callable[[float], object] = time.sleep):
+    def __init__(
+        self,
+        what: str,
+        timeout: float,
+        sleep: Callable[[float], object] = time.sleep,
+        *,
+        awaits_server: bool = False,
+    ):
+        self._awaits_server = awaits_server
         self._what, self._timeout, self._sleep = what, timeout, sleep
         self.progressed()
 
@@ -48,12 +59,16 @@ class Retry:
         now = time.monotonic()
         if not self.failures and not isinstance(error, TimeoutError):  # that one has waited already
             self._failing_since = now
-        patience = self._timeout if _may_pass(error) else min(self._timeout, _HOPELESS_AFTER)
+        patience = (
+            self._timeout
+            if _may_pass(error, self._awaits_server)
+            else min(self._timeout, _HOPELESS_AFTER)
+        )
         left = self._failing_since + patience - now
         if left <= 0:
             raise TransferError(
                 f"{self._what} failed after {self.failures + 1} tries: {show_error(error)}; "
-                "check that the other side is running and can be reached"
+                "check that the other side is running, and the URL's scheme, host and port"
             ) from error
         log().debug("%s: trying again after %s", self._what, show_error(error))
         # The first try comes at once: a kept-alive connection may simply have been closed.

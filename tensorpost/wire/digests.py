@@ -61,9 +61,11 @@ def check_key(key: object) -> None:
 
 
 def mac(key: bytes, *pieces: Bytes) -> bytes:
-    import hmac  # loads OpenSSL, which most programs never need
+    import hashlib  # loads OpenSSL, which most programs never need
+    import hmac
 
-    signer = hmac.new(key, digestmod="sha256")
+    # HMAC pads a key with zeros, so two keys that differ in trailing zeros would be one.
+    signer = hmac.new(hashlib.sha256(key).digest(), digestmod="sha256")
     for piece in pieces:
         signer.update(piece)
     return signer.digest()

@@ -24,6 +24,10 @@ _CHECKED_FROM = _START.size
 _MAC_CONTEXT = MAGIC + VERSION.to_bytes(2, "little")
 
 
+class SignatureError(CorruptError):
+    """The message may be whole, and the key wrong."""
+
+
 def pack_head(table: bytes, tree: bytes, key: bytes | None) -> bytes:
     sizes = _SIZES.pack(0 if key is None else SIGNED, len(table), len(tree))
     signature = b"" if key is None else mac(key, _MAC_CONTEXT, sizes, table, tree)
@@ -82,7 +86,7 @@ def split_head(head: memoryview, key: bytes | None) -> tuple[memoryview, memoryv
         if not flags & SIGNED:
             raise DecodeError("key= was given and the message is unsigned; encode it with key=")
         if not mac_matches(head[end:], key, _MAC_CONTEXT, head[_CHECKED_FROM:end]):
-            raise CorruptError(
+            raise SignatureError(
                 "the message's signature does not match: it was signed with another key, or altered"
             )
     return head[HEADER_SIZE:tree_start], head[tree_start:end], bool(flags & SIGNED)

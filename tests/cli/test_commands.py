@@ -89,6 +89,12 @@ def test_verify_names_exactly_the_damaged_tensors(tmp_path):
     assert "unchecked" in run("verify", "theirs.safetensors")[1]
 
 
+def test_convert_keeps_metadata():
+    safetensors.numpy.save_file({"w": np.ones(1)}, "a.safetensors", {"license": "mit"})
+    run("convert", "a.safetensors", "b.safetensors")
+    assert run_json("inspect", "b.safetensors")[1]["metadata"]["license"] == "mit"
+
+
 def test_convert_keeps_everything_without_torch_or_the_types(tmp_path):
     value = samples.all_values()
     (tmp_path / "a.tp").write_bytes(tp.encode(value, compress=True))
@@ -155,6 +161,7 @@ def serving(path, *arguments):
 
 def test_serve_and_get_move_a_folder(tmp_path, weights, monkeypatch):
     tp.save(weights, "from", max_shard_size="600kB")
+    tp.save("an older single file", "to/")
     (tmp_path / "from" / "sub").mkdir()
     (tmp_path / "from" / "sub" / "empty").touch()
     (tmp_path / "from" / ".secret").touch()
@@ -163,6 +170,10 @@ def test_serve_and_get_move_a_folder(tmp_path, weights, monkeypatch):
         monkeypatch.setenv("TENSORPOST_TOKEN", "s3cret")
         assert run("get", url, "to")[0] == 0
         assert run_json("get", url, "to")[1]["downloaded"] == 0
+        assert "name a folder" in run("get", url, "from/.secret")[1]
+        index = tmp_path / "from" / "model.safetensors.index.json"
+        index.write_bytes(flip(index.read_bytes(), 0))
+        assert "index.json has changed" in run("get", url, "elsewhere")[1]
     assert_same(weights, tp.load("to"))
     assert set(os.listdir("to")) == set(os.listdir("from")) - {".secret"}
 

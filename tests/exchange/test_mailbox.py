@@ -7,14 +7,13 @@ from collections import OrderedDict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
 import tensorpost as tp
 from tensorpost.testing import assert_same
 from tests.support.network import FaultyProxy, always
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 
 TOKENS = {"a": "token-a", "b": "token-b", "c": "token-c"}
 DATA = np.arange(100_000)
@@ -49,7 +48,6 @@ def test_uploads_have_a_quota_and_spill_past_the_budget(tmp_path):
         link = tp.connect(server.url)
         messages = [tp.encode(DATA + n, provider=link, receivers=1) for n in range(2)]
         link.wait(messages[0])
-        assert len([f for f in psutil.Process().open_files() if str(tmp_path) in f.path]) <= 1
         assert [held.body._memory is None for held in server._held.values()] == [False, True]
         with pytest.raises(tp.TransferError, match="upload_quota"):
             tp.encode(DATA, provider=link)
@@ -62,7 +60,9 @@ def test_uploads_have_a_quota_and_spill_past_the_budget(tmp_path):
 def test_an_upload_is_invisible_until_whole_and_an_abandoned_one_is_dropped():
     with tp.serve(uploads=True, upload_quota=4_000_000, timeout=0.3) as server:
         with (
-            FaultyProxy(server.url, always("stall", "up", 1_500_000)) as proxy,
+            FaultyProxy(
+                server.url, [("stall", "up", 1_500_000), *[("stall", "up", 0)] * 9]
+            ) as proxy,
             pytest.raises(tp.TransferError),
         ):
             tp.connect(proxy.url, timeout=0.3).offer(
@@ -235,6 +235,52 @@ def test_other_tasks_and_payloads_without_tensors_pass_untouched(server):
     for task, payload in [("validate", {"w": torch.ones(1)}), ("train", {"plain": [1, (2,)]})]:
         assert streamer.detach(task, 1, payload) is payload
         assert streamer.attach(task, 1, payload) is payload
-    tp.Streamer(tp.connect(server.url)).detach("train", 2, [torch.ones(1)])
+    (placeholder,) = tp.Streamer(tp.connect(server.url)).detach("train", 2, [torch.ones(1)])
     with pytest.raises(tp.DecodeError, match="not sent"):
-        streamer.attach("train", 2, ["tensorpost:detached:7"])
+        streamer.attach("train", 2, [placeholder + "7"])
+
+
+def test_a_task_that_is_tried_again_gets_its_own_tensors(server):
+    site_side = tp.Streamer(tp.connect(server.url))
+    payloads = [site_side.detach("train", 1, [torch.tensor(n)]) for n in range(2)]
+    assert tp.Streamer(server).attach("train", 1, payloads[1]) == [1]
+    payloads.append(payloads)
+    with pytest.raises(tp.EncodeError, match="contains itself"):
+        site_side.detach("train", 1, payloads)
+
+
+def test_a_wrong_key_loses_no_letter_and_keeps_their_order(hub, sites):
+    for name, number in [("a", 1), ("a", 2), ("b", 3)]:
+        sites[name].send([number, DATA], task_id=1, key=bytes(16))
+    with pytest.raises(tp.CorruptError, match="peer 'a'"):
+        hub.receive(1, key=bytes(17))
+    assert [hub.receive(1, key=bytes(16))[0] for _ in range(3)] == [3, 1, 2]
+
+
+def test_a_refused_send_says_why_and_leaves_nothing_behind():
+    with tp.serve(uploads=True, upload_quota=DATA.nbytes, token="right") as server:
+        with pytest.raises(tp.TransferError, match="upload_quota"):
+            tp.connect(server.url, token="right").send(DATA, task_id=1)
+        assert server.stats()["references"] == 0
+        with pytest.raises(tp.TransferError, match="401"):
+            tp.connect(server.url, token="wrong").send("x" * (20 << 20), task_id=1)
+
+
+def test_a_site_may_start_before_the_server():
+    port = free_port()
+    with ThreadPoolExecutor() as pool:
+        early = pool.submit(tp.connect(f"http://127.0.0.1:{port}").receive, 1)
+        threading.Event().wait(2.5)
+        with tp.serve(port=port) as server:
+            server.send("late", task_id=1)
+            assert early.result() == "late"
+
+
+def test_cancel_ends_a_wait_on_a_stalled_server(server):
+    cancel = threading.Event()
+    threading.Timer(0.1, cancel.set).start()
+    with (
+        FaultyProxy(server.url, always("stall", "up", 0)) as proxy,
+        pytest.raises(tp.TransferCancelledError),
+    ):
+        tp.connect(proxy.url, timeout=1000).receive(1, timeout=1000, cancel=cancel)

@@ -239,6 +239,34 @@ def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, max_shard_size):
     assert_same(old, tp.load(tmp_path))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+def test_a_second_save_of_shards_to_one_path_is_refused(tmp_path):
+    def meanwhile(done, total):
+        with pytest.raises(tp.TransferError, match="another save"):
+            tp.save([np.zeros(9), np.zeros(9)], tmp_path, max_shard_size=9)
+
+    tp.save([np.ones(9), np.ones(9)], tmp_path, max_shard_size=9, progress=meanwhile)
+    with pytest.raises(ZeroDivisionError):
+        tp.save(np.zeros(9), tmp_path, progress=lambda done, total: 1 / 0)
+    assert_same([np.ones(9), np.ones(9)], tp.load(tmp_path))
+    with pytest.raises(tp.DecodeError, match="one shard"):
+        tp.load(next(tmp_path.glob("*-of-*")))
+
+
+def test_someone_elses_remote_file_is_not_read_from_two_versions():
+    import fsspec
+
+    def publish(number):
+        data = safetensors.numpy.save({"w": np.full(9, number)}, {"format": "np"})
+        fsspec.filesystem("memory").pipe("/theirs/x.safetensors", data)
+
+    publish(1)
+    lazy = tp.load("memory://theirs/x.safetensors", lazy=True)
+    publish(2)
+    with pytest.raises(tp.TransferError, match="replaced"):
+        tp.fetch(lazy)
+
+
 def test_50_kills_never_lose_the_previous_checkpoint(tmp_path):
     code = """
         import itertools, sys, numpy as np
@@ -351,6 +379,7 @@ def test_a_shard_from_another_save_is_noticed(tmp_path):
         {"max_shard_size": "big"},
         {"max_shard_size": 0},
         {"metadata": {"a": 1}},
+        {"metadata": ["a"]},
         {"metadata": {"tensorpost": ""}},
     ],
 )

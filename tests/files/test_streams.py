@@ -95,6 +95,14 @@ def test_streams_take_the_options_of_encode_and_decode(weights, server):
     assert_same(weights, tp.read(stream, source=server.url, key=bytes(16)))
 
 
+def test_a_failed_write_leaves_no_reference(weights, server):
+    closed = io.BytesIO()
+    closed.close()
+    with pytest.raises(tp.TransferError):
+        tp.write(weights, closed, provider=server)
+    assert server.stats()["references"] == 0
+
+
 def test_mistakes():
     closed, blocked = io.BytesIO(), Dribble()
     closed.close()

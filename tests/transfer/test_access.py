@@ -47,6 +47,7 @@ def test_tokens_let_peers_in_and_reach_no_log_or_error(caplog):
         lambda: tp.serve(cafile="ca.pem"),
         lambda: tp.serve(spill_dir="missing"),
         lambda: tp.serve(port=70_000),
+        lambda: tp.serve(8000),
     ],
 )
 def test_a_wrong_setting_is_refused_without_showing_secrets(start):

@@ -76,6 +76,13 @@ def test_an_upload_resumes(server):
     assert_same(value, tp.decode(message, source=server))
 
 
+def test_a_slow_healthy_upload_outlasts_the_timeout(server):
+    value = np.arange(130_000)
+    with FaultyProxy(server.url, always("slow", "up", 0.006)) as proxy:
+        message = offer(tp.connect(proxy.url, timeout=1), value)
+    assert_same(value, tp.decode(message, source=server))
+
+
 def test_a_slow_healthy_link_outlasts_the_timeout(server):
     with FaultyProxy(server.url, always("slow", "down", 0.02)) as proxy:
         assert_same(DATA, tp.decode(offer(server, chunk_size=None), source=proxy.url, timeout=1))

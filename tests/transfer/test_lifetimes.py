@@ -35,7 +35,12 @@ def test_waiting_without_receivers_says_why_it_cannot_end(server):
 
 def test_a_done_whose_answer_is_lost_counts_once(server):
     message = tp.encode(DATA, provider=server, receivers=2)
-    with FaultyProxy(server.url, [("cut", "down", DATA.nbytes + 260)]) as proxy:
+    with FaultyProxy(server.url) as rehearsal:
+        unfinished = tp.decode(tp.encode(DATA, provider=server), source=rehearsal.url, lazy=True)
+        unfinished[:]
+        before_done = rehearsal.moved["down"]
+        unfinished.close()
+    with FaultyProxy(server.url, [("cut", "down", before_done)]) as proxy:
         tp.decode(message, source=proxy.url)
         assert proxy.connections == 2
     assert_same(DATA, tp.decode(message, source=server.url))
@@ -53,6 +58,14 @@ def test_an_idle_reference_expires_but_not_under_a_download():
     assert stream.readinto(bytearray(16)) == 16
     stream.close()
     assert provider.stats()["references"] == 0
+
+
+def test_waits_count_an_open_stream_as_activity(server):
+    message = tp.encode(DATA, provider=server, receivers=1)
+    ref = tp.inspect(message)["references"][0]["id"]
+    stream = server.open(ref, 0, 16)
+    threading.Timer(0.6, lambda: (server.done(ref, "slow"), stream.close())).start()
+    server.wait(message, timeout=0.2)
 
 
 def test_a_release_stops_a_running_download():
@@ -148,6 +161,15 @@ def test_a_relay_passes_on_what_went_wrong_upstream(server):
     upstream.release(message)
     with pytest.raises(tp.ExpiredError, match="upstream"):
         tp.decode(message, source=server.url)
+
+
+def test_a_relay_outlasts_an_outage_upstream(server):
+    upstream = Shelf()
+    message, working = tp.encode(DATA, provider=upstream), upstream.open
+    upstream.open = lambda *_: (_ for _ in ()).throw(ConnectionResetError())
+    server.relay(message, source=upstream, timeout=0.1)
+    threading.Timer(0.5, setattr, [upstream, "open", working]).start()
+    assert_same(DATA, tp.decode(message, source=server.url))
 
 
 def test_a_relay_that_is_released_early_tells_upstream():

@@ -100,7 +100,7 @@ def test_a_stored_body_that_is_damaged_or_cut(tmp_path):
     with pytest.raises(tp.CorruptError, match="damaged"):
         tp.decode(message, source=tmp_path)
     file.write_bytes(b"short")
-    with pytest.raises(tp.TensorpostError, match="ended early|truncated"):
+    with pytest.raises(tp.TensorpostError, match="ended early"):
         tp.decode(message, source=tmp_path, timeout=0.3)
 
 

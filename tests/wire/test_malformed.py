@@ -115,7 +115,9 @@ MALFORMED = {
     "unhashable member": forge([SET, []]),
     "odd pairs": forge([PAIRS, 1]),
     "int key in a map": forge({1: 2}),
-    "colliding keys": forge([SET, *(msgpack.ExtType(5, (n * (2**61 - 1)).to_bytes(12, "little")) for n in range(999))]),
+    "colliding keys": forge(
+        [SET, *(msgpack.ExtType(5, (n * (2**61 - 1)).to_bytes(12, "little")) for n in range(999))]
+    ),
     "shape beyond the body": forge(entry(0), forms=[form("uint8", [1 << 30])], body=b"x"),
     "negative shape": forge(entry(0), forms=[form("uint8", [-1])]),
     "empty, of an impossible shape": forge(entry(0), forms=[form("float64", [0, 2**62])]),
@@ -125,8 +127,14 @@ MALFORMED = {
     "unknown kind": forge(entry(0), forms=[form("uint8", [0], kind="jax")]),
     "unknown dtype": forge(entry(0), forms=[form("float7", [0])]),
     "pointers from bytes": forge(entry(0), forms=[form("object", [1])], body=b"A" * 8),
-    "pointers in a record": forge(entry(0), forms=[form(["record", [["a", "object", 0, None]], 8, False, False], [1])], body=b"A" * 8),
-    "field outside its record": node("numpy.dtype", ["record", [["a", "int64", 4, None]], 8, False, False]),
+    "pointers in a record": forge(
+        entry(0),
+        forms=[form(["record", [["a", "object", 0, None]], 8, False, False], [1])],
+        body=b"A" * 8,
+    ),
+    "field outside its record": node(
+        "numpy.dtype", ["record", [["a", "int64", 4, None]], 8, False, False]
+    ),
     "another machine's long double": node("numpy.dtype", ["longdouble", "1/2"]),
     "time unit of zero": node("numpy.dtype", "<M8[0s]"),
     "overlapping entries": forge(None, forms=BYTE, rows=[[0, 0, 0, None]] * 2, body=b"xy"),
@@ -138,12 +146,16 @@ MALFORMED = {
     "two attached bodies": forge(None, bodies=[[None, 0, 1, "xxh3", b""]] * 2),
     "unknown encoding": forge(None, forms=BYTE, rows=[[0, 0, 0, ["brotli"]]]),
     "encoding without fields": forge(None, forms=BYTE, rows=[[0, 0, 0, ["planes"]]]),
-    "blocks that do not add up": forge(None, forms=BYTE, rows=[[0, 0, 0, ["planes", 4, 1, [], False]]]),
+    "blocks that do not add up": forge(
+        None, forms=BYTE, rows=[[0, 0, 0, ["planes", 4, 1, [], False]]]
+    ),
     "block that expands too far": planes(zstandard.compress(bytes(1 << 26)), 50_000),
     "block that is not zstd": planes(b"not zstd", 500),
     "bytes named twice": forge([entry(0)] * 2, forms=[form("uint8", [1], kind="bytes")], body=b"x"),
     "array as a parameter": forge(entry(0, role=3), forms=BYTE, body=b"x"),
-    "ints that require grad": forge(entry(0, role=2), forms=[form("uint8", [1], kind="torch")], body=b"x"),
+    "ints that require grad": forge(
+        entry(0, role=2), forms=[form("uint8", [1], kind="torch")], body=b"x"
+    ),
     "a module's name": node("os.system", "true"),
     "zone as a path": node("zoneinfo.ZoneInfo", "../../../etc/passwd"),
     "range as a list": as_type("collections.deque", (range(HUGE), None)),
@@ -163,14 +175,41 @@ MALFORMED = {
     "strings from a number": objects("i4,O", [1], [b"", [1]]),
     "mask of another shape": masked(np.zeros(0), np.zeros(3, bool)),
     "fill value of a huge record": masked(np.zeros(0, [("a", "S2000000000")])),
-    "coo index out of range": sparse("sparse_coo", indices=torch.tensor([[0], [9]]), values=torch.ones(1), coalesced=False),
-    "csr column out of range": sparse("sparse_csr", crow_indices=torch.tensor([0, 1, 1]), col_indices=torch.tensor([9]), values=torch.ones(1)),
-    "csr row out of range": sparse("sparse_csr", crow_indices=torch.tensor([0, HUGE, 1]), col_indices=torch.tensor([0]), values=torch.ones(1)),
-    "quantized beyond its data": sparse("quantized", dtype=torch.qint8, ints=torch.zeros(1, dtype=torch.int8), scale=1.0, zero_point=0),
+    "coo index out of range": sparse(
+        "sparse_coo", indices=torch.tensor([[0], [9]]), values=torch.ones(1), coalesced=False
+    ),
+    "csr column out of range": sparse(
+        "sparse_csr",
+        crow_indices=torch.tensor([0, 1, 1]),
+        col_indices=torch.tensor([9]),
+        values=torch.ones(1),
+    ),
+    "csr row out of range": sparse(
+        "sparse_csr",
+        crow_indices=torch.tensor([0, HUGE, 1]),
+        col_indices=torch.tensor([0]),
+        values=torch.ones(1),
+    ),
+    "quantized beyond its data": sparse(
+        "quantized",
+        dtype=torch.qint8,
+        ints=torch.zeros(1, dtype=torch.int8),
+        scale=1.0,
+        zero_point=0,
+    ),
     "twister out of range": as_type("numpy.random.MT19937", [TWISTER, None]),
-    "torch's twister out of range": as_type("torch.Generator", TORCH_STATE[:8] + (624).to_bytes(4, "little") + TORCH_STATE[12:16] + (624).to_bytes(8, "little") + TORCH_STATE[24:]),
-    "huge seed pool": as_type("numpy.random.SeedSequence", {"entropy": 1, "spawn_key": [], "pool_size": 10**9}),
-}  # fmt: skip
+    "torch's twister out of range": as_type(
+        "torch.Generator",
+        TORCH_STATE[:8]
+        + (624).to_bytes(4, "little")
+        + TORCH_STATE[12:16]
+        + (624).to_bytes(8, "little")
+        + TORCH_STATE[24:],
+    ),
+    "huge seed pool": as_type(
+        "numpy.random.SeedSequence", {"entropy": 1, "spawn_key": [], "pool_size": 10**9}
+    ),
+}
 
 
 @pytest.mark.parametrize("name", MALFORMED)

@@ -11,7 +11,7 @@ import ssl
 import time
 import urllib.request
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
 
@@ -104,7 +104,7 @@ class Client:
     def close(self) -> None:
         _close_all(self._idle)
 
-    def link(self, origin: Origin) -> Link:
+    def link(self, origin: Origin, timeout: float) -> Link:
         if self._pid != os.getpid():  # the parent of a fork still uses these sockets
             self._pid = os.getpid()
             self.close()
@@ -112,8 +112,9 @@ class Client:
             if link.origin == origin:
                 with contextlib.suppress(ValueError):  # another thread took it
                     self._idle.remove(link)
+                    link.connection.sock.settimeout(timeout)
                     return link
-        return self._connect(origin)
+        return self._connect(origin, timeout)
 
     def keep(self, link: Link) -> None:
         if link.connection.sock is None or len(self._idle) >= _MAX_IDLE:
@@ -121,20 +122,18 @@ class Client:
         else:
             self._idle.append(link)
 
-    def _connect(self, origin: Origin) -> Link:
+    def _connect(self, origin: Origin, timeout: float) -> Link:
         proxy = _proxy_for(origin)
         host, port, proxy_headers = proxy or (origin.host, origin.port, None)
         connection: http.client.HTTPConnection
         if origin.scheme == "https":
             self._tls = self._tls or client_context(None, None, None)
-            connection = http.client.HTTPSConnection(
-                host, port, timeout=self.timeout, context=self._tls
-            )
+            connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
             if proxy:
                 connection.set_tunnel(origin.host, origin.port, proxy_headers)
                 proxy_headers = None
         else:
-            connection = http.client.HTTPConnection(host, port, timeout=self.timeout)
+            connection = http.client.HTTPConnection(host, port, timeout=timeout)
         began = time.monotonic()
         try:
             connection.connect()
@@ -180,8 +179,9 @@ class Call:
 
     response: http.client.HTTPResponse
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, timeout: float | None = None) -> None:
         self._client = client
+        self._timeout = min(timeout or client.timeout, client.timeout)
         self._link: Link | None = None
         self._socket: socket.socket | None = None
         self._started = False
@@ -230,7 +230,7 @@ class Call:
         body: Iterable[Bytes],
     ) -> None:
         try:
-            link = self._link = self._client.link(origin)
+            link = self._link = self._client.link(origin, self._timeout)
             connection = link.connection
             self._socket = connection.sock
             connection.putrequest(
@@ -240,8 +240,9 @@ class Call:
             for name, value in every.items():
                 connection.putheader(name, value)
             connection.endheaders()
-            for piece in body:
-                send_all(connection.sock, piece)
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # it may have said why
+                for piece in body:
+                    send_all(connection.sock, piece)
             self.response = connection.getresponse()
             self._started = True
         except ssl.SSLError as error:
@@ -326,8 +327,9 @@ class Call:
                 link.connection.close()
 
 
-def send_all(sock: socket.socket, data: Bytes) -> None:
+def send_all(sock: socket.socket, data: Bytes, moved: Callable[[], object] = lambda: None) -> None:
     """Unlike `sendall`, whose timeout covers the whole call, this counts idle time."""
     view = memoryview(data)
     while len(view):
         view = view[sock.send(view) :]
+        moved()

@@ -112,7 +112,7 @@ class Listener:
                 stalest = min(self._clients, key=lambda client: client.activity.at)
                 if time.monotonic() - stalest.activity.at >= _STALLED:
                     stalest.hang_up()
-                    stalest.activity.at = time.monotonic()
+                    stalest.activity.touch()
                 self._changed.wait(0.05)
             return len(self._clients) < self._max_connections and not self.closed
 

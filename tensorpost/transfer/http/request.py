@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl
 
 from tensorpost.errors import printable
 from tensorpost.transfer.http.access import Access
-from tensorpost.transfer.http.client import SERVER_NAME
+from tensorpost.transfer.http.client import SERVER_NAME, send_all
 from tensorpost.transfer.log import log
 from tensorpost.wire.memory import Bytes
 
@@ -31,6 +31,9 @@ class Activity:
     """When a connection last got anywhere. Half a request's headers do not count."""
 
     def __init__(self) -> None:
+        self.touch()
+
+    def touch(self) -> None:
         self.at = time.monotonic()
 
 
@@ -68,7 +71,7 @@ class Request(BaseHTTPRequestHandler):
         """A request line could hold anything, so none is logged."""
 
     def _serve(self) -> None:
-        self._activity.at = time.monotonic()
+        self._activity.touch()
         self.unread = 0
         try:
             self._prepare()
@@ -92,7 +95,7 @@ class Request(BaseHTTPRequestHandler):
         self.unread = whole_number(lengths[0], "Content-Length")
         peer = self._access.identify(str(self.headers.get("Authorization", "")), self._certificate)
         if peer is None:
-            text = "the credential is missing or wrong; pass connect(url, token=...)"
+            text = "the credential is missing or wrong; give the server's token= (--token)"
             raise RefusalError(401, text, {"WWW-Authenticate": "Bearer"})
         path, _, query = self.path.partition("?")
         try:
@@ -110,7 +113,7 @@ class Request(BaseHTTPRequestHandler):
             n = self.rfile.readinto1(view)
             if not n:
                 raise ConnectionError("the request ended early")
-            self._activity.at = time.monotonic()
+            self._activity.touch()
             view = view[n:]
 
     def read(self, size: int) -> bytes:
@@ -140,7 +143,4 @@ class Request(BaseHTTPRequestHandler):
             self.send_header("Connection", "close")
         self.end_headers()
         for piece in pieces if self.command != "HEAD" else ():
-            view = memoryview(piece)
-            while len(view):
-                view = view[self.connection.send(view) :]
-                self._activity.at = time.monotonic()
+            send_all(self.connection, piece, self._activity.touch)

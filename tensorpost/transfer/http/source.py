@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorpost.errors import TransferError
 from tensorpost.transfer.http.client import Call, Client
+from tensorpost.transfer.retry import COURTESY_TIMEOUT
 from tensorpost.transfer.source import Source, Stream
 from tensorpost.wire.threads import thread_count
 
@@ -25,7 +26,7 @@ class HttpSource(Source):
         return _RangeStream(self._client, ref, start, stop)
 
     def done(self, ref: str, receiver_id: str) -> None:
-        with Call(self._client) as call:
+        with Call(self._client, COURTESY_TIMEOUT) as call:
             call.start("POST", f"{ref}/done", {"receiver": receiver_id}, {"Content-Length": "0"})
             call.expect(204, 400, 403, 404, 405, 501)  # a static server has no such route
 
@@ -35,7 +36,7 @@ class HttpSource(Source):
             return 1
         if client.round_trip is None:
             with contextlib.suppress(OSError):  # the download meets the same fault, and reports it
-                client.keep(client.link(client.origin))
+                client.keep(client.link(client.origin, client.timeout))
         if (client.round_trip or 0) < _NEARBY:
             return min(thread_count(nbytes), _NEARBY_STREAMS)
         return min(nbytes // _BYTES_PER_STREAM, _DISTANT_STREAMS)

@@ -16,14 +16,14 @@ from tensorpost.transfer.http.client import Call, Client
 from tensorpost.transfer.http.request import RefusalError, Request, whole_number
 from tensorpost.transfer.log import log
 from tensorpost.transfer.memory import MemoryProvider
-from tensorpost.transfer.retry import Retry
+from tensorpost.transfer.retry import COURTESY_TIMEOUT, Retry
 from tensorpost.transfer.spool import Budget, Room, Spool
 from tensorpost.wire.body import views_of
 from tensorpost.wire.buffers import Buffer
 from tensorpost.wire.digests import DIGEST_SIZES, XXH3, digest, new_hasher
 from tensorpost.wire.memory import Bytes, scratch
 
-PIECE_SIZE = 1 << 20
+PIECE_SIZE = 256 << 10
 LEAST_CHARGE = 64 << 10  # so that the quota also bounds the number of uploads
 
 _DIGEST_SIZE = DIGEST_SIZES[XXH3]
@@ -32,11 +32,11 @@ _OFFSET = "Tensorpost-Offset"
 
 def upload(client: Client, ref: str, body: Buffer, receivers: int | None) -> None:
     began, reached = time.monotonic(), 0
-    retry = Retry("the upload", client.timeout)
+    retry = Retry("the upload", client.timeout, awaits_server=True)
 
-    def attempt() -> None:
+    def ask_offset(timeout: float | None = None) -> int:
         nonlocal reached
-        with Call(client) as call:
+        with Call(client, timeout) as call:
             query = {"size": body.size, "receivers": receivers or 0}
             call.start("POST", f"uploads/{ref}", query, {"Content-Length": "0"})
             call.expect(204)
@@ -46,13 +46,24 @@ def upload(client: Client, ref: str, body: Buffer, receivers: int | None) -> Non
         if offset > reached:
             reached = offset
             retry.progressed()
+        return offset
+
+    def attempt() -> None:
+        offset = ask_offset()
         left = body.size - offset
-        length = str(left + -(-left // PIECE_SIZE) * _DIGEST_SIZE)
+        headers = {"Content-Length": str(left + -(-left // PIECE_SIZE) * _DIGEST_SIZE)}
         with Call(client) as call:
-            pieces = _with_digests(body, offset)
-            call.start(
-                "PUT", f"uploads/{ref}", {"offset": offset}, {"Content-Length": length}, pieces
-            )
+            try:
+                call.start(
+                    "PUT",
+                    f"uploads/{ref}",
+                    {"offset": offset},
+                    headers,
+                    _with_digests(body, offset),
+                )
+            except TimeoutError:
+                ask_offset(COURTESY_TIMEOUT)  # a slow link may have been emptying its buffers
+                raise
             if call.response.status == 409:
                 raise ConnectionError("a piece was damaged or out of place")
             call.expect(204)
@@ -107,7 +118,7 @@ class Uploads:
         receivers = whole_number(request.query.get("receivers"), "receivers") or None
         with self._lock:
             found = self._uploads.get(ref)
-            if found is None and not self._provider._active_at(ref):
+            if found is None and ref not in self._provider._held:
                 found = _Upload(request.peer, size, receivers, self._spool(size))
                 self._uploads[ref] = found
         if found is None or (found.peer, found.size) != (request.peer, size):
@@ -163,7 +174,7 @@ class Uploads:
         """A finished upload is remembered for a while, so that a late retry is not a new one."""
         horizon = time.monotonic() - self._patience
         for ref, found in tuple(self._uploads.items()):
-            if everything or (found.active_at < horizon and not self._provider._active_at(ref)):
+            if everything or (found.active_at < horizon and ref not in self._provider._held):
                 self._uploads.pop(ref, None)
 
 

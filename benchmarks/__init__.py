@@ -1,0 +1,1 @@
+"""tensorpost beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,89 @@
+"""GPT-2 over gloo, on loopback."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.harness import (
+    US,
+    Remote,
+    extra_memory,
+    gpt2,
+    other_process,
+    race,
+    size_of,
+    standings,
+    table,
+)
+from tensorpost.integrations.distributed import broadcast
+from tensorpost.testing import assert_same
+
+
+class Rank:
+    def __init__(self, rank: int, size: int, store: str) -> None:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        self.rank, self.weights = rank, gpt2()
+        self.kept: Any = None
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+
+    def drop(self) -> None:
+        self.kept = None
+
+    def ours(self, in_place: bool = False) -> None:
+        self.kept = broadcast(self.weights, into=self.weights if in_place else None)
+
+    def each_tensor(self, in_place: bool = False) -> None:
+        fresh = self.rank and not in_place
+        self.kept = [torch.empty_like(t) if fresh else t for t in self.weights.values()]
+        for tensor in self.kept:
+            dist.broadcast(tensor, 0)
+
+    def pickled(self) -> None:
+        self.kept = [None if self.rank else self.weights]
+        dist.broadcast_object_list(self.kept)
+
+    def check(self) -> float:
+        extra = extra_memory(self.ours) - (size_of(self.weights) / 1e6 if self.rank else 0)
+        assert_same(self.weights, self.kept)
+        return extra
+
+
+def _everywhere(ranks: list[Remote], *order: Any) -> list[Any]:
+    for rank in ranks:
+        rank.start(*order)
+    return [rank.result() for rank in ranks]
+
+
+@contextlib.contextmanager
+def _world(size: int) -> Iterator[Any]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        starts = (other_process(Rank, r, size, f"{folder}/store", wait=False) for r in range(size))
+        ranks = [stack.enter_context(start) for start in starts]
+        for rank in ranks:
+            rank.result()
+        yield partial(_everywhere, ranks)
+
+
+def collective() -> Iterator[str]:
+    with _world(2) as everywhere:
+        ways = {US: "ours", "bare `broadcast` of each tensor": "each_tensor"}
+        for title, more, arguments in [
+            ("GPT-2 to one other rank", {"`broadcast_object_list`": "pickled"}, ()),
+            ("the same, in place", {}, (True,)),
+        ]:
+            runners = {
+                name: partial(everywhere, way, *arguments) for name, way in (ways | more).items()
+            }
+            yield standings(title, race(runners, 9, between=partial(everywhere, "drop")))
+    with _world(4) as everywhere:
+        sender, *receivers = everywhere("check")
+        row = "identical", f"{sender:.0f} MB", f"{max(receivers):.0f} MB"
+        yield table(["four ranks", "sender's extra", "a receiver's, beyond the model"], [row])

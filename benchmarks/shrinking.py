@@ -1,0 +1,104 @@
+"""Deltas and compression on SmolLM2-135M, after real steps of AdamW."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+import tensorpost as tp
+from benchmarks.harness import US, hub_folder, race, size_of, table
+from examples.weight_sync import MODEL, training
+
+_WARM_STEPS = 5  # Adam's first steps are larger than those that follow
+
+
+def _own(model: Any) -> dict[str, torch.Tensor]:
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
+def _steps(lr: float, frozen_backbone: bool = False) -> tuple[Any, Any]:
+    steps = islice(training(hub_folder(MODEL), lr, frozen_backbone), _WARM_STEPS, _WARM_STEPS + 2)
+    old, new = (_own(served) for _, served in steps)
+    return old, new
+
+
+def _federated_round() -> tuple[Any, Any]:
+    """The global fp32 model, and the mean of two sites' models after three local steps each."""
+    start, ends = {}, []
+    for lr in (1e-5, 2e-5):
+        for step, (master, _) in enumerate(islice(training(hub_folder(MODEL), lr), 4)):
+            start = start or _own(master)
+            ends += [_own(master)] if step == 3 else []
+    return start, {name: (ends[0][name] + ends[1][name]) / 2 for name in start}
+
+
+def _speed(nbytes: int, runs: list[float]) -> str:
+    return f"{nbytes / statistics.median(runs) / 1e9:.1f}"
+
+
+def _delta_row(title: str, old: Any, new: Any) -> list[str]:
+    nbytes, message = size_of(new), tp.encode(new, base=old)
+    width = next(iter(new.values())).element_size()
+    bits = torch.int16 if width == 2 else torch.int32
+    changed = sum(int((old[name].view(bits) != new[name].view(bits)).sum()) for name in new)
+    target = tp.decode(tp.encode(old))
+    runners = {
+        "encode": lambda: tp.encode(new, base=old),
+        "patch": lambda: tp.decode(message, base=target, into=target),
+    }
+    times = race(runners, 7, between=lambda: [target[name].copy_(old[name]) for name in old])
+    assert tp.encode(target) == tp.encode(new)
+    return [
+        title,
+        f"{changed * width / nbytes:.2%}",
+        f"{nbytes / len(message):,.1f}",
+        f"{nbytes / (changed * (4 + width)):,.1f}",
+        _speed(nbytes, times["encode"]),
+        _speed(nbytes, times["patch"]),
+    ]
+
+
+def deltas() -> Iterator[str]:
+    rows = [
+        _delta_row("bfloat16, learning rate 1e-6", *_steps(1e-6)),
+        _delta_row("bfloat16, 1e-5", *_steps(1e-5)),
+        _delta_row("bfloat16, 1e-5, all but 2 layers frozen", *_steps(1e-5, True)),
+        _delta_row("fp32, a round of federated averaging", *_federated_round()),
+    ]
+    yield table(
+        ["one step", "changed", "ratio", "index and value", "encode GB/s", "patch GB/s"], rows
+    )
+
+
+def compression() -> Iterator[str]:
+    from zipnn import ZipNN
+
+    weights = tp.load(hub_folder(MODEL))
+    nbytes, zipnn = size_of(weights), ZipNN(input_format="byte", bytearray_dtype="bfloat16")
+    raw = torch.cat([tensor.flatten() for tensor in weights.values()]).view(torch.uint8).numpy()
+    flat = bytearray(raw)
+    ours, theirs = tp.encode(weights, compress=True), bytes(zipnn.compress(flat))
+    assert zipnn.decompress(theirs) == raw.data
+    runners = {
+        f"{US} in": lambda: tp.encode(weights, compress=True),
+        f"{US} out": lambda: tp.decode(ours),
+        "ZipNN in": lambda: zipnn.compress(flat),
+        "ZipNN out": lambda: zipnn.decompress(theirs),
+    }
+    times = race(
+        runners, 7, between=lambda: flat.__setitem__(slice(None), raw.data)
+    )  # ZipNN changes its input
+    rows = [
+        (
+            name,
+            f"{nbytes / len(data):.3f}",
+            _speed(nbytes, times[f"{name} in"]),
+            _speed(nbytes, times[f"{name} out"]),
+        )
+        for name, data in [(US, ours), ("ZipNN", theirs)]
+    ]
+    yield table(["the whole model, bfloat16", "ratio", "compress GB/s", "expand GB/s"], rows)

@@ -1,0 +1,85 @@
+"""Set up a virtual environment in `.venv`, and run a job in it. It needs only Python.
+
+python run.py demo [FILE_OR_HUB_NAME]
+python run.py test [PYTEST_OPTIONS]
+python run.py lint
+python run.py benchmark [OPTIONS]
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = str(ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+TORCH = "torch==2.13.0"
+
+# Each job has a dependency group of its name in pyproject.toml.
+JOBS = {
+    "demo": [[str(ROOT / "examples" / "demo.py")]],
+    "test": [["-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]],
+    "lint": [
+        ["-m", "ruff", "check"],
+        ["-m", "ruff", "format", "--check"],
+        ["-m", "mypy", "--strict"],
+        ["-m", "mkdocs", "build", "--strict", "--quiet"],
+    ],
+    "benchmark": [["-m", "benchmarks"]],
+}
+
+
+def pip(*arguments: str) -> list[str]:
+    return [PYTHON, "-m", "pip", "install", "--quiet", *arguments]
+
+
+def install_cpu_torch() -> None:
+    """On Linux a plain install brings gigabytes of CUDA libraries, so that is the last resort."""
+    if sys.platform == "linux":
+        if subprocess.run(pip(f"{TORCH}+cpu"), capture_output=True).returncode == 0:
+            return
+        subprocess.run(pip("uv"), check=True)  # it knows where torch publishes its CPU builds
+        uv = [PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--torch-backend=cpu"]
+        if subprocess.run([*uv, TORCH]).returncode == 0:
+            return
+    subprocess.run(pip(TORCH), check=True)
+
+
+def prepare(job: str) -> None:
+    stamp = ENVIRONMENT / f"{job}.ready"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"installing what `{job}` needs in {ENVIRONMENT}", flush=True)
+    if not os.path.exists(PYTHON):
+        venv.create(ENVIRONMENT, with_pip=True)
+    subprocess.run(pip("pip>=25.1"), check=True)
+    install_cpu_torch()
+    subprocess.run(pip("--editable", ".", "--group", job, TORCH), cwd=ROOT, check=True)
+    stamp.write_text(wanted)
+
+
+def main() -> int:
+    job, *arguments = sys.argv[1:] or [""]
+    if job not in JOBS or sys.version_info < (3, 10):
+        print(__doc__, "It needs Python 3.10 or later.", sep="\n", file=sys.stderr)
+        return 2
+    try:
+        prepare(job)
+    except subprocess.CalledProcessError:
+        print("the installation failed; see above, then run this again", file=sys.stderr)
+        return 1
+    for command in JOBS[job]:
+        folder = None if job == "demo" else ROOT  # the demo takes a path from the caller's folder
+        if code := subprocess.run([PYTHON, *command, *arguments], cwd=folder).returncode:
+            return code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,124 @@
+"""What each rank runs, for test_distributed.py."""
+
+import sys
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import tensorpost as tp
+from tensorpost.integrations import _channel
+from tensorpost.integrations.distributed import broadcast, gather, recv, send
+from tensorpost.testing import assert_same
+from tests.support import samples
+
+
+def weights(seed):
+    torch.manual_seed(seed)
+    embed = torch.nn.Parameter(torch.randn(3000, 3000))
+    small = OrderedDict((str(n), torch.randn(150, 150)) for n in range(60))
+    more = (
+        torch.randn(9, 9).t(),
+        torch.ones(3, requires_grad=True),
+        np.full(5, seed),
+        bytes(300_000),
+    )
+    return {"embed": embed, "head": embed, "small": small, "more": more, "seed": seed}
+
+
+def blank():
+    value = weights(99)
+    value["seed"] = 1
+    value["more"][1].data.zero_()
+    return value
+
+
+def any_value_reaches_every_rank(rank):
+    for value in (samples.all_values(), weights(1), None):
+        assert_same(value, broadcast(value if rank == 1 else "ignored", src=1))
+    got = broadcast(weights(1), src=1, arrays="numpy")
+    assert rank == 1 or (type(got["embed"]) is np.ndarray and got["embed"] is got["head"])
+
+
+def small_tensors_share_a_collective(rank):
+    calls, real = [], dist.broadcast
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "broadcast", lambda *a: calls.append(real(*a)))
+        broadcast([torch.ones(100) for _ in range(2000)])
+    assert len(calls) <= 4
+
+
+def targets_are_filled_in_place(rank):
+    target, old, new = blank(), weights(1), weights(1)
+    new["embed"].data[5] += 1
+    if rank:
+        target["head"] = target["head"].detach().clone()
+    broadcast(old, into=target)
+    if rank:
+        assert torch.equal(target["head"], old["head"]) and target["more"][1].all()
+        target["head"] = target["embed"]
+    broadcast(new, base=target if rank else old, into=target)
+    assert_same(new, target if rank else new)
+    module = torch.nn.Linear(9, 9)
+    sent = broadcast(module.state_dict(), into=module)
+    assert_same(sent, module.state_dict())
+
+
+def a_sender_that_cannot_encode_fails_every_rank(rank):
+    with pytest.raises(tp.EncodeError, match=r'obj\["f"\]'):
+        broadcast({"w": torch.ones(9), "f": len})
+
+
+def a_rank_that_cannot_decode_holds_up_no_other(rank):
+    for wrong in ({"into": {"embed": torch.ones(1)}}, {"limits": tp.Limits(max_bytes=9)}):
+        if rank == 2:
+            with pytest.raises(tp.DecodeError):
+                broadcast(None, **wrong)
+        else:
+            assert_same(weights(3), broadcast(weights(3)))
+
+
+def pairs_and_groups(rank):
+    group = dist.new_group([1, 3])
+    if rank in (1, 3):
+        assert broadcast(f"from {rank}", src=3, group=group) == "from 3"
+        assert gather(rank, dst=3, group=group) == ([1, 3] if rank == 3 else None)
+    elif rank == 0:
+        send(weights(4), 2, compress=True, key=bytes(16))
+    else:
+        assert_same(weights(4), recv(0, key=bytes(16)))
+
+
+def gathering(rank):
+    targets = [torch.zeros(3) for _ in range(4)]
+    got = gather(torch.full((3,), float(rank)), into=targets)
+    assert got is None if rank else [t[0] for t in targets] == [t[0] for t in got] == [0, 1, 2, 3]
+    for value, into, failing in [(len if rank == 1 else 0, None, (0, 1)), (0, [None], (0,))]:
+        if rank in failing:
+            with pytest.raises(tp.TensorpostError):
+                gather(value, into=into)
+        else:
+            gather(value)
+
+
+if __name__ == "__main__":
+    rank, store = int(sys.argv[1]), sys.argv[2]
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4)
+    # The second pass takes the path that keeps tensors on NCCL's device, with the CPU as that device.
+    for keeps_tensors in (False, True):
+        _channel.placement = lambda group, keeps=keeps_tensors: (torch.device("cpu"), keeps)
+        for check in (
+            any_value_reaches_every_rank,
+            small_tensors_share_a_collective,
+            targets_are_filled_in_place,
+            a_sender_that_cannot_encode_fails_every_rank,
+            a_rank_that_cannot_decode_holds_up_no_other,
+            pairs_and_groups,
+            gathering,
+        ):
+            check(rank)
+            dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,43 @@
+import os
+import sys
+
+import torch
+
+import tensorpost as tp
+from tests.support.processes import run
+
+
+def example(name, *arguments, **options):
+    return run([sys.executable, f"examples/{name}.py", *arguments], **options)
+
+
+def test_the_demo_on_a_file(tmp_path, weights):
+    tp.save(weights, tmp_path)
+    assert "every bit   the same" in example("demo", tmp_path)
+
+
+def test_grpc_carries_a_model_of_gpt2s_size_even_offline(tmp_path):
+    offline = {
+        **os.environ,
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_CACHE": str(tmp_path),
+    }
+    output = example("grpc_transport", env=offline)
+    assert "random weights" in output and "545 MB came whole" in output
+
+
+def test_federated_averaging_learns():
+    assert float(example("federated_averaging").split()[-1]) > 0.9
+
+
+def test_weight_sync_on_a_small_model(tmp_path):
+    from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 384}
+    config = LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+    LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(tmp_path)
+    ByT5Tokenizer().save_pretrained(tmp_path)
+    lines = example("weight_sync", tmp_path).splitlines()
+    assert ["identical" in line for line in lines] == [True, True, False, True, True, True]
+    assert ["stale base" in line for line in lines] == [False, False, False, True, False, False]

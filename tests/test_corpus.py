@@ -1,0 +1,82 @@
+"""An outside corpus of values, where a folder `shared/corpus` lies beside the checkout."""
+
+import importlib.util
+import sys
+
+import pytest
+from safetensors import safe_open
+
+import tensorpost as tp
+from tests.support.fobs_setup import register_nvflare_decomposers
+from tests.support.processes import ROOT
+
+CORPUS = ROOT.parent / "shared" / "corpus"
+if not CORPUS.is_dir():
+    pytest.skip("there is no corpus beside the checkout", allow_module_level=True)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def module(name):
+    spec = importlib.util.spec_from_file_location(f"corpus_{name}", CORPUS / f"{name}.py")
+    loaded = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile((CORPUS / f"{name}.py").read_text("utf-8"), spec.origin, "exec"), vars(loaded))
+    return loaded
+
+
+cases, difference = module("cases"), module("same").difference
+OPTIONS = {"registry": tp.Registry()}
+for cls in cases.USER_TYPES:
+    OPTIONS["registry"].register(cls)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with tp.serve() as running:
+        yield running
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_every_case_every_way(name, server, tmp_path):
+    from tensorpost.integrations.nvflare import Parcel, ParcelDecomposer
+
+    value, path = cases.CASES[name](), tmp_path / "case.safetensors"
+    referenced = tp.encode(value, provider=server, inline_limit=0, **OPTIONS)
+    tp.save(value, path, **OPTIONS)
+    safe_open(path, "pt")
+    fobs = register_nvflare_decomposers(
+        ParcelDecomposer(encode_options=OPTIONS, decode_options=OPTIONS)
+    )
+    ways = {
+        "attached": tp.decode(tp.encode(value, **OPTIONS), **OPTIONS),
+        "by reference": tp.decode(referenced, source=server.url, **OPTIONS),
+        "lazy": tp.fetch(tp.decode(referenced, source=server, lazy=True, **OPTIONS)),
+        "delta": tp.decode(
+            tp.encode(value, base=value, compress=True, **OPTIONS), base=value, **OPTIONS
+        ),
+        "file": tp.load(path, **OPTIONS),
+        "FOBS": fobs.loads(fobs.dumps(Parcel(value))).value,
+    }
+    assert {way: difference(value, got) for way, got in ways.items()} == dict.fromkeys(ways)
+
+
+@pytest.mark.parametrize("name", cases.REFUSED)
+def test_refusals_have_a_path(name):
+    with pytest.raises(tp.EncodeError, match=r'obj\["here"\]'):
+        tp.encode({"here": cases.REFUSED[name]()}, **OPTIONS)
+
+
+def test_what_fobs_itself_carries_is_read_from_its_bytes():
+    from tensorpost.integrations.fobs import read_fobs
+
+    fobs, carried = register_nvflare_decomposers(), {}
+    for name, build in cases.CASES.items():
+        try:
+            data = fobs.dumps(value := build())
+            if difference(value, fobs.loads(data)) is not None:
+                continue
+        except Exception:
+            continue
+        carried[name] = difference(value, read_fobs(data, types=cases.USER_TYPES))
+    print(f"FOBS carries {len(carried)} of {len(cases.CASES)}")
+    assert len(carried) > 40 and carried == dict.fromkeys(carried)
