@@ -1,0 +1,23 @@
+site_name: tensorpost
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  anchors: warn
+nav:
+  - Guide: index.md
+  - Custom types: custom-types.md
+  - Transfer: transfer.md
+  - Deltas and compression: deltas.md
+  - Files: files.md
+  - Integrations:
+      - torch.distributed: distributed.md
+      - Queues and RPC: rpc.md
+      - NVFlare: nvflare.md
+      - CUDA: cuda.md
+  - Security: security.md
+  - Performance: performance.md
+  - Scale: scale.md
+  - API: api.md
+  - Format: format.md
+  - Architecture: architecture.md
