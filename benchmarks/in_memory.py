@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 
@@ -42,7 +44,7 @@ def small() -> Iterator[str]:
     )
     yield standings("the same with numpy arrays", race(peers, 15, 1000))
     many = {f"layer.{n}": torch.rand(16, 16) for n in range(10_000)}
-    yield standings("10,000 tensors of 16×16", race(runners(many, US, *_TENSOR_PEERS), 7))
+    yield standings("10,000 tensors of 16 by 16", race(runners(many, US, *_TENSOR_PEERS), 7))
     rows = [
         {"id": n, "name": f"row {n}", "loss": n / 7, "ok": True, "tags": ["a", "b"]}
         for n in range(10_000)
@@ -53,8 +55,14 @@ def small() -> Iterator[str]:
 
 
 def imports() -> Iterator[str]:
-    code = "from time import perf_counter as now; a = now(); import numpy; b = now(); import tensorpost; print(b - a, now() - b)"
-    runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(21)]
+    code = (
+        "from time import perf_counter as now; a = now(); import numpy; b = now(); "
+        "import tensorpost; print(b - a, now() - b)"
+    )
+    with tempfile.TemporaryDirectory() as cache:  # both with bytecode, as after an install
+        settings = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", code]
+        runs = [subprocess.check_output(command, env=settings).split() for _ in range(22)][1:]
     medians = [
         show_time(statistics.median(map(float, column))) for column in zip(*runs, strict=True)
     ]

@@ -87,7 +87,7 @@ class TensorLeaf(Leaf):
         conj, neg = tensor.is_conj(), tensor.is_neg()
         self._staged = None
         if direct and tensor.is_cpu and not (conj or neg):
-            self.key = address + self._start, form.packed
+            self.key = b"%x%b" % (address + self._start, form.packed)  # no work for the collector
             if order is True or order == form.order:
                 return
         else:

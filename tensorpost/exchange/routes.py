@@ -13,7 +13,6 @@ from tensorpost.transfer.http.request import RefusalError, Request, whole_number
 from tensorpost.transfer.http.uploads import LEAST_CHARGE, Uploads, over_quota
 from tensorpost.transfer.memory import MemoryProvider
 from tensorpost.transfer.retry import BusyError
-from tensorpost.transfer.spool import Budget
 from tensorpost.wire.message import open_message
 from tensorpost.wire.table import is_ref
 
@@ -28,7 +27,6 @@ class Routes:
     provider: MemoryProvider
     inbox: Inbox
     outbox: Outbox
-    quota: Budget
     uploads: Uploads | None
 
     def __call__(self, request: Request) -> None:
@@ -78,8 +76,8 @@ class Routes:
             raise RefusalError(
                 413, "a message may hold 256 MiB beside its arrays; send more as bytes"
             )
-        if not self.quota.lend(max(size, LEAST_CHARGE), letter):
-            raise over_quota(size, self.quota)
+        if not uploads.quota.lend(max(size, LEAST_CHARGE), letter):
+            raise over_quota(size, uploads.quota)
         letter.message = request.read(size)
         if not self.inbox.has_seen(request.peer, letter_id):
             try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import ssl
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -70,35 +71,52 @@ def serve(
             f"serving on {printable(repr(host))} would let in anyone who reaches it; pass token=, "
             "or cafile= for client certificates, or insecure=True if that is what you want"
         )
-    access, tls = Access(token), server_context(certfile, keyfile, cafile)
-    server = Server(ttl=ttl)
-    server._room = Room(memory_budget, spill_dir)
-    server._known_peers = access.peers or (None if cafile else [ANONYMOUS])
-    quota = Budget(upload_quota)
-    # An abandoned upload gives its share of the quota back once its sender has surely given up.
-    taken = Uploads(server, quota, server._room, min(ttl, 4 * timeout)) if uploads else None
-    routes = server._routes = Routes(server, Inbox(), Outbox(server), quota, taken)
-    server._listener = Listener(
-        host,
-        port,
-        tls,
+    return Server(
+        Access(token),
+        server_context(certfile, keyfile, cafile),
+        (host, port),
+        ttl=ttl,
+        quota=Budget(upload_quota) if uploads else None,
+        room=Room(memory_budget, spill_dir),
         max_connections=max_connections,
         timeout=timeout,
-        serve=lambda sock, activity: Request(sock, access, routes, activity),
-        tick=server._tidy,
     )
-    name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
-    server.url = str(Origin("https" if tls else "http", name, server._listener.port))
-    return server
 
 
 class Server(MemoryProvider):
     """What `serve` returns: a provider, and the source for what peers upload."""
 
-    url: str
-    _listener: Listener
-    _routes: Routes
-    _known_peers: list[str] | None  # None if names come from certificates
+    def __init__(
+        self,
+        access: Access,
+        tls: ssl.SSLContext | None,
+        address: tuple[str, int],
+        *,
+        ttl: float,
+        quota: Budget | None,
+        room: Room,
+        max_connections: int,
+        timeout: float,
+    ) -> None:
+        super().__init__(ttl=ttl)
+        self._room = room
+        named_by_certificates = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
+        self._known_peers = access.peers or (None if named_by_certificates else [ANONYMOUS])
+        # An abandoned upload gives its share of the quota back once its sender has surely given up.
+        uploads = Uploads(self, quota, room, min(ttl, 4 * timeout)) if quota else None
+        routes = self._routes = Routes(self, Inbox(), Outbox(self), uploads)
+        host, port = address
+        self._listener = Listener(
+            host,
+            port,
+            tls,
+            max_connections=max_connections,
+            timeout=timeout,
+            serve=lambda sock, activity: Request(sock, access, routes, activity),
+            tick=self._tidy,
+        )
+        name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
+        self.url = str(Origin("https" if tls else "http", name, self._listener.port))
 
     def __enter__(self) -> Server:
         return self

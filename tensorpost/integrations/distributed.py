@@ -21,7 +21,7 @@ from tensorpost.integrations._resident import Resident, describe, send_resident,
 __all__ = ["broadcast", "gather", "recv", "send"]
 
 _ENCODE_ONLY = ("compress", "chunk_size")
-_SHARED = ("base", "registry", "key", "allow_pickle")
+_DECODE_ONLY = ("into", "arrays", "device", "progress", "cancel", "timeout", "limits")
 _CHUNK_SIZE = 8 << 20  # a collective costs more than a socket's read
 
 
@@ -80,7 +80,7 @@ def _between(rank: int, group: Any) -> Channel:
 
 
 def _send(obj: Any, channel: Channel, options: dict[str, Any]) -> None:
-    ours = {name: value for name, value in options.items() if name in _ENCODE_ONLY + _SHARED}
+    ours = {name: value for name, value in options.items() if name not in _DECODE_ONLY}
     # Deltas, compression and signatures are made on the host.
     on_host = ours.get("compress") or any(ours.get(name) is not None for name in ("base", "key"))
     outflow = Outflow(channel)

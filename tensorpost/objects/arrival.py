@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from tensorpost.errors import (
 )
 from tensorpost.objects.targets import Base, Chore, plan
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare, Target
-from tensorpost.transfer.download import Controls, download
+from tensorpost.transfer.download import QUIET, Controls, download
 from tensorpost.transfer.source import FrameSource, LocalSource
 from tensorpost.wire.body import Body
 from tensorpost.wire.buffers import buffer_of
@@ -80,6 +81,8 @@ class Arrival:
     def fetch(self, indices: Sequence[int], controls: Controls) -> dict[int, Any]:
         """New values for these entries."""
         values: dict[int, Any] = {}
+        if not indices and controls is QUIET:
+            return values
         if self.message.mapped is not None:
             values = {i: array for i in indices if (array := self._mapped(i)) is not None}
             indices = [index for index in indices if index not in values]
@@ -145,7 +148,7 @@ class Arrival:
         """Download each entry, or the `span` of its bytes, into its window."""
         entries = self.entries
         bodies = self.message.table.bodies
-        targets: list[list[Target]] = [[] for _ in bodies]
+        targets: dict[int, list[Target]] = defaultdict(list)
         chores: list[Chore] = []
         staged = []
         for index, window in windows.items():
@@ -159,16 +162,12 @@ class Arrival:
                 targets[entry.body] += more_targets
                 chores += more_chores
                 staged.append(window)
-        jobs = [
-            Job(
-                body,
-                self.attached if body.ref is None else self.source,
-                wanted,
-                self.spares[i] if self.spares else None,
-            )
-            for i, (body, wanted) in enumerate(zip(bodies, targets, strict=True))
-            if wanted
-        ]
+        jobs = []
+        for position, wanted in targets.items():
+            if wanted:
+                body, spare = bodies[position], self.spares[position] if self.spares else None
+                origin = self.attached if body.ref is None else self.source
+                jobs.append(Job(body, origin, wanted, spare))
         try:
             download(jobs, controls)
             if chores:

@@ -117,17 +117,17 @@ def recompose(
 class Values:
     """Fetched entries. One entry in one role is one object, however often it is named."""
 
-    __slots__ = ("_arrival", "_dressed", "_values")
+    __slots__ = ("_arrival", "_dressed", "plain")
 
     def __init__(self, arrival: Arrival, values: Mapping[int, Any]) -> None:
-        self._arrival, self._values = arrival, values
+        self._arrival, self.plain = arrival, values
         self._dressed: dict[tuple[int, int], Any] = {}
 
     def get(self, index: int, role: int) -> Any:
         if role == PLAIN:
-            return self._values[index]
+            return self.plain[index]
         if (index, role) not in self._dressed:
-            self._dressed[index, role] = with_role(self._arrival, index, self._values[index], role)
+            self._dressed[index, role] = with_role(self._arrival, index, self.plain[index], role)
         return self._dressed[index, role]
 
 
@@ -194,4 +194,4 @@ class EagerBuilder(Builder):
     def leaf(self, index: int, role: int) -> Any:
         if self._placed and self.count in self._placed:
             return self._placed[self.count]
-        return self._values.get(index, role)
+        return self._values.plain[index] if role == PLAIN else self._values.get(index, role)

@@ -100,8 +100,11 @@ class Flattener:
         return self._typed(BINDING, value, depth)
 
     def _node(self, value: Any, depth: int) -> Any:
-        if depth < _WATCHED_DEPTH:
-            return _CORE.get(type(value), Flattener._other)(self, value, depth + 1)
+        """The loops over lists and dicts repeat these lines, to spare a call for each item."""
+        find, otherwise = _SHALLOW if depth < _WATCHED_DEPTH else _DEEP
+        return find(type(value), otherwise)(self, value, depth + 1)
+
+    def _watched(self, value: Any, depth: int) -> Any:
         _, is_open = self._deep.get(id(value), (None, None))
         if is_open:
             raise _Refusal("it contains itself; break the cycle")
@@ -112,7 +115,7 @@ class Flattener:
                     "shared containers travel as copies, and it has too many; flatten it"
                 )
         self._deep[id(value)] = value, True
-        node = _CORE.get(type(value), Flattener._other)(self, value, depth + 1)
+        node = _CORE.get(type(value), Flattener._other)(self, value, depth)
         self._deep[id(value)] = value, False
         return node
 
@@ -120,13 +123,17 @@ class Flattener:
         if depth > MAX_DEPTH:
             raise _too_deep()
         items = value if marker is None else [marker, *value]
-        if _ATOMS.issuperset(map(type, value)):
+        for item in value:
+            if type(item) not in _ATOMS:
+                break
+        else:
             return items
         shift = marker is not None
+        find, otherwise = _SHALLOW if depth < _WATCHED_DEPTH else _DEEP
         for index, item in enumerate(value):
             if type(item) not in _ATOMS:
                 try:
-                    node = self._node(item, depth)
+                    node = find(type(item), otherwise)(self, item, depth + 1)
                 except _Refusal as refusal:
                     refusal.steps.append((index, value))
                     raise
@@ -146,10 +153,11 @@ class Flattener:
             if type(key) is not str:
                 return self._pairs(value, depth)
         items = value
+        find, otherwise = _SHALLOW if depth < _WATCHED_DEPTH else _DEEP
         for key, item in value.items():
             if type(item) not in _ATOMS:
                 try:
-                    node = self._node(item, depth)
+                    node = find(type(item), otherwise)(self, item, depth + 1)
                 except _Refusal as refusal:
                     refusal.steps.append((key, value))
                     raise
@@ -204,10 +212,10 @@ class Flattener:
         return self._leaf(BytesLeaf(value, PLAIN))
 
     def _leaf(self, leaf: Leaf) -> Any:
-        index = len(self.leaves)
+        index = count = len(self.leaves)
         if leaf.key is not None:
-            index = self._indices.setdefault(leaf.key, index)
-        if index == len(self.leaves):
+            index = self._indices.setdefault(leaf.key, count)
+        if index == count:
             self.leaves.append(leaf)
         elif isinstance(leaf, LazyLeaf):
             self.leaves[index].value += leaf.value
@@ -291,6 +299,8 @@ _CORE: dict[type, Callable[[Flattener, Any, int], Any]] = {
     bytes: Flattener._bytes,
     bytearray: Flattener._bytes,
 }
+_SHALLOW: Any = _CORE.get, Flattener._other
+_DEEP: Any = {}.get, Flattener._watched
 
 
 def _too_deep() -> _Refusal:

@@ -29,8 +29,12 @@ def pack(document: object) -> bytes:
     try:
         packer = _idle_packers.pop()
     except IndexError:
-        packer = msgpack.Packer(default=_big_int, unicode_errors="surrogatepass")
-    packed: bytes = packer.pack(document)
+        packer = msgpack.Packer(default=_big_int)
+    try:
+        packed: bytes = packer.pack(document)
+    except UnicodeEncodeError:  # allowing lone surrogates from the start would slow every string
+        packed = msgpack.packb(document, default=_big_int, unicode_errors="surrogatepass")
+        return packed
     if len(packed) < _KEPT_BUFFER:  # a packer never gives its buffer back
         _idle_packers.append(packer)
     return packed

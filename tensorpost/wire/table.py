@@ -21,6 +21,7 @@ from tensorpost.wire.packing import malformed, pack, unpack_plain
 
 REF_SIZE = 16
 PICKLE = "tensorpost.pickle"
+_ROW = 4
 
 
 def is_ref(text: str) -> bool:
@@ -70,10 +71,10 @@ def blank_digests(size: int, chunk_size: int, algorithm: str) -> bytes:
 
 def pack_table(table: Table) -> bytes:
     forms: dict[bytes, int] = {}
-    rows: list[Any] = []
+    rows: list[Any] = []  # flat: a list for each array would keep the garbage collector busy
     for entry in table.entries:
         form = forms.setdefault(entry.form.packed, len(forms))
-        rows.append((form, entry.body, entry.offset, entry.encoding and entry.encoding.to_wire()))
+        rows += form, entry.body, entry.offset, entry.encoding and entry.encoding.to_wire()
     bodies = [
         (b.ref and bytes.fromhex(b.ref), b.size, b.chunk_size, b.algorithm, b.digests)
         for b in table.bodies
@@ -86,8 +87,11 @@ def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
         types, body_rows, packed_forms, rows = unpack_plain(data, "table")
         if not tuple is type(types) is type(body_rows) is type(packed_forms) is type(rows):
             raise TypeError
-        if len(rows) > limits.max_arrays:
-            raise exceeded(limits, "max_arrays", len(rows))
+        count, incomplete = divmod(len(rows), _ROW)
+        if incomplete:
+            raise ValueError
+        if count > limits.max_arrays:
+            raise exceeded(limits, "max_arrays", count)
         for name, version in types:
             if type(name) is not str or type(version) is not int or version < 0:
                 raise TypeError
@@ -132,7 +136,8 @@ def _read_entries(
     entries = []
     ends = [0] * len(bodies)
     adjacent = True
-    for form_index, body, offset, encoding in rows:
+    for start in range(0, len(rows), _ROW):
+        form_index, body, offset, encoding = rows[start : start + _ROW]
         if form_index | body | offset < 0:  # also refuses what is not an int
             raise ValueError
         form = forms[form_index]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
 import msgpack
@@ -21,6 +22,7 @@ TUPLE, SET, FROZENSET, PAIRS, TYPED = 16, 17, 18, 19, 20
 MARKERS = {code: extension(code, b"") for code in (TUPLE, SET, FROZENSET, PAIRS)}
 
 
+@lru_cache(1024)
 def indexed(code: int, index: int) -> Any:
     return extension(code, index.to_bytes(4, "little"))
 

@@ -69,6 +69,8 @@ def targets_are_filled_in_place(rank):
 def a_sender_that_cannot_encode_fails_every_rank(rank):
     with pytest.raises(tp.EncodeError, match=r'obj\["f"\]'):
         broadcast({"w": torch.ones(9), "f": len})
+    with pytest.raises(tp.EncodeError if rank else TypeError, match="compres"):
+        broadcast(None, compres=True)
 
 
 def a_rank_that_cannot_decode_holds_up_no_other(rank):

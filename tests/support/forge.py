@@ -37,7 +37,7 @@ def forge(tree, types=(), forms=(), rows=None, body=b"", bodies=None, **header):
         rows = [[index, 0, 0, None] for index in range(len(forms))]
     if bodies is None:
         bodies = [[None, len(body), 1 << 21, "xxh3", digests(body, 1 << 21)]] if rows else []
-    table = msgpack.packb([types, bodies, forms, rows])
+    table = msgpack.packb([types, bodies, forms, [cell for row in rows for cell in row]])
     return seal(table, tree if isinstance(tree, bytes) else msgpack.packb(tree), body, **header)
 
 

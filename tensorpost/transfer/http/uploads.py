@@ -101,7 +101,7 @@ class Uploads:
     def __init__(
         self, provider: MemoryProvider, quota: Budget, room: Room, patience: float
     ) -> None:
-        self._provider, self._quota, self._room, self._patience = provider, quota, room, patience
+        self._provider, self.quota, self._room, self._patience = provider, quota, room, patience
         self._uploads: dict[str, _Upload] = {}
         self._lock = threading.Lock()
 
@@ -128,8 +128,8 @@ class Uploads:
 
     def _spool(self, size: int) -> Spool:
         spool = Spool(size, self._room)
-        if not self._quota.lend(max(size, LEAST_CHARGE), spool):
-            raise over_quota(size, self._quota)
+        if not self.quota.lend(max(size, LEAST_CHARGE), spool):
+            raise over_quota(size, self.quota)
         return spool
 
     def take(self, request: Request, ref: str) -> None:
