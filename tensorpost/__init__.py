@@ -20,12 +20,9 @@ from tensorpost.errors import (
     TransferError,
     UnknownTypeError,
 )
-from tensorpost.inspector import inspect
-from tensorpost.objects.fetching import fetch, iter_fetch
 from tensorpost.objects.lazy import Lazy
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import Registry, default_registry, register
-from tensorpost.transfer.memory import MemoryProvider
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
 from tensorpost.wire.buffers import Buffer
@@ -40,6 +37,9 @@ if TYPE_CHECKING:
     from tensorpost.files.loading import load
     from tensorpost.files.saving import save
     from tensorpost.files.streams import read, write
+    from tensorpost.inspector import inspect
+    from tensorpost.objects.fetching import fetch, iter_fetch
+    from tensorpost.transfer.memory import MemoryProvider
     from tensorpost.transfer.store import Store
 
 __version__ = "0.1.0"
@@ -86,9 +86,13 @@ __all__ = [
     "write",
 ]
 
-# Imported on first use, so that `import tensorpost` loads no network library.
+# Imported on first use, so that `import tensorpost` is quick and loads no network library.
 _HOMES = {
     "DeltaEncoder": "deltas",
+    "inspect": "inspector",
+    "fetch": "objects.fetching",
+    "iter_fetch": "objects.fetching",
+    "MemoryProvider": "transfer.memory",
     "Store": "transfer.store",
     "save": "files.saving",
     "load": "files.loading",

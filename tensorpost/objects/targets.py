@@ -23,8 +23,10 @@ from tensorpost.wire.table import Entry
 Chore = Callable[[], None]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Base:
+    """The receiver's array that a delta applies to."""
+
     reader: Part
     key: Hashable
     encoding: Encoding

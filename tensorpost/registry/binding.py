@@ -13,8 +13,10 @@ from tensorpost.registry.derived import Derived
 Upgrade = Callable[[Any, int], Any]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Binding:
+    """A decomposer and its settings."""
+
     decomposer: Decomposer[Any]
     cls: type
     name: str

@@ -24,8 +24,10 @@ Spare = deque[tuple[int, bytes]]  # verified chunks of which a later download ma
 _READ_IN_PLACE = 64 << 10  # for smaller targets, one read and many copies is faster
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
+    """The ranges that are wanted of one body."""
+
     body: BodyInfo
     origin: memoryview | Source
     targets: list[Target]

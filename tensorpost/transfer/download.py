@@ -52,8 +52,10 @@ class AnyFlag:
         return any(flag.is_set() for flag in self._flags)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Controls:
+    """The caller's say in a download."""
+
     progress: Progress = None
     cancel: Flag | None = None
     timeout: float = DEFAULT_TIMEOUT

@@ -19,8 +19,10 @@ BLOCK_DIGEST_SIZE = 8
 _MAX_BLOCK_SIZE = 16 << 20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Encoding:
+    """One array's encoding, with the fields that its name calls for."""
+
     name: str
     block_size: int = 0
     width: int = 0  # of the unsigned integers that a block is read as

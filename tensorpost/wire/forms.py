@@ -21,8 +21,10 @@ MAX_DIMENSIONS = 64
 _CACHED_SIZE = 256
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Form:
+    """Equal forms have equal `packed` bytes."""
+
     kind: str
     dtype: WireDtype
     shape: Shape

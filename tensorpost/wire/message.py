@@ -16,8 +16,10 @@ from tensorpost.wire.parts import MemoryPart
 from tensorpost.wire.table import Table, read_table
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Message:
+    """A checked head, and where its attached body is."""
+
     table: Table
     tree: Bytes
     signed: bool

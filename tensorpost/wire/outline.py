@@ -13,8 +13,10 @@ from tensorpost.wire.tree import SET, TreeReader
 EXTRA = Aside("extra")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class EntryNode:
+    """A mention of an entry of the table."""
+
     index: int
     role: int
     ordinal: int
@@ -23,8 +25,10 @@ class EntryNode:
         return f"<array {self.index}>"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class TypedNode:
+    """A value of a registered type, or a class."""
+
     name: str
     children: list[Any]  # none for a class; else the data, or a container's items and extra
     ordinal: int = 0

@@ -28,8 +28,10 @@ def is_ref(text: str) -> bool:
     return len(text) == 2 * REF_SIZE and not text.strip("0123456789abcdef")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class BodyInfo:
+    """A body, as the table describes it."""
+
     ref: str | None  # None for the attached body
     size: int
     chunk_size: int
@@ -41,8 +43,10 @@ class BodyInfo:
         return self.digests[chunk * size : (chunk + 1) * size]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Entry:
+    """One array, and where its stored bytes lie."""
+
     form: Form
     body: int
     offset: int
@@ -50,8 +54,10 @@ class Entry:
     encoding: Encoding | None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Table:
+    """All that a message says beside its tree."""
+
     types: tuple[tuple[str, int], ...]  # name and version; version 0 is the class itself
     bodies: list[BodyInfo]
     entries: list[Entry]
