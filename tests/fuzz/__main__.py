@@ -1,0 +1,35 @@
+"""Fuzz one parser with atheris. A finding is saved in the current folder, and ends the run."""
+
+import argparse
+import pkgutil
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["tensorpost"]):
+    import tensorpost
+
+    for module in pkgutil.walk_packages(tensorpost.__path__, "tensorpost."):
+        if not module.name.endswith("__main__"):
+            __import__(module.name)
+
+from tests.fuzz.targets import TARGETS
+
+parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+parser.add_argument("target", choices=TARGETS)
+parser.add_argument("--seconds", type=int, default=600)
+arguments = parser.parse_args()
+
+warnings.simplefilter("ignore")
+target, corpus = TARGETS[arguments.target](), Path(tempfile.mkdtemp(prefix="tensorpost-fuzz-"))
+for number, seed in enumerate(target.seeds()):
+    (corpus / str(number)).write_bytes(seed)
+caps = ["-rss_limit_mb=2048", "-timeout=10", "-max_len=16384"]
+atheris.Setup(
+    [sys.argv[0], str(corpus), f"-max_total_time={arguments.seconds}", *caps],
+    lambda data: data and target.check(data[0], data[1:]),
+)
+atheris.Fuzz()
