@@ -23,19 +23,23 @@ def race(
     repeat: int = 1,
     between: Callable[[], object] = lambda: None,
 ) -> Times:
-    """Each runner once a round, after a round of warming up. Results are freed off the clock."""
+    """Each runner once a round. Results are freed off the clock.
+
+    A timed run follows an untimed one of the same runner. Otherwise it would pay for its
+    predecessor: a virtual machine hands memory that lies free back to its host.
+    """
     times: Times = {name: [] for name in runners}
-    for turn in range(rounds + 1):
+    for _ in range(rounds):
         for name, run in runners.items():
-            between()
-            gc.collect()
-            began = time.perf_counter()
-            for _ in range(repeat):
-                result = run()
-            took = time.perf_counter() - began
-            del result
-            if turn:
-                times[name].append(took / repeat)
+            for _ in range(2):
+                between()
+                gc.collect()
+                began = time.perf_counter()
+                for _ in range(repeat):
+                    result = run()
+                took = time.perf_counter() - began
+                del result
+            times[name].append(took / repeat)
     return times
 
 

@@ -80,7 +80,7 @@ class Messages:
 
 class Deltas:
     def seeds(self):
-        ways = {"base": model(1)}, {"compress": True}, {"base": model(0), "compress": True}
+        ways = {"base": model(1)}, {"compress": True}, {"base": model(1), "compress": True}
         messages = [tp.encode(model(2), registry=REGISTRY, **way) for way in ways]
         return [seed for message in messages for seed in _unsealed(message, range(3))]
 
@@ -140,7 +140,7 @@ class Fobs:
         kinds = samples.portable_values().values()
         for value in [item for kind in kinds if type(kind) is list for item in kind]:
             with contextlib.suppress(Exception):
-                seeds.append(b"\1" + fobs.serialize(value))
+                seeds.append(b"\1" + fobs.dumps(value)[10:])
         return [
             *seeds,
             b"\0" + fobs.dumps({"a": bytes(1100), "b": "x" * 1100}, max_value_size=1024),
