@@ -94,15 +94,17 @@ def pack_header(tensors: dict[str, Form], metadata: dict[str, str]) -> bytes:
 def parse_json(data: bytes | bytearray, name: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
-            raise ValueError
+            raise _damaged(name, "the names in its JSON are not unique")
         return found
 
     try:
         document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise _damaged(name, f"its JSON is not valid ({error})") from None
     except (ValueError, RecursionError):
-        document = None
+        raise _damaged(name, "its JSON is not UTF-8, or is too long or deep somewhere") from None
     if not isinstance(document, dict):
-        raise _damaged(name, "its JSON is not valid UTF-8 JSON with unique names")
+        raise _damaged(name, "its JSON is not an object")
     return document
 
 

@@ -363,6 +363,17 @@ def test_an_index_never_leads_outside_its_folder(tmp_path, index, said):
         tp.load(tmp_path / "in")
 
 
+def test_an_index_may_be_saved_by_any_editor_and_a_typo_is_located(tmp_path, weights):
+    tp.save(weights, tmp_path, max_shard_size=100_000)
+    index = tmp_path / "model.safetensors.index.json"
+    text = index.read_text("utf-8")
+    index.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert_same(weights, tp.load(tmp_path))
+    index.write_text(text.replace("{", "{\n// a comment", 1))
+    with pytest.raises(tp.CorruptError, match="line 2 column 1"):
+        tp.load(tmp_path)
+
+
 def test_a_shard_from_another_save_is_noticed(tmp_path):
     for folder, value in {"a": 1.0, "b": 2.0, "c": 2j}.items():
         tp.save([np.full(9, value), np.full(9, value)], tmp_path / folder, max_shard_size=9)
