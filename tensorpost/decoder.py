@@ -29,7 +29,7 @@ from tensorpost.wire.message import Message, open_message
 
 Arrays = Literal["numpy", "torch"] | None
 
-_PARTLY_WRITTEN = "into= is partly written: discard it, or call again to complete it"
+_PARTLY_WRITTEN = "into= may be partly written: discard it, or decode into it again to complete it"
 
 
 def decode(

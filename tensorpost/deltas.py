@@ -11,6 +11,7 @@ from tensorpost.errors import DecodeError, UsageError
 from tensorpost.wire.memory import Bytes
 from tensorpost.wire.message import open_message
 from tensorpost.wire.outline import Outline
+from tensorpost.wire.planes import zstandard
 
 
 class DeltaEncoder:
@@ -21,6 +22,7 @@ class DeltaEncoder:
     """
 
     def __init__(self, **options: Any) -> None:
+        zstandard()  # missed now, not at the second step
         self._options = options
         self._kept: list[Any] = []  # the last version, if there is one
         self._structure: list[Any] = []

@@ -12,6 +12,7 @@ from tensorpost.objects.lazy import LazyLeaf
 from tensorpost.objects.paths import first_paths, survey
 from tensorpost.objects.shrink import shrink
 from tensorpost.registry.registry import Registry, checked, default_registry
+from tensorpost.transfer.log import log
 from tensorpost.transfer.provider import Provider, offer_all
 from tensorpost.wire.body import MAX_CHUNK_SIZE
 from tensorpost.wire.digests import check_key
@@ -163,6 +164,8 @@ def _shrink(draft: Draft, base: Any, compress: bool) -> None:
             for i, p in first_paths(flat.outline()).items()
             if flat.leaves[i].form.kind in ARRAY_KINDS
         }
+        if paths and old.keys().isdisjoint(paths.values()):
+            log().warning("base= has no array at any path of the value, so all are sent whole")
     try:
         draft.stored = shrink(dict(enumerate(flat.leaves)), paths, old, compress)
     except UnreadableError as error:

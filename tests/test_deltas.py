@@ -227,3 +227,11 @@ def test_a_delta_and_compression_combine(old, new):
     message = tp.encode(new, base=old, compress=True)
     assert (encodings(message)["embed"], encodings(message)["added"]) == ("delta", "planes")
     assert_same(new, tp.decode(message, base=old))
+
+
+def test_a_base_that_matches_no_path_is_logged(caplog):
+    weights = {"w": torch.ones(9)}
+    tp.encode(weights, base=weights)
+    assert not caplog.text
+    tp.encode({"nested": weights}, base=weights)
+    assert "sent whole" in caplog.text

@@ -132,7 +132,7 @@ class Connection(HttpSource, Provider):
             if left <= longest:
                 raise TransferError(
                     f"timed out: the server sent nothing for the task {printable(repr(task))} "
-                    f"in {timeout:g} s; wait again, or raise timeout="
+                    f"in {timeout:g} s; wait again, unless the server has given up on this peer"
                 )
 
     def _poll(

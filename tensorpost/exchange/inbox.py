@@ -21,7 +21,7 @@ class Letter:
     task_id: str
     peer: str
     message: bytes
-    failed: bool = False
+    failures: int = 0
     posted_at: float = field(default_factory=time.monotonic)
 
 
@@ -66,11 +66,13 @@ class Inbox:
             while not self._closed:
                 waiting = self._letters.get(task_id, [])
                 # Each peer's letters keep their order, and one that failed holds up no other peer.
+                # If a second try fails too, the peer's later letters may be the remedy.
+                ordered = sorted(waiting, key=lambda item: max(item.failures, 1))
                 firsts = {
-                    item.peer: item for item in reversed(waiting) if peer in (None, item.peer)
+                    item.peer: item for item in reversed(ordered) if peer in (None, item.peer)
                 }
                 letter = min(
-                    firsts.values(), key=lambda item: (item.failed, item.posted_at), default=None
+                    firsts.values(), key=lambda item: (item.failures, item.posted_at), default=None
                 )
                 if letter is not None:
                     self._remove(letter)
@@ -90,6 +92,10 @@ class Inbox:
         self._letters[letter.task_id].remove(letter)
         if not self._letters[letter.task_id]:
             del self._letters[letter.task_id]
+
+    def take_all(self, task_id: str) -> list[Letter]:
+        with self._changed:
+            return self._letters.pop(task_id, [])
 
     def drop_older(self, ttl: float) -> None:
         horizon = time.monotonic() - ttl

@@ -187,11 +187,16 @@ class Server(MemoryProvider):
             ):
                 self.release(letter.message)
             else:  # another call, with the type registered or the right key or target, may succeed
-                letter.failed = True
+                letter.failures += 1
                 inbox.put_back(letter)
             if isinstance(error, TensorpostError):
                 restate(error, f"from the peer {printable(repr(letter.peer))}: {error}")
             raise
+
+    def discard(self, task_id: TaskId) -> None:
+        """Drop what peers have sent for this task, and so give its share of the quota back."""
+        for letter in self._routes.inbox.take_all(task_text(task_id)):
+            self.release(letter.message)
 
     def _check_open(self) -> None:
         if self._listener.closed:
@@ -202,8 +207,8 @@ class Server(MemoryProvider):
     def _check_peer(self, name: str) -> None:
         if self._known_peers is not None and name not in self._known_peers:
             raise UsageError(
-                f"no peer can be named {printable(repr(name))}: a name comes from a credential, "
-                "so start the server with token={name: secret}"
+                f"no peer can be named {printable(repr(name))}: names come from the server's "
+                f"token={{name: secret}}, and it has {printable(repr(self._known_peers))}"
             )
 
     def _tidy(self) -> None:

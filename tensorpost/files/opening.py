@@ -47,6 +47,8 @@ _RACES = 5
 
 
 class _Files(Source):
+    _damage_advice = "the file is damaged, so get it again; `tensorpost verify` names the tensors"
+
     def __init__(self, folder: Folder, spans: list[tuple[Reader, int]]) -> None:
         self._folder, self._spans = folder, spans
 

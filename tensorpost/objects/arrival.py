@@ -19,7 +19,7 @@ from tensorpost.errors import (
 from tensorpost.objects.targets import Base, Chore, plan
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare, Target
 from tensorpost.transfer.download import QUIET, Controls, download
-from tensorpost.transfer.source import FrameSource, LocalSource
+from tensorpost.transfer.source import FrameSource, LocalSource, Source
 from tensorpost.wire.body import Body
 from tensorpost.wire.buffers import buffer_of
 from tensorpost.wire.encodings import BLOCK_SIZE, C_ORDER, word_width
@@ -198,9 +198,6 @@ class Arrival:
         paths = self.damaged_paths([error])
         more = f" or one of {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
         where = f"the data of {' or '.join(paths[:_SHOWN]) or 'an array'}{more}"
-        if error.body.ref is None or isinstance(self.source, LocalSource):
-            return f"{where} is damaged: it does not match its digest; get it again"
-        return (
-            f"{where} does not match its digest: the provider's copy is damaged, or the sender "
-            "changed an array after encode, which is safe only with snapshot=True"
-        )
+        origin, usual = (self.source, Source) if error.body.ref else (self.attached, LocalSource)
+        advice = getattr(origin, "_damage_advice", usual._damage_advice)
+        return f"{where} does not match its digest: {advice}"

@@ -41,20 +41,28 @@ class Destination:
             for path, leaf in leaves.items()
             if path not in again or again[path].key != leaf.key
         ]
-        problems += self._match(leaves)
+        unwanted = {
+            tuple(path)
+            for path, node in outline.nodes()
+            if type(node) is TypedNode and node.name == "builtins.ellipsis"
+        }
+        problems += self._match(leaves, unwanted)
         if problems:
             raise DecodeError(
-                "into= does not match the message, and nothing was written:\n  "
-                + "\n  ".join(problems)
+                "into= does not match the message, and nothing was written; make the target match, "
+                "or put ... in it where arrays are to come as new ones:\n  " + "\n  ".join(problems)
             )
 
-    def _match(self, leaves: dict[Path, Leaf]) -> Iterator[str]:
+    def _match(self, leaves: dict[Path, Leaf], unwanted: set[Path]) -> Iterator[str]:
         entries = self._arrival.entries
         fillers: dict[Any, tuple[int, Path, Leaf]] = {}
-        sent = set()
+        sent, skipped = set(), []
         for path, node in self._arrival.outline().entries():
             form, leaf = entries[node.index].form, leaves.get(path)
             if form.kind not in ARRAY_KINDS:
+                continue
+            if unwanted and any(path[:n] in unwanted for n in range(len(path) + 1)):
+                skipped.append(node)
                 continue
             sent.add(path)
             if leaf is None or (leaf.form.dtype, leaf.form.shape) != (form.dtype, form.shape):
@@ -69,6 +77,9 @@ class Destination:
                 index, first, _ = fillers.setdefault(leaf.key, (node.index, path, leaf))
                 if index != node.index:
                     yield f"{show_path(path)}: tied to {show_path(first)} in the target only"
+        for node in skipped:
+            if ties := self._leaves.get(node.index):
+                self.placed[node.ordinal] = next(iter(ties.values())).value
         for path, leaf in leaves.items():
             # A file may leave out the second name of a tied weight.
             if path not in sent and leaf.key not in fillers:
@@ -76,11 +87,9 @@ class Destination:
         yield from _overlaps([(path, leaf) for _, path, leaf in fillers.values()])
 
     def fill(self, controls: Controls) -> dict[int, Any]:
-        """Return new values for the entries that are not arrays."""
+        """Return new values for the entries that have no place in the target."""
         arrival = self._arrival
-        others = [
-            i for i, entry in enumerate(arrival.entries) if entry.form.kind not in ARRAY_KINDS
-        ]
+        others = [index for index in range(len(arrival.entries)) if index not in self._leaves]
         windows = {index: arrival.allocate(index, arrival.form(index)) for index in others}
         for index, ties in self._leaves.items():
             leaf = next(iter(ties.values()))

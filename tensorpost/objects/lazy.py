@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorpost.codecs.libraries import library
 from tensorpost.errors import Aside, DecodeError, Path, UsageError, restate
@@ -52,6 +52,10 @@ class Lazy:
     def __getitem__(self, rows: slice) -> Any:
         """Download some rows of an array."""
         raise UsageError("only a Lazy array has rows; call fetch() on this one")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        """Or numpy would wrap it in an array of objects, in silence."""
+        raise UsageError("a Lazy holds no data; call its fetch() first")
 
     def close(self) -> None:
         """Tell the provider that this value is not needed."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorpost.codecs.libraries import is_module, is_tensor
+from tensorpost.codecs.libraries import is_tensor
 from tensorpost.errors import show_type
 from tensorpost.registry.binding import label_of
 from tensorpost.registry.derived import is_derivable
@@ -27,7 +27,7 @@ def advice_for(value: Any, registry: Registry) -> str:
         )
     if is_derivable(cls):
         return f"{name} is not registered; call tensorpost.register({cls.__name__}) on both sides"
-    if is_module(value):
+    if callable(getattr(cls, "state_dict", None)):
         instead = "send its state_dict(), "
     elif is_tensor(value):
         instead = "send value.as_subclass(torch.Tensor), "

@@ -142,7 +142,8 @@ def derive(cls: type) -> Derived:
         return DataclassDecomposer(cls)
     raise UsageError(
         f"{show_type(cls)} is not a plain dataclass, an Enum or a NamedTuple; "
-        f"register a subclass of tensorpost.Decomposer[{cls.__name__}] for it"
+        f"register a subclass of tensorpost.Decomposer[{cls.__name__}] for it, "
+        "or put @register above @dataclass"
     )
 
 

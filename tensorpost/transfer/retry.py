@@ -66,9 +66,14 @@ class Retry:
         )
         left = self._failing_since + patience - now
         if left <= 0:
+            advice = (
+                "check your credentials and access"
+                if isinstance(error, PermissionError)
+                else "check that the other side is running, and the URL's scheme, host and port"
+            )
             raise TransferError(
                 f"{self._what} failed after {self.failures + 1} tries: {show_error(error)}; "
-                "check that the other side is running, and the URL's scheme, host and port"
+                + advice
             ) from error
         log().debug("%s: trying again after %s", self._what, show_error(error))
         # The first try comes at once: a kept-alive connection may simply have been closed.

@@ -18,6 +18,11 @@ class Stream(Protocol):
 class Source(ABC):
     """Answers "bytes `start` to `stop` of `ref`". Checks and retries are not its job."""
 
+    _damage_advice = (
+        "the provider's copy is damaged, or the sender changed an array after encode, "
+        "which is safe only with snapshot=True"
+    )
+
     @abstractmethod
     def open(self, ref: str, start: int, stop: int) -> Stream:
         """A stream of these bytes, which is closed after use if it has `close`.
@@ -35,6 +40,8 @@ class Source(ABC):
 
 class LocalSource(Source):
     """A source that the caller handed over with the message: trying again cannot help."""
+
+    _damage_advice = "it is damaged, so get it again"
 
     def _stream_count(self, nbytes: int) -> int:
         return thread_count(nbytes)

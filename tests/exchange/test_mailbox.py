@@ -177,8 +177,8 @@ def test_waits_end_on_cancel_close_and_ttl(hub, sites):
 @pytest.mark.parametrize(
     ("call", "said"),
     [
-        (lambda hub: hub.send(1, task_id=1, peers=["nobody"]), "comes from a credential"),
-        (lambda hub: hub.receive(1, peer="nobody"), "comes from a credential"),
+        (lambda hub: hub.send(1, task_id=1, peers=["nobody"]), "it has .'a', 'b', 'c'"),
+        (lambda hub: hub.receive(1, peer="nobody"), "it has .'a', 'b', 'c'"),
         (lambda hub: hub.send(1, task_id=1, peers=[]), "empty"),
         (lambda hub: hub.send(1, task_id=None), "task_id"),
         (lambda hub: hub.send(1, task_id="x" * 2000), "1024"),
@@ -284,3 +284,24 @@ def test_cancel_ends_a_wait_on_a_stalled_server(server):
         pytest.raises(tp.TransferCancelledError),
     ):
         tp.connect(proxy.url, timeout=1000).receive(1, timeout=1000, cancel=cancel)
+
+
+def test_a_letter_that_keeps_failing_gives_way_to_its_correction(hub, sites):
+    sites["a"].send(len, task_id=1, allow_pickle=True)
+    sites["a"].send("corrected", task_id=1)
+    for _ in range(2):
+        with pytest.raises(tp.DecodeError, match="pickle"):
+            hub.receive(1, peer="a")
+    assert hub.receive(1, peer="a") == "corrected"
+    assert hub.receive(1, peer="a", allow_pickle=True) is len
+
+
+def test_discarding_a_task_gives_its_quota_back():
+    with tp.serve(uploads=True, upload_quota=2 * DATA.nbytes + 200_000) as server:
+        site = tp.connect(server.url)
+        site.send(DATA, task_id="kept")
+        for task in range(5):
+            site.send(DATA, task_id=task)
+            server.discard(task)
+        assert server.stats()["references"] == 1
+        assert (server.receive("kept") == DATA).all()

@@ -149,3 +149,15 @@ def test_inference_tensors_can_be_filled():
         target = [torch.zeros(3), torch.zeros(6)[::2]]
     tp.decode(tp.encode([torch.ones(3), torch.ones(3)]), into=target)
     assert all(tensor.all() for tensor in target)
+
+
+def test_an_ellipsis_lets_a_part_come_as_new_arrays():
+    weight = torch.nn.Parameter(torch.rand(3))
+    sent = {"model": {"w": weight}, "optimizer": {0: [torch.rand(3), weight]}, "step": 1}
+    target = {"w": np.zeros(3, np.float32)}
+    with pytest.raises(tp.DecodeError, match=r"put \.\.\. in it"):
+        tp.decode(tp.encode(sent), into={"model": target})
+    got = tp.decode(tp.encode(sent), into={"model": target, "optimizer": ...})
+    assert_same(weight.detach().numpy(), target["w"])
+    assert_same(sent["optimizer"][0][0], got["optimizer"][0][0])
+    assert got["optimizer"][0][1] is got["model"]["w"] is target["w"]

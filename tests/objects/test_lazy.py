@@ -218,3 +218,8 @@ def test_without_a_provider_lazies_are_fetched(weights):
     tree, shelf = lazily(value)
     assert tp.encode(tree) == tp.encode(value)
     assert len(shelf.finished) == 1
+
+
+def test_numpy_does_not_take_a_lazy_for_an_object():
+    with pytest.raises(tp.TensorpostError, match="fetch"):
+        np.asarray(tp.decode(tp.encode(np.ones(3)), lazy=True))

@@ -74,6 +74,7 @@ def test_numpy_alone_loads_no_torch_and_no_network_library():
         ("blake3", "sign", "tp.encode(ones, key=bytes(16))"),
         ("zstandard", "compress", "tp.encode(ones, compress=True)"),
         ("zstandard", "compress", "tp.encode(ones, base=ones)"),
+        ("zstandard", "compress", "tp.DeltaEncoder()"),
         ("tqdm", "progress", "tp.decode(tp.encode(ones), progress=True)"),
         ("fsspec", "remote", "tp.Store('memory://bodies')"),
         ("hypothesis", "testing", "tp.testing.arrays()"),

@@ -93,6 +93,16 @@ def test_save_and_load_take_the_same_urls(place, weights, max_shard_size):
         tp.load(url + "other.safetensors", storage_options=options)
 
 
+def test_damage_in_a_remote_checkpoint_is_not_blamed_on_a_sender(weights):
+    import fsspec
+
+    tp.save(weights, url := "memory://damaged/a.safetensors")
+    files = fsspec.filesystem("memory")
+    files.pipe(url, files.cat(url)[:-9] + b"different")
+    with pytest.raises(tp.CorruptError, match="tensorpost verify"):
+        tp.load(url)
+
+
 def test_a_stored_body_that_is_damaged_or_cut(tmp_path):
     message = tp.encode(np.arange(99_999), provider=tp.Store(tmp_path))
     (file,) = tmp_path.iterdir()

@@ -95,7 +95,7 @@ class Request(BaseHTTPRequestHandler):
         self.unread = whole_number(lengths[0], "Content-Length")
         peer = self._access.identify(str(self.headers.get("Authorization", "")), self._certificate)
         if peer is None:
-            text = "the credential is missing or wrong; give the server's token= (--token)"
+            text = "the token is missing or wrong; give it as connect(url, token=...) or --token"
             raise RefusalError(401, text, {"WWW-Authenticate": "Bearer"})
         path, _, query = self.path.partition("?")
         try:
