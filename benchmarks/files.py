@@ -49,6 +49,9 @@ def files() -> Iterator[str]:
                 safetensors.torch.load_file(paths["safetensors"])
             ),
             "torch": lambda: touched(torch.load(paths["torch"], weights_only=True)),
+            "torch, `mmap=True`": lambda: touched(
+                torch.load(paths["torch"], weights_only=True, mmap=True)
+            ),
         }
         yield standings(
             "load it from the disk", race(loads, 7, between=partial(evict, paths.values()))

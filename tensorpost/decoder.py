@@ -6,6 +6,7 @@ import contextlib
 import threading
 from typing import Any, Literal
 
+from tensorpost.codecs.libraries import on_callers_stream
 from tensorpost.errors import (
     DecodeError,
     TensorpostError,
@@ -133,7 +134,7 @@ async def decode_async(data: Any, **options: Any) -> Any:
 
     stop = threading.Event()
     options["cancel"] = AnyFlag(options.get("cancel"), stop)
-    work = asyncio.ensure_future(asyncio.to_thread(decode, data, **options))
+    work = asyncio.ensure_future(asyncio.to_thread(on_callers_stream(decode), data, **options))
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:

@@ -1,6 +1,7 @@
 """An outside corpus of values, where a folder `shared/corpus` lies beside the checkout."""
 
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -40,7 +41,12 @@ def server():
 def test_every_case_every_way(name, server, tmp_path):
     from tensorpost.integrations.nvflare import Parcel, ParcelDecomposer
 
-    value, path = cases.CASES[name](), tmp_path / "case.safetensors"
+    try:
+        value, path = cases.CASES[name](), tmp_path / "case.safetensors"
+    except AttributeError as error:
+        if os.environ.get("TENSORPOST_REQUIRE_ALL"):
+            raise
+        pytest.skip(f"this numpy or torch is too old for the value: {error}")
     referenced = tp.encode(value, provider=server, inline_limit=0, **OPTIONS)
     tp.save(value, path, **OPTIONS)
     safe_open(path, "pt")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 
@@ -65,3 +66,17 @@ def is_tensor(value: object) -> bool:
 def is_module(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def on_callers_stream(work: Callable[..., Any]) -> Callable[..., Any]:
+    """For another thread to run: each has its own current CUDA device and stream."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return work
+    stream = torch.cuda.current_stream()
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            return work(*arguments, **options)
+
+    return run

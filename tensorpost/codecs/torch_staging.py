@@ -7,6 +7,7 @@ Any other device, and the CPU, takes the same path without streams.
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -131,3 +132,7 @@ class Ring:
 @cache
 def ring_for(device: torch.device) -> Ring:
     return Ring(CudaTimeline(device) if device.type == "cuda" else Timeline())
+
+
+if hasattr(os, "register_at_fork"):  # slots that the parent's threads hold would never come back
+    os.register_at_fork(after_in_child=ring_for.cache_clear)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import copy
 import os
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
 
 from tensorpost.codecs.libraries import is_tensor
-from tensorpost.errors import DecodeError, EncodeError, UsageError, check_seconds
+from tensorpost.errors import DecodeError, EncodeError, TransferError, UsageError, check_seconds
 from tensorpost.exchange.connection import Connection
+from tensorpost.exchange.outbox import Delivery
 from tensorpost.exchange.server import Server
 from tensorpost.exchange.tasks import TaskId, task_text
 from tensorpost.registry.registry import default_registry
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 
 _PLACEHOLDER = "tensorpost:detached:"
+_REMEMBERED = 65536  # deliveries, for a caller who never waits
 
 
 class Streamer:
@@ -36,6 +39,7 @@ class Streamer:
         check_seconds("timeout", timeout)
         self._endpoint, self._arrays, self._timeout = endpoint, arrays, timeout
         self._tasks = {tasks} if isinstance(tasks, str) else set(tasks)
+        self._deliveries: deque[tuple[tuple[str, str], Delivery]] = deque(maxlen=_REMEMBERED)
 
     def detach(
         self,
@@ -68,12 +72,21 @@ class Streamer:
                 "the payload contains itself, or nests too deeply; flatten it"
             ) from None
         if arrays and isinstance(self._endpoint, Server):
-            self._endpoint.send(
+            delivery = self._endpoint.send(
                 arrays, task_id=_mailbox(task_name, task_id, nonce), peers=peers, snapshot=True
             )
+            self._deliveries.append(((task_name, task_text(task_id)), delivery))
         elif arrays:
             self._endpoint.send(arrays, task_id=_mailbox(task_name, task_id, nonce))
         return stripped
+
+    def wait(self, task_name: str, task_id: TaskId) -> dict[str, TransferError | None]:
+        """`Delivery.wait` for what a server has detached for this task. This frees its snapshots."""
+        task, outcomes = (task_name, task_text(task_id)), {}
+        for sent in [sent for sent in tuple(self._deliveries) if sent[0] == task]:
+            self._deliveries.remove(sent)
+            outcomes.update(sent[1].wait(timeout=self._timeout))
+        return outcomes
 
     def attach(
         self, task_name: str, task_id: TaskId, payload: Any, *, peer: str | None = None

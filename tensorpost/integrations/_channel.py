@@ -46,7 +46,8 @@ class Channel:
 
 def placement(group: Any) -> tuple[torch.device, bool]:
     """Where the group moves tensors, and whether those already there should stay there."""
-    if "nccl" in str(dist.get_backend(group)) and torch.cuda.is_available():  # pragma: no cover
+    # `get_backend` says "undefined" for a group that was left to choose.
+    if "nccl" in dist.get_backend_config(group) and torch.cuda.is_available():  # pragma: no cover
         return torch.device("cuda", torch.cuda.current_device()), True
     return torch.device("cpu"), False
 

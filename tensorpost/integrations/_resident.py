@@ -7,10 +7,13 @@ Tensors anywhere else go through the host, in the message.
 from __future__ import annotations
 
 import copy
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 import tensorpost as tp
@@ -104,54 +107,78 @@ class Resident:
 
     def __init__(self, described: list[Any], device: torch.device) -> None:
         self._described, self._device = described, device
+        self._sizes = [math.prod(shape) * dtype.itemsize for dtype, shape, _ in described]
         self._landings: list[torch.Tensor] = []
-        self._targets: dict[Path, torch.Tensor] = {}
+        self._targets: dict[Path, Any] = {}
+        self._open: set[Path] = set()  # where the target has `...`
 
     def prepare(self, options: dict[str, Any]) -> dict[str, Any]:
         """Choose where each tensor lands. Return the options for the rest of the value."""
-        if options.get("into") is not None and self._described:
-            paths = {path for *_, uses in self._described for path, _, _ in uses}
-
-            def take(path: Path, value: Any) -> Any:
-                if isinstance(value, torch.nn.Module):
-                    return _map(value.state_dict(), take, path)
-                if path not in paths or not isinstance(value, torch.Tensor):
-                    return value
-                self._targets[path] = value
-                return None
-
-            options = {**options, "into": _map(options["into"], take)}
-            self._check_targets()
+        if not self._described:
+            return options
+        if options.get("key") is not None:
+            raise tp.DecodeError("key= was given and some tensors are unsigned; send with key=")
+        limits = options.get("limits") or tp.Limits()
+        for name, needed in (("max_bytes", sum(self._sizes)), ("max_arrays", len(self._sizes))):
+            if needed > getattr(limits, name):
+                raise tp.LimitError(
+                    f"the value needs {name}={needed:,}; raise that limit if you trust the sender"
+                )
+        if options.get("into") is not None:
+            options = {**options, "into": self._take_targets(options["into"])}
+            if problems := [*self._mismatches(), *self._overlaps()]:
+                raise tp.DecodeError(
+                    "into= does not match, and nothing was written:\n  " + "\n  ".join(problems)
+                )
         for dtype, shape, uses in self._described:
-            target = self._targets.get(uses[0][0])
-            in_place = _is_resident(target, self._device)
+            targets = (self._targets.get(path) for path, _, _ in uses)
+            landing = next((t for t in targets if _is_resident(t, self._device)), None)
             self._landings.append(
-                target
-                if in_place and target is not None
-                else torch.empty(shape, dtype=dtype, device=self._device)
+                torch.empty(shape, dtype=dtype, device=self._device) if landing is None else landing
             )
         return options
 
-    def _check_targets(self) -> None:
-        fillers: dict[Any, int] = {}
-        problems = []
-        for position, (dtype, shape, uses) in enumerate(self._described):
+    def _take_targets(self, into: Any) -> Any:
+        paths = {path for *_, uses in self._described for path, _, _ in uses}
+
+        def take(path: Path, value: Any) -> Any:
+            if isinstance(value, torch.nn.Module):
+                return _map(value.state_dict(), take, path)
+            if value is ...:
+                self._open.add(path)
+            if path not in paths or not isinstance(value, (torch.Tensor, np.ndarray)):
+                return value
+            self._targets[path] = value
+            return None
+
+        return _map(into, take)
+
+    def _mismatches(self) -> Iterator[str]:
+        for dtype, shape, uses in self._described:
+            wanted = _dtype_name(dtype), tuple(shape)
             for path, _, _ in uses:
                 target = self._targets.get(path)
-                if target is None or (target.dtype, target.shape) != (dtype, shape):
-                    problems.append(f"{path!a}: the target has no {dtype}{list(shape)}")
-                elif fillers.setdefault(_tie(target), position) != position:
-                    problems.append(f"{path!a}: tied in the target only")
-        if problems:
-            raise tp.DecodeError(
-                "into= does not match, and nothing was written:\n  " + "\n  ".join(problems)
-            )
+                found = target is not None and (_dtype_name(target.dtype), tuple(target.shape))
+                is_open = any(path[:n] in self._open for n in range(len(path) + 1))
+                if found != wanted and not is_open:
+                    yield f"{path!a}: the target has no {dtype}{list(shape)}"
+
+    def _overlaps(self) -> Iterator[str]:
+        """Among the targets that are written directly. `decode` fills, and checks, the others."""
+        spans = {
+            (target.data_ptr(), target.data_ptr() + target.nbytes, position): path
+            for position, (_, _, uses) in enumerate(self._described)
+            for path, _, _ in uses
+            if (target := self._targets.get(path)) is not None
+            and _is_resident(target, self._device)
+        }
+        for first, second in pairwise(sorted(spans)):
+            if second[0] < first[1]:
+                yield f"{spans[second]!a}: shares memory with {spans[first]!a} in the target only"
 
     def receive(self, channel: Channel, discard: bool = False) -> None:
         data = [] if discard else [_bytes_of(tensor) for tensor in self._landings]
-        for bucket in _buckets(
-            [shape.numel() * dtype.itemsize for dtype, shape, _ in self._described]
-        ):
+        for bucket in _buckets(self._sizes):
             pieces = [data[position][start:stop] for position, start, stop in bucket if data]
             if len(pieces) == 1:
                 channel.get(pieces[0])
@@ -164,25 +191,33 @@ class Resident:
 
     def restore(self, value: Any, options: dict[str, Any]) -> Any:
         """Put the tensors back, where `into=`, `device=` and `arrays=` want them."""
-        placed = {}
+        placed, through_host = dict(self._targets), {}
         for landing, (_, _, uses) in zip(self._landings, self._described, strict=True):
-            fresh = None if self._targets else _moved(landing, options)
-            for path, is_parameter, requires_grad in uses:
-                item = self._targets.get(path, fresh)
-                if self._targets and item is not None and item.data_ptr() != landing.data_ptr():
-                    item.detach().copy_(landing)
-                elif (
-                    not self._targets
-                    and isinstance(item, torch.Tensor)
-                    and (is_parameter or requires_grad)
-                ):
-                    item = (
-                        torch.nn.Parameter(item, requires_grad)
-                        if is_parameter
-                        else item.detach().requires_grad_()
-                    )
-                placed[path] = item
+            roles = {(a, b) for path, a, b in uses if path not in self._targets}
+            moved = _moved(landing, options) if roles else None
+            fresh = {role: _with_role(moved, *role) for role in roles}
+            for path, *role in uses:
+                if path not in self._targets:
+                    placed[path] = fresh[tuple(role)]
+                elif not _is_resident(placed[path], self._device):
+                    through_host[path] = landing
+                elif placed[path].data_ptr() != landing.data_ptr():
+                    placed[path].detach().copy_(landing)
+        if through_host:
+            tp.decode(tp.encode_frames(through_host), into={p: placed[p] for p in through_host})
         return _map(value, lambda path, old: placed.get(path, old)) if placed else value
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _with_role(array: Any, is_parameter: bool, requires_grad: bool) -> Any:
+    if not isinstance(array, torch.Tensor):
+        return array
+    if is_parameter:
+        return torch.nn.Parameter(array, requires_grad)
+    return array.detach().requires_grad_() if requires_grad else array
 
 
 def _moved(tensor: torch.Tensor, options: dict[str, Any]) -> Any:

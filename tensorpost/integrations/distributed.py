@@ -5,6 +5,7 @@ Ranks are global ranks, as in torch. Every call is collective over those who tak
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,7 @@ from tensorpost.integrations._resident import Resident, describe, send_resident,
 
 __all__ = ["broadcast", "gather", "recv", "send"]
 
-_ENCODE_ONLY = ("compress", "chunk_size")
-_DECODE_ONLY = ("into", "arrays", "device", "progress", "cancel", "timeout", "limits")
+_ENCODE, _DECODE = (set(inspect.signature(verb).parameters) for verb in (tp.encode, tp.decode))
 _CHUNK_SIZE = 8 << 20  # a collective costs more than a socket's read
 
 
@@ -64,15 +64,33 @@ def gather(
     for position, rank in enumerate(ranks):
         try:
             target = into[position] if into is not None and fits else None
-            values.append(obj if rank == dst else recv(rank, group, into=target, **options))
-        except (tp.TensorpostError, TypeError) as error:  # the later ranks are still waiting
+            if rank == dst:
+                values.append(_own(obj, target, options))
+            else:
+                values.append(recv(rank, group, into=target, **options))
+        except Exception as error:  # the later ranks are still waiting
             failures.append((rank, error))
     if failures:
         rank, first = failures[0]
+        if not isinstance(first, tp.TensorpostError):
+            raise first
         raise type(first)(f"gathering from rank {rank} failed: {first}") from first
     if not fits:
         raise tp.DecodeError(f"into= must be a list with one item for each of {len(ranks)} ranks")
     return values
+
+
+def _own(obj: Any, into: Any, options: dict[str, Any]) -> Any:
+    """The gathering rank's value, delivered like the others if the options would change it."""
+    ours = _without(options, _ENCODE - _DECODE)
+    if into is None and ours.get("arrays") is None and ours.get("device") is None:
+        return obj
+    shared = {name: ours[name] for name in ours.keys() & (_ENCODE - {"base"})}
+    return tp.decode(tp.encode_frames(obj, **shared), into=into, **ours)
+
+
+def _without(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
 
 
 def _between(rank: int, group: Any) -> Channel:
@@ -80,7 +98,7 @@ def _between(rank: int, group: Any) -> Channel:
 
 
 def _send(obj: Any, channel: Channel, options: dict[str, Any]) -> None:
-    ours = {name: value for name, value in options.items() if name not in _DECODE_ONLY}
+    ours = _without(options, _DECODE - _ENCODE)
     # Deltas, compression and signatures are made on the host.
     on_host = ours.get("compress") or any(ours.get(name) is not None for name in ("base", "key"))
     outflow = Outflow(channel)
@@ -98,7 +116,7 @@ def _send(obj: Any, channel: Channel, options: dict[str, Any]) -> None:
 
 
 def _receive(channel: Channel, options: dict[str, Any]) -> Any:
-    ours = {name: value for name, value in options.items() if name not in _ENCODE_ONLY}
+    ours = _without(options, _ENCODE - _DECODE)
     inflow = Inflow(channel)
     resident = Resident([], channel.device)
     try:

@@ -7,7 +7,6 @@ import enum
 import io
 import struct
 import uuid
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -23,9 +22,11 @@ import tensorpost as tp
 
 __all__ = ["read_fobs"]
 
-_SECTION = struct.Struct(">BBQ")  # marker, handler, size
+# A marker, a handler and a size. Before NVFlare 2.7 there is no handler.
+_SECTION, _OLD_SECTION = struct.Struct(">B1sQ"), struct.Struct(">B0sQ")
 _MAIN, _TEXT, _BLOB = 100, 101, 102
 _ID_SIZE = 16
+_NPY = b"\x93NUMPY"
 _MAX_COLLISIONS = 64
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
@@ -51,6 +52,7 @@ def read_fobs(
 
     `types` are the enums, plain classes and FOBS decomposers of your own that it may hold.
     """
+    tp.decode(tp.encode(None), arrays=arrays)  # refuses a wrong arrays= in the usual words
     reader = _Reader(arrays)
     for cls in (SimpleNamespace, argparse.Namespace, Counter, *types):
         reader.accept(cls)
@@ -97,6 +99,18 @@ def _number(cls: Any) -> Callable[[Any], Any]:
     return lambda data: cls(_exactly(float if issubclass(cls, np.floating) else int, data))
 
 
+def _sections(data: memoryview, header: struct.Struct) -> list[tuple[int, bytes, memoryview]]:
+    """Empty unless they make up the data exactly, with the main one first."""
+    sections: list[tuple[int, bytes, memoryview]] = []
+    while len(data) >= header.size:
+        marker, handler, size = header.unpack_from(data)
+        section, data = data[header.size :][:size], data[header.size + size :]
+        if len(section) < size or (marker == _MAIN) == bool(sections):
+            return []
+        sections.append((marker, handler, section))
+    return [] if len(data) else sections
+
+
 class _Reader:
     def __init__(self, arrays: Literal["numpy", "torch"] | None) -> None:
         self._arrays = arrays
@@ -132,20 +146,13 @@ class _Reader:
         self._recomposers[f"{cls.__module__}.{cls.__qualname__}"] = recompose
 
     def read(self, data: memoryview) -> Any:
-        main = None
-        while len(data) or main is None:
-            marker, handler, size = _SECTION.unpack_from(data)
-            section, data = data[_SECTION.size :][:size], data[_SECTION.size + size :]
-            if len(section) < size or (marker == _MAIN) != (main is None):
-                raise ValueError
-            if marker == _MAIN:
-                main = section
-            elif handler or marker not in (_TEXT, _BLOB):
+        (_, _, main), *datums = _sections(data, _SECTION) or _sections(data, _OLD_SECTION)
+        for marker, handler, section in datums:
+            if any(handler) or marker not in (_TEXT, _BLOB):
                 raise _not_self_contained()
-            else:
-                content = bytes(section[_ID_SIZE:])
-                key = str(uuid.UUID(bytes=bytes(section[:_ID_SIZE])))
-                self._datums[key] = content.decode() if marker == _TEXT else content
+            content = bytes(section[_ID_SIZE:])
+            key = str(uuid.UUID(bytes=bytes(section[:_ID_SIZE])))
+            self._datums[key] = content.decode() if marker == _TEXT else content
         # msgpack allocates each list at its declared length, so the lengths are checked first.
         walker = msgpack.Unpacker(max_buffer_size=len(main) + 1)
         walker.feed(main)
@@ -169,26 +176,40 @@ class _Reader:
         return self._datums.pop(data["data"]["datum_id"])  # each is named once, and may be copied
 
     def _array(self, data: Any) -> Any:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")  # numpy warns, and goes on, about a malformed header
-            array = np.load(io.BytesIO(_native(data, b"\x93NUMPY")), allow_pickle=False)
-        return (
-            tp.decode(tp.encode_frames(array), arrays="torch") if self._arrays == "torch" else array
-        )
+        array = _npy(_content(data))
+        return _converted(array, "torch") if self._arrays == "torch" else array
 
     def _tensor(self, data: Any) -> Any:
-        ((_, tensor),) = safetensors.deserialize(_native(data, b""))  # type: ignore[no-untyped-call]
+        if type(data) is dict and data.get("dtype") == "torch.bfloat16":
+            raise tp.DecodeError(
+                "NVFlare 2.6 stored this bfloat16 tensor as TorchScript, which can run code; "
+                "if you trust it, load it with that NVFlare and call tensorpost.save"
+            )
+        content = _content(data)
+        if content.startswith(_NPY):  # before NVFlare 2.7
+            return _converted(_npy(content), self._arrays or "torch")
+        ((_, tensor),) = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
         array = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-        return tp.decode(tp.encode_frames(array), arrays=self._arrays or "torch")
+        return _converted(array, self._arrays or "torch")
 
 
-def _native(data: Any, signature: bytes) -> bytes:
-    if type(data) is dict and data["type"] != "native":
-        raise _not_self_contained()
-    content: bytes = _exactly(bytes, data["data"] if type(data) is dict else data)
-    if not content.startswith(signature):
-        raise ValueError
+def _content(data: Any) -> bytes:
+    if type(data) is dict:
+        if data.get("type", "native") != "native":
+            raise _not_self_contained()
+        data = data["data" if "type" in data else "buffer"]
+    content: bytes = _exactly(bytes, data)
     return content
+
+
+def _npy(content: bytes) -> Any:
+    if not content.startswith(_NPY):  # numpy would also open a zip
+        raise ValueError
+    return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+def _converted(array: Any, library: Literal["numpy", "torch"]) -> Any:
+    return tp.decode(tp.encode_frames(array), arrays=library)
 
 
 def _not_self_contained() -> tp.DecodeError:

@@ -49,11 +49,13 @@ class Arrival:
         "message",
         "source",
         "spares",
+        "types",
     )
 
     def __init__(self, message: Message, arrays: str | None = None, device: Any = None) -> None:
         self.message = message
         self.entries = message.table.entries
+        self.types = message.table.types  # as paths name them
         self.arrays, self.device = arrays, device
         attached = message.attached
         self.attached: Any = FrameSource(attached) if isinstance(attached, Body) else attached
@@ -64,8 +66,7 @@ class Arrival:
 
     def outline(self) -> Outline:
         if self._outline is None:
-            table = self.message.table
-            self._outline = Outline(self.message.tree, table.types, len(table.entries))
+            self._outline = Outline(self.message.tree, self.types, len(self.entries))
         return self._outline
 
     def where(self, index: int) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, MappingView
 from itertools import accumulate
 from typing import Any
 
+from tensorpost.codecs.libraries import on_callers_stream
 from tensorpost.errors import Path, UsageError, check_count
 from tensorpost.objects.lazy import Lazy, replace_lazies, resolve
 from tensorpost.transfer.download import AnyFlag, Controls, Flag, Progress, reporter
@@ -121,7 +122,10 @@ class _Ahead:
             except BaseException as error:
                 self._outcome.append(error)
 
-        self._thread = threading.Thread(target=run, name="tensorpost-prefetch", daemon=True)
+        # No daemon: one that is inside torch when the interpreter ends would abort the process.
+        self._thread = threading.Thread(
+            target=on_callers_stream(run), name="tensorpost-prefetch", daemon=False
+        )
         self._thread.start()
 
     def wait(self) -> None:

@@ -5,6 +5,7 @@ This uses none of the codecs, so that it can find their faults.
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import datetime as dt
 import enum
@@ -12,6 +13,7 @@ import struct
 from collections import deque
 from collections.abc import Iterator
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,10 @@ def differences(sent: Any, got: Any, path: Path = ()) -> Iterator[str]:
     if ours is None or theirs is None:
         if not _equal(sent, got):
             yield from _by_state(sent, got, path)
+            return
+        for name, item in getattr(sent, "__dict__", {}).items():  # `==` overlooks their dtypes
+            if (is_tensor(item) or isinstance(item, np.ndarray)) and name in vars(got):
+                yield from differences(item, vars(got)[name], (*path, Attribute(name)))
     else:
         for (step, a), (_, b) in zip(ours, theirs, strict=False):
             yield from differences(a, b, (*path, step))
@@ -103,6 +109,8 @@ def _facts(value: Any) -> list[tuple[Any, Any]] | None:
             *_named(length=len(value), maxlen=getattr(value, "maxlen", None)),
             *enumerate(value),
         ]
+    if isinstance(value, (SimpleNamespace, argparse.Namespace)):
+        return _named(attributes=vars(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(Attribute(f.name), getattr(value, f.name, ...)) for f in dataclasses.fields(value)]
     return None

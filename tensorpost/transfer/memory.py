@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 import weakref
@@ -22,6 +23,7 @@ from tensorpost.wire.threads import thread_count
 
 DEFAULT_TTL = 3600.0
 _CLOSING = 0.1
+_providers: weakref.WeakSet[MemoryProvider] = weakref.WeakSet()
 
 
 def expired(ref: str) -> ExpiredError:
@@ -49,6 +51,10 @@ class MemoryProvider(Provider, Source):
         check_seconds("ttl", ttl)
         self._ttl = ttl
         self._held: dict[str, _Held] = {}
+        self._start_without_threads()
+        _providers.add(self)
+
+    def _start_without_threads(self) -> None:
         self._changed = threading.Condition()
         self._reaping = False
         self._emptied = threading.Event()
@@ -153,6 +159,16 @@ def _reap(reference: weakref.ref[MemoryProvider], emptied: threading.Event) -> N
     while (provider := reference()) and (pause := provider._end_idle()) is not None:
         del provider
         emptied.wait(max(pause, 0.01))
+
+
+def _after_fork() -> None:
+    """The parent's threads are gone, and may have held the locks."""
+    for provider in tuple(_providers):
+        provider._start_without_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _still_wanted(held: _Held, timeout: float) -> TransferError:

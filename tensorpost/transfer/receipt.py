@@ -80,7 +80,7 @@ class Claim:
 
 
 @atexit.register
-def _send_outstanding() -> None:
+def send_outstanding() -> None:
     for receipt in tuple(_outstanding):
         sender = threading.Thread(target=receipt.send, daemon=True)
         try:

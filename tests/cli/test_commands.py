@@ -179,13 +179,13 @@ def test_serve_and_get_move_a_folder(tmp_path, weights, monkeypatch):
 
 
 def test_get_resumes_after_a_kill(tmp_path):
-    data = np.random.default_rng(0).bytes(7 << 20)
+    data = np.random.default_rng(0).bytes(6 << 20)  # any more might come on two connections
     (tmp_path / "a.bin").write_bytes(data)
     with serving("a.bin") as url, FaultyProxy(url, always("stall", "down", 5 << 20)) as proxy:
         with running([*COMMAND, "get", proxy.url, tmp_path / "b.bin"]):
             eventually(lambda: sum(f.stat().st_size for f in tmp_path.glob(".*partial")) >= 4 << 20)
         assert not os.path.exists("b.bin")
-        assert run_json("get", url, "b.bin")[1]["downloaded"] == 3 << 20
+        assert run_json("get", url, "b.bin")[1]["downloaded"] == 2 << 20
     assert (tmp_path / "b.bin").read_bytes() == data and sorted(os.listdir()) == ["a.bin", "b.bin"]
 
 

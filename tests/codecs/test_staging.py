@@ -1,3 +1,7 @@
+import asyncio
+import threading
+from types import SimpleNamespace
+
 """The staging ring on the CPU, and on a GPU where there is one."""
 
 import contextlib
@@ -64,6 +68,22 @@ def test_a_device_other_than_the_cpu_is_written_through_the_ring(weights):
 def test_a_device_that_is_not_there_is_named():
     with pytest.raises(tp.TensorpostError, match="device='cuda:99' cannot be used"):
         tp.decode(tp.encode(torch.ones(1)), device="cuda:99")
+
+
+def test_work_on_other_threads_enters_the_callers_cuda_stream(monkeypatch):
+    stream, entered = SimpleNamespace(device="cuda:3"), []
+
+    def enter(what):
+        entered.append((what, threading.current_thread() is threading.main_thread()))
+        return contextlib.nullcontext()
+
+    stand_ins = {"is_initialized": lambda: True, "current_stream": lambda: stream}
+    for name, stand_in in {**stand_ins, "device": enter, "stream": enter}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    message = tp.encode(torch.ones(3))
+    asyncio.run(tp.decode_async(message))
+    list(tp.iter_fetch(tp.decode(message, lazy=True)))
+    assert entered == [("cuda:3", False), (stream, False)] * 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

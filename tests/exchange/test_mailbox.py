@@ -305,3 +305,12 @@ def test_discarding_a_task_gives_its_quota_back():
             server.discard(task)
         assert server.stats()["references"] == 1
         assert (server.receive("kept") == DATA).all()
+
+
+def test_a_streamer_names_the_absent_peer_and_frees_its_snapshot(hub, sites):
+    streamer = tp.Streamer(hub, timeout=0.3)
+    light = streamer.detach("train", 1, {"w": DATA}, peers=["a", "b"])
+    tp.Streamer(sites["a"]).attach("train", 1, light)
+    outcomes = streamer.wait("train", 1)
+    assert outcomes["a"] is None and "timed out" in str(outcomes["b"])
+    assert hub.stats()["references"] == 0 and streamer.wait("train", 1) == {}

@@ -96,7 +96,8 @@ def test_someone_elses_file_is_a_flat_dict(path):
     theirs = {str(d): torch.arange(6).reshape(2, 3).to(d) for d in dtypes} | {
         "empty": torch.ones(0, 2)
     }
-    theirs["fp4"] = torch.arange(6, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        theirs["fp4"] = torch.arange(6, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     safetensors.torch.save_file(theirs, path)
     for options in ({}, {"mmap": True}, {"lazy": True}):
         assert_same(

@@ -119,3 +119,15 @@ def test_mistakes():
             tp.read(stream)
     with pytest.raises(tp.TensorpostError, match=r"tensorpost\.load"):
         tp.read(io.BytesIO(), lazy=True)
+
+
+def test_with_a_snapshot_an_array_may_change_during_the_write():
+    array = np.zeros(1 << 20)
+
+    class Training(io.BytesIO):
+        def write(self, data):
+            array[:] += 1
+            return super().write(data)
+
+    tp.write(array, stream := Training(), snapshot=True)
+    assert array.all() and not tp.decode(stream.getvalue()).any()

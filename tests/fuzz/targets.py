@@ -136,7 +136,8 @@ class Fobs:
     """In an odd mode the input is the main section, and gets a header of the right length."""
 
     def seeds(self):
-        fobs, seeds = register_nvflare_decomposers(), []
+        fobs = register_nvflare_decomposers()
+        seeds = [b"\0" + path.read_bytes() for path in sorted(GOLDEN.parent.glob("nvflare/*"))]
         kinds = samples.portable_values().values()
         for value in [item for kind in kinds if type(kind) is list for item in kind]:
             with contextlib.suppress(Exception):

@@ -1,5 +1,6 @@
 """What each rank runs, for test_distributed.py."""
 
+import contextlib
 import sys
 from collections import OrderedDict
 
@@ -82,6 +83,30 @@ def a_rank_that_cannot_decode_holds_up_no_other(rank):
             assert_same(weights(3), broadcast(weights(3)))
 
 
+def a_receivers_checks_hold_for_every_tensor(rank):
+    shared, sent = torch.zeros(6), {"a": torch.ones(4), "b": torch.full((4,), 2.0)}
+    for wrong in (
+        {"key": bytes(16)},
+        {"into": {"a": shared[:4], "b": shared[2:]}},
+        {"into": {"a": shared[:4], "b": shared[:4]}},
+    ):
+        with pytest.raises(tp.DecodeError) if rank else contextlib.nullcontext():
+            broadcast(sent, **(wrong if rank else {}))
+    with pytest.raises(tp.LimitError) if rank else contextlib.nullcontext():
+        broadcast(torch.ones(9999), limits=tp.Limits(max_bytes=1000))
+    assert not shared.any()
+
+
+def any_kind_of_target_is_filled(rank):
+    weight = torch.nn.Parameter(torch.ones(4))
+    sent = {"a": torch.ones(4), "b": torch.full((4,), 2.0), "rest": [weight, weight]}
+    target = {"a": np.zeros(4, "f4"), "b": torch.zeros(8)[::2], "rest": ...}
+    got = broadcast(sent, into=target, snapshot=True, lazy=False)
+    assert_same(sent["rest"], got["rest"])
+    assert got["rest"][0] is got["rest"][1]
+    assert not rank or (target["a"].sum(), target["b"].sum()) == (4, 8)
+
+
 def pairs_and_groups(rank):
     group = dist.new_group([1, 3])
     if rank in (1, 3):
@@ -94,9 +119,13 @@ def pairs_and_groups(rank):
 
 
 def gathering(rank):
-    targets = [torch.zeros(3) for _ in range(4)]
+    targets = [torch.full((3,), 9.0) for _ in range(4)]
     got = gather(torch.full((3,), float(rank)), into=targets)
     assert got is None if rank else [t[0] for t in targets] == [t[0] for t in got] == [0, 1, 2, 3]
+    got = gather(torch.ones(3), arrays="numpy")
+    assert rank or {type(item) for item in got} == {np.ndarray}
+    with contextlib.nullcontext() if rank else pytest.raises(ZeroDivisionError):
+        gather(np.ones(3), progress=lambda done, total: 1 / 0)
     for value, into, failing in [(len if rank == 1 else 0, None, (0, 1)), (0, [None], (0,))]:
         if rank in failing:
             with pytest.raises(tp.TensorpostError):
@@ -118,6 +147,8 @@ if __name__ == "__main__":
             targets_are_filled_in_place,
             a_sender_that_cannot_encode_fails_every_rank,
             a_rank_that_cannot_decode_holds_up_no_other,
+            a_receivers_checks_hold_for_every_tensor,
+            any_kind_of_target_is_filled,
             pairs_and_groups,
             gathering,
         ):

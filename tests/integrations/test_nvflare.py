@@ -21,7 +21,9 @@ from tensorpost.integrations.nvflare import FobsAdapter, Parcel, ParcelDecompose
 from tensorpost.testing import assert_roundtrip, assert_same
 from tests.support import samples
 from tests.support.fobs_setup import register_nvflare_decomposers
-from tests.support.processes import python
+from tests.support.processes import ROOT, python
+
+OLD_BYTES = ROOT / "tests/golden/nvflare"  # from each release's fobs.dumps(max_value_size=1024)
 
 
 class Money:
@@ -104,6 +106,26 @@ def test_stored_bytes_are_read(max_value_size):
     got[0]["state"]["w"].untyped_storage().resize_(9999)
     with pytest.raises(tp.UnknownTypeError, match=r"Phase.*types="):
         read_fobs(data)
+
+
+@pytest.mark.parametrize("version", ["2.5.2", "2.6.2"])
+def test_what_older_releases_of_nvflare_wrote_is_read(version):
+    value = {
+        "w": torch.arange(400.0),
+        "a": np.arange(3),
+        "pair": (1, np.float32(2)),
+        "t": "t" * 1100,
+    }
+    assert_same(value, read_fobs((OLD_BYTES / f"{version}.fobs").read_bytes()))
+
+
+def test_torchscript_is_refused_by_name():
+    tensor = {"buffer": b"PK", "dtype": "torch.bfloat16"}
+    data = section(msgpack.packb({"__fobs_type__": "torch.Tensor", "__fobs_data__": tensor}))
+    with pytest.raises(tp.DecodeError, match="TorchScript"):
+        read_fobs(data)
+    with pytest.raises(ValueError, match="arrays must be"):
+        read_fobs(fobs.dumps(1), arrays="pytorch")
 
 
 def test_nvflares_own_containers_come_as_dicts():

@@ -161,3 +161,18 @@ def test_an_ellipsis_lets_a_part_come_as_new_arrays():
     assert_same(weight.detach().numpy(), target["w"])
     assert_same(sent["optimizer"][0][0], got["optimizer"][0][0])
     assert got["optimizer"][0][1] is got["model"]["w"] is target["w"]
+
+
+def test_a_key_whose_type_was_renamed_is_still_the_same_path():
+    old, new, sender, receiver = (
+        enum.Enum("A", "X"),
+        enum.Enum("B", "X"),
+        tp.Registry(),
+        tp.Registry(),
+    )
+    sender.register(old, name="old")
+    receiver.register(new, name="new", aliases=["old"])
+    message = tp.encode({old.X: np.ones(99)}, base={old.X: np.zeros(99)}, registry=sender)
+    target = {new.X: np.zeros(99)}
+    tp.decode(message, base=target, into=target, registry=receiver)
+    assert target[new.X].all()

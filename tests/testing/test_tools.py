@@ -1,6 +1,7 @@
 import dataclasses
 from collections import OrderedDict, defaultdict, deque
 from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,11 @@ class Bag:
         vars(self).update(items)
 
 
+class Loose(Bag):
+    def __eq__(self, other):
+        return np.array_equal(self.w, other.w)
+
+
 NANS = np.array([0x7FF8000000000000, 0x7FF8000000000001], "u8").view("f8")
 DIFFERENT = [
     (1, True),
@@ -37,6 +43,8 @@ DIFFERENT = [
     (Decimal("1.0"), Decimal("1.00")),
     (Point(np.ones(2)), Point(np.zeros(2))),
     (Bag(w=np.ones(2)), Bag(w=np.zeros(2))),
+    (Loose(w=np.ones(2, "f4")), Loose(w=np.ones(2))),
+    (SimpleNamespace(n=1), SimpleNamespace(n=True)),
     (NANS[:1], NANS[1:]),
     (np.ones(1, "<f4"), np.ones(1, ">f4")),
     (np.ones(1), np.ones((1, 1))),

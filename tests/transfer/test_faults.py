@@ -270,3 +270,51 @@ def test_a_fork_while_a_server_runs_and_a_clean_exit_with_live_references():
     """
     with running(command(code), stderr=-1) as process:
         assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 0)
+
+
+def test_a_child_can_work_though_its_parent_was_busy_at_the_fork():
+    code = """
+        import os, signal, threading, time, warnings, torch, tensorpost as tp
+        from tensorpost.codecs.torch_staging import ring_for
+        warnings.simplefilter("ignore", DeprecationWarning)
+        provider, strided = tp.MemoryProvider(ttl=0.1), torch.ones(8)[::2]
+        tp.encode(strided, provider=provider, inline_limit=0)
+        holder = threading.Thread(target=provider._changed.acquire)
+        holder.start(), holder.join()
+        slots = ring_for(strided.device)._slots
+        while not slots.empty():
+            slots.get()
+        if os.fork() == 0:
+            signal.alarm(30)
+            tp.encode(strided, provider=provider, inline_limit=0)
+            while provider.stats()["references"]:
+                time.sleep(0.05)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    with running(command(code)) as process:
+        assert process.wait(60) == 0
+
+
+def test_a_clean_exit_in_the_middle_of_transfers():
+    code = """
+        import threading, urllib.request, torch, tensorpost as tp
+        server, strided = tp.serve(), [torch.ones(3000, 3000)[:, ::2] for _ in range(3)]
+        message, flowing = tp.encode(strided, provider=server), threading.Event()
+        url = f"{server.url}/{tp.inspect(message)['references'][0]['id']}"
+        def read():
+            try:
+                while True:
+                    with urllib.request.urlopen(url) as response:
+                        while response.read(1 << 20):
+                            flowing.set()
+            except Exception:
+                pass
+        threading.Thread(target=read, daemon=True).start()
+        flowing.wait()
+        batches = tp.iter_fetch(tp.decode(message, source=server.url, lazy=True), batch_bytes=1)
+        next(batches)
+    """
+    for _ in range(3):
+        with running(command(code), stderr=-1) as process:
+            assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ipaddress
 import os
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field
 from tensorpost.errors import TensorpostError, TransferError, printable, show_error
 from tensorpost.transfer.http.request import Activity
 from tensorpost.transfer.log import log
+from tensorpost.transfer.receipt import send_outstanding
 
 _STALLED = 1.0  # seconds without progress, after which a connection yields to a newcomer
 _TICK = 0.5
@@ -167,6 +169,14 @@ def _shake_hands(sock: ssl.SSLSocket) -> None:
             if not sock.recv(1 << 16):
                 break
         raise
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside torch when the interpreter ends would abort the process."""
+    send_outstanding()  # some may be meant for these servers
+    for listener in tuple(_listeners):
+        listener.close()
 
 
 def _leave_to_parent() -> None:
