@@ -81,7 +81,7 @@ class Streamer:
         return stripped
 
     def wait(self, task_name: str, task_id: TaskId) -> dict[str, TransferError | None]:
-        """`Delivery.wait` for what a server has detached for this task. This frees its snapshots."""
+        """`Delivery.wait` for what a server has detached for this task. It frees the snapshots."""
         task, outcomes = (task_name, task_text(task_id)), {}
         for sent in [sent for sent in tuple(self._deliveries) if sent[0] == task]:
             self._deliveries.remove(sent)

@@ -28,6 +28,7 @@ _MAIN, _TEXT, _BLOB = 100, 101, 102
 _ID_SIZE = 16
 _NPY = b"\x93NUMPY"
 _MAX_COLLISIONS = 64
+_PART_TYPES = {"data": dict, "dict": dict, "list": list}
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     "BF16": ml_dtypes.bfloat16,
@@ -84,14 +85,20 @@ def _mapping(cls: Any, pairs: list[Any]) -> Any:
     return cls(pairs)
 
 
+def _parts(data: dict[str, Any]) -> dict[str, Any]:
+    """NVFlare 2.5 stores an instance's attributes bare, and later releases under "data"."""
+    is_wrapped = all(type(part) is _PART_TYPES.get(name) for name, part in data.items())
+    return data if is_wrapped else {"data": data}
+
+
 def _instance(cls: Any, data: dict[str, Any]) -> Any:
     """What FOBS does for a class without a decomposer."""
-    value = cls.__new__(cls)
-    vars(value).update(_exactly(dict, data.get("data", {})))
+    value, data = cls.__new__(cls), _parts(data)
+    vars(value).update(data.get("data", {}))
     if isinstance(value, dict):
-        dict.update(value, _exactly(dict, data.get("dict", {})))
+        dict.update(value, data.get("dict", {}))
     if isinstance(value, list):
-        value.extend(_exactly(list, data.get("list", [])))
+        value.extend(data.get("list", []))
     return value
 
 
@@ -173,7 +180,8 @@ class _Reader:
         return self._recomposers[name](node["__fobs_data__"])
 
     def _datum(self, data: Any) -> Any:
-        return self._datums.pop(data["data"]["datum_id"])  # each is named once, and may be copied
+        name = _parts(data)["data"]["datum_id"]
+        return self._datums.pop(name)  # each is named once, and may be copied
 
     def _array(self, data: Any) -> Any:
         array = _npy(_content(data))

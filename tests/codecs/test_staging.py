@@ -1,10 +1,9 @@
-import asyncio
-import threading
-from types import SimpleNamespace
-
 """The staging ring on the CPU, and on a GPU where there is one."""
 
+import asyncio
 import contextlib
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch

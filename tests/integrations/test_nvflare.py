@@ -119,6 +119,11 @@ def test_what_older_releases_of_nvflare_wrote_is_read(version):
     assert_same(value, read_fobs((OLD_BYTES / f"{version}.fobs").read_bytes()))
 
 
+def test_an_instance_from_nvflare_2_5_keeps_its_attributes():
+    bag = {"__fobs_type__": "argparse.Namespace", "__fobs_data__": {"data": 1, "rate": 0.5}}
+    assert read_fobs(section(msgpack.packb(bag))) == argparse.Namespace(data=1, rate=0.5)
+
+
 def test_torchscript_is_refused_by_name():
     tensor = {"buffer": b"PK", "dtype": "torch.bfloat16"}
     data = section(msgpack.packb({"__fobs_type__": "torch.Tensor", "__fobs_data__": tensor}))

@@ -227,3 +227,10 @@ def test_raw_requests(server, line, header, status, size):
     got, body = ask(server, f"{line} HTTP/1.1\r\n{header}\r\n\r\n".encode())
     assert got == status and size in (None, len(body))
     assert_same(DATA, tp.decode(message, source=server.url))
+
+
+def test_a_request_with_no_version_is_refused(server, caplog):
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as sock:
+        sock.sendall(b"GET /\r\n\r\n")
+        assert sock.makefile("rb").read() == b"use HTTP/1.1"
+    assert not caplog.text

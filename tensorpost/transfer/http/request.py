@@ -88,6 +88,8 @@ class Request(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _serve  # noqa: N815
 
     def _prepare(self) -> None:
+        if self.request_version == "HTTP/0.9":  # it has no headers, and its answer no status
+            raise RefusalError(400, "use HTTP/1.1")
         lengths = self.headers.get_all("Content-Length", ["0"])
         keep_alive, self.close_connection = not self.close_connection, True
         if len(lengths) > 1 or "Transfer-Encoding" in self.headers:
