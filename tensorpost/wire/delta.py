@@ -39,6 +39,10 @@ def block_digests(encoding: Encoding, block: int) -> tuple[bytes, bytes]:
 def patch_block(base: Bytes, stored: Bytes, encoding: Encoding, block: int) -> Bytes:
     """The block's result. It is `base` itself if that already holds the result."""
     before, after = block_digests(encoding, block)
+    if len(stored):  # a result with the right digest spares a pass over the base
+        result = stored if len(stored) == len(base) else _apply(base, stored, encoding.width)
+        if digest(result) == after:
+            return result
     found = digest(base)
     if found == after:
         return base
@@ -46,10 +50,7 @@ def patch_block(base: Bytes, stored: Bytes, encoding: Encoding, block: int) -> B
         raise BaseMismatchError(
             "base= changed while the delta was being applied; ask the sender for a full message"
         )
-    result = stored if len(stored) == len(base) else _apply(base, stored, encoding.width)
-    if digest(result) != after:
-        raise malformed("a delta does not give the result that it promises")
-    return result
+    raise malformed("a delta does not give the result that it promises")
 
 
 def _apply(base: Bytes, stored: Bytes, width: int) -> Bytes:
