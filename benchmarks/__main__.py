@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import warnings
 from pathlib import Path
@@ -54,7 +53,6 @@ def main() -> None:
     if not set(arguments.groups) <= set(GROUPS):
         parser.error(f"groups are {choices}")
     warnings.simplefilter("ignore")
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     for name in arguments.groups or [name for name in GROUPS if name not in NEED_ROOT]:
         tables = []
         for table in GROUPS[name]():
