@@ -58,7 +58,9 @@ def test_integrations_import_only_the_public_package():
     assert [name for name in used if re.match(r"tensorpost\.(?!integrations)", name)] == []
 
 
-def test_numpy_alone_loads_no_torch_and_no_network_library():
+def test_numpy_alone_loads_no_torch_and_no_network_library(monkeypatch):
+    for name in ("COVERAGE_PROCESS_CONFIG", "COVERAGE_PROCESS_START"):  # it imports socket itself
+        monkeypatch.delenv(name, raising=False)
     loaded = python("""
         import sys, numpy, tensorpost as tp
         tp.decode(tp.encode({"a": numpy.ones(3)}))
