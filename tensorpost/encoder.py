@@ -89,7 +89,7 @@ def encode_frames(
         key,
         allow_pickle,
     )
-    pieces = [draft.to_bytes()] if snapshot else draft.pieces(whole_arrays=True)
+    pieces = draft.pieces(whole_arrays=True, snapshot=snapshot)
     frames = [piece.toreadonly() if isinstance(piece, memoryview) else piece for piece in pieces]
     if provider is not None:
         offer_all(provider, draft.offers, receivers)

@@ -29,7 +29,7 @@ def write(obj: Any, stream: Any, **options: Any) -> None:
         offer_all(options["provider"], draft.offers, options.get("receivers"))
     try:
         with file_errors("write the message", _ADVICE):
-            for piece in [draft.to_bytes()] if options.get("snapshot") else draft.pieces():
+            for piece in draft.pieces(snapshot=options.get("snapshot", False)):
                 _write_all(stream, piece)
             getattr(stream, "flush", lambda: None)()
     except BaseException:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from tensorpost.codecs.libraries import copy_array, library
@@ -17,8 +18,9 @@ from tensorpost.errors import (
     show_path,
 )
 from tensorpost.objects.targets import Base, Chore, plan
+from tensorpost.registry.binding import Binding
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare, Target
-from tensorpost.transfer.download import QUIET, Controls, download
+from tensorpost.transfer.download import Controls, download
 from tensorpost.transfer.source import FrameSource, LocalSource, Source
 from tensorpost.wire.body import Body
 from tensorpost.wire.buffers import buffer_of
@@ -47,15 +49,15 @@ class Arrival:
         "device",
         "entries",
         "message",
+        "resolved",
         "source",
         "spares",
-        "types",
     )
 
     def __init__(self, message: Message, arrays: str | None = None, device: Any = None) -> None:
         self.message = message
         self.entries = message.table.entries
-        self.types = message.table.types  # as paths name them
+        self.resolved: Sequence[Any] = ()  # what `resolve_types` found, once it has run
         self.arrays, self.device = arrays, device
         attached = message.attached
         self.attached: Any = FrameSource(attached) if isinstance(attached, Body) else attached
@@ -66,7 +68,12 @@ class Arrival:
 
     def outline(self) -> Outline:
         if self._outline is None:
-            self._outline = Outline(self.message.tree, self.types, len(self.entries))
+            # A key's type is part of a path, and into= and base= know it by its name here.
+            types = [
+                (found.name, wire[1]) if type(found) is Binding else wire
+                for wire, found in zip_longest(self.message.table.types, self.resolved)
+            ]
+            self._outline = Outline(self.message.tree, types, len(self.entries))
         return self._outline
 
     def where(self, index: int) -> str:
@@ -82,8 +89,6 @@ class Arrival:
     def fetch(self, indices: Sequence[int], controls: Controls) -> dict[int, Any]:
         """New values for these entries."""
         values: dict[int, Any] = {}
-        if not indices and controls is QUIET:
-            return values
         if self.message.mapped is not None:
             values = {i: array for i in indices if (array := self._mapped(i)) is not None}
             indices = [index for index in indices if index not in values]

@@ -39,11 +39,7 @@ def resolve_types(arrival: Arrival, registry: Registry, allow_pickle: bool) -> l
         except DecodeError as error:
             where = arrival.outline().where(lambda n: type(n) is TypedNode and n.name == name)  # noqa: B023
             raise type(error)(f"cannot decode {where}: {error}") from error.__cause__
-    # A key's type is part of a path, and into= and base= know it by its name here.
-    arrival.types = tuple(
-        (found.name, wire[1]) if type(found) is Binding else wire
-        for found, wire in zip(resolved, arrival.types, strict=True)
-    )
+    arrival.resolved = resolved
     return resolved
 
 

@@ -125,11 +125,14 @@ class Draft:
         copy_into(memory, 0, self.head())
         return message  # type: ignore[no-any-return]
 
-    def pieces(self, whole_arrays: bool = False) -> Iterator[Bytes]:
+    def pieces(self, whole_arrays: bool = False, snapshot: bool = False) -> Iterator[Bytes]:
         """The message in order, cut at chunk borders unless `whole_arrays`.
 
-        The attached body is read twice, since its digests come first.
+        The attached body is read twice, since its digests come first. A `snapshot` is one copy.
         """
+        if snapshot:
+            yield self.to_bytes()
+            return
         body = JoinedBody(self._attached)
         if self._attached:
             self.take_digests(self.table.bodies[0], body)

@@ -31,21 +31,18 @@ class Destination:
         self.placed: dict[int, Any] = {}  # by ordinal
         leaves, outline = survey(target, registry, "into")
         again = survey(target, registry, "into")[0]
+        typed = [(tuple(path), node) for path, node in outline.nodes() if type(node) is TypedNode]
         problems = [
             f"{show_path(path)}: the target is sparse, quantized, meta, or an array of objects"
-            for path, node in outline.nodes()
-            if type(node) is TypedNode and node.name in _NOT_DENSE and node.children
+            for path, node in typed
+            if node.name in _NOT_DENSE and node.children
         ]
         problems += [
             f"{show_path(path)}: the target gives a copy here, not its own array"
             for path, leaf in leaves.items()
             if path not in again or again[path].key != leaf.key
         ]
-        unwanted = {
-            tuple(path)
-            for path, node in outline.nodes()
-            if type(node) is TypedNode and node.name == "builtins.ellipsis"
-        }
+        unwanted = {path for path, node in typed if node.name == "builtins.ellipsis"}
         problems += self._match(leaves, unwanted)
         if problems:
             raise DecodeError(

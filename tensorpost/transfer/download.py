@@ -93,6 +93,8 @@ def shifted(report: Callable[[int], object], before: int) -> Callable[[int], obj
 
 
 def download(jobs: list[Job], controls: Controls) -> None:
+    if not jobs and controls is QUIET:
+        return
     if len(jobs) == 1 and controls is QUIET:
         job = jobs[0]
         if type(job.origin) is memoryview and job.body.size <= job.body.chunk_size:
