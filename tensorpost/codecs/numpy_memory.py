@@ -33,7 +33,7 @@ def _address(array: Array) -> int:
 def _bytes_of(array: Array) -> memoryview:
     """Of a C-contiguous array."""
     try:
-        return array.data.cast("B")  # three times as fast, where the buffer protocol allows it
+        return array.data.cast("B")  # twice as fast, where the buffer protocol allows it
     except (TypeError, ValueError):
         return np.frombuffer(array, np.uint8).data if array.nbytes else memoryview(bytearray())
 
