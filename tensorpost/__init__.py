@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
+from tensorpost.buffers.buffer import Buffer
 from tensorpost.decoder import decode, decode_async
 from tensorpost.encoder import encode, encode_frames
 from tensorpost.errors import (
@@ -15,17 +16,19 @@ from tensorpost.errors import (
     EncodeError,
     ExpiredError,
     LimitError,
+    MismatchWarning,
     TensorpostError,
     TransferCancelledError,
     TransferError,
+    TransferTimeoutError,
     UnknownTypeError,
 )
 from tensorpost.objects.lazy import Lazy
+from tensorpost.options import DecodeOptions, EncodeOptions
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import Registry, default_registry, register
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
-from tensorpost.wire.buffers import Buffer
 from tensorpost.wire.limits import Limits
 
 if TYPE_CHECKING:
@@ -39,8 +42,8 @@ if TYPE_CHECKING:
     from tensorpost.files.streams import read, write
     from tensorpost.inspector import inspect
     from tensorpost.objects.fetching import fetch, iter_fetch
+    from tensorpost.storage.store import Store
     from tensorpost.transfer.memory import MemoryProvider
-    from tensorpost.transfer.store import Store
 
 __version__ = "0.1.0"
 
@@ -50,15 +53,18 @@ __all__ = [
     "Connection",
     "CorruptError",
     "DecodeError",
+    "DecodeOptions",
     "Decomposer",
     "Delivery",
     "DeltaEncoder",
     "EncodeError",
+    "EncodeOptions",
     "ExpiredError",
     "Lazy",
     "LimitError",
     "Limits",
     "MemoryProvider",
+    "MismatchWarning",
     "Provider",
     "Registry",
     "Server",
@@ -68,6 +74,7 @@ __all__ = [
     "TensorpostError",
     "TransferCancelledError",
     "TransferError",
+    "TransferTimeoutError",
     "UnknownTypeError",
     "connect",
     "decode",
@@ -93,7 +100,7 @@ _HOMES = {
     "fetch": "objects.fetching",
     "iter_fetch": "objects.fetching",
     "MemoryProvider": "transfer.memory",
-    "Store": "transfer.store",
+    "Store": "storage.store",
     "save": "files.saving",
     "load": "files.loading",
     "read": "files.streams",

@@ -23,7 +23,7 @@ from tensorpost.objects.into import Destination
 from tensorpost.objects.lazy import LazyBuilder
 from tensorpost.registry.registry import Registry, checked, default_registry
 from tensorpost.transfer.download import QUIET, AnyFlag, Controls, Flag, Progress
-from tensorpost.transfer.receipt import Claim, Receipt, SourceLike
+from tensorpost.transfer.lease import Hold, Lease, SourceLike
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
 from tensorpost.wire.message import Message, open_message
@@ -74,13 +74,13 @@ def decode(
             "the message refers to arrays that were left with a provider; "
             "pass source=, such as the server's URL or the provider itself"
         )
-    receipt = Receipt(source, message.table.refs(), timeout)
-    arrival.source = receipt.source
-    building = Claim(receipt)
+    lease = Lease(source, message.table.refs(), timeout)
+    arrival.source = lease.source
+    building = Hold(lease)
     try:
-        value = _receive(arrival, types, destination, lazy, controls, receipt)
+        value = _receive(arrival, types, destination, lazy, controls, lease)
     except BaseException:
-        receipt.abandon()
+        lease.abandon()
         raise
     building.release()
     return value
@@ -92,11 +92,11 @@ def _receive(
     destination: Destination | None,
     lazy: bool,
     controls: Controls,
-    receipt: Receipt | None,
+    lease: Lease | None,
 ) -> Any:
     tree = arrival.message.tree
     if lazy:
-        return LazyBuilder(arrival, types, controls, receipt).read(tree)
+        return LazyBuilder(arrival, types, controls, lease).read(tree)
     if destination is None:
         values = arrival.fetch(range(len(arrival.entries)), controls)
         return EagerBuilder(arrival, types, values, {}).read(tree)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode, encode_frames
+from tensorpost.encodings.planes import zstandard
 from tensorpost.errors import DecodeError, UsageError
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.message import open_message
 from tensorpost.wire.outline import Outline
-from tensorpost.wire.planes import zstandard
 
 
 class DeltaEncoder:
@@ -68,6 +68,6 @@ def _structure(frames: list[Bytes]) -> list[Any]:
     message = open_message(frames)
     table = message.table
     return [
-        (path, node.index, node.role, table.entries[node.index].form.packed)
+        (path, node.index, node.role, table.entries[node.index].spec.packed)
         for path, node in Outline(message.tree, table.types, len(table.entries)).entries()
     ]

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.buffers.body import MAX_CHUNK_SIZE
+from tensorpost.buffers.digests import check_key
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import UsageError, check_count, show_type
 from tensorpost.objects.draft import Draft
 from tensorpost.objects.flatten import Flattener
@@ -14,11 +18,7 @@ from tensorpost.objects.shrink import shrink
 from tensorpost.registry.registry import Registry, checked, default_registry
 from tensorpost.transfer.log import log
 from tensorpost.transfer.provider import Provider, offer_all
-from tensorpost.wire.body import MAX_CHUNK_SIZE
-from tensorpost.wire.digests import check_key
-from tensorpost.wire.forms import ARRAY_KINDS
-from tensorpost.wire.memory import Bytes
-from tensorpost.wire.parts import UnreadableError
+from tensorpost.wire.specs import ARRAY_KINDS
 
 INLINE_LIMIT = 64 << 10
 
@@ -162,7 +162,7 @@ def _shrink(draft: Draft, base: Any, compress: bool) -> None:
         paths = {
             i: p
             for i, p in first_paths(flat.outline()).items()
-            if flat.leaves[i].form.kind in ARRAY_KINDS
+            if flat.leaves[i].spec.kind in ARRAY_KINDS
         }
         if paths and old.keys().isdisjoint(paths.values()):
             log().warning("base= has no array at any path of the value, so all are sent whole")

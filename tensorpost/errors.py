@@ -50,6 +50,24 @@ class TransferCancelledError(TransferError):
     """The caller cancelled the transfer."""
 
 
+class TransferTimeoutError(TransferError):
+    """Nothing came within the `timeout`."""
+
+
+class MismatchWarning(UserWarning):
+    """With `strict=False`, the message and `into=` did not have the same arrays."""
+
+    missing: list[str]
+    """The target's keys that the message lacks, with their steps joined by dots."""
+
+    unexpected: list[str]
+    """The message's keys that the target lacks."""
+
+    def __init__(self, text: str, missing: Iterable[str] = (), unexpected: Iterable[str] = ()):
+        super().__init__(text)
+        self.missing, self.unexpected = list(missing), list(unexpected)
+
+
 class UsageError(TensorpostError, ValueError):
     """An argument is wrong."""
 

@@ -22,7 +22,7 @@ def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
     return {
         "format": VERSION,
         "size": message.head_size + table.attached_size(),
-        "nbytes": sum(entry.form.nbytes for entry in table.entries),
+        "nbytes": sum(entry.spec.nbytes for entry in table.entries),
         "signed": message.signed,
         "pickle": any(name == PICKLE for name, _ in table.types),
         "types": sorted({name for name, _ in table.types}),
@@ -38,10 +38,10 @@ def _entry(table: Table, node: EntryNode) -> dict[str, Any]:
     entry = table.entries[node.index]
     return {
         "index": node.index,
-        "kind": entry.form.kind,
-        "dtype": show_dtype(entry.form.dtype),
-        "shape": list(entry.form.shape),
-        "nbytes": entry.form.nbytes,
+        "kind": entry.spec.kind,
+        "dtype": show_dtype(entry.spec.dtype),
+        "shape": list(entry.spec.shape),
+        "nbytes": entry.spec.nbytes,
         "stored": entry.size,
         "encoding": entry.encoding and entry.encoding.name,
         "reference": table.bodies[entry.body].ref,
@@ -55,8 +55,8 @@ def _plain(node: Any, table: Table) -> Any:
     if isinstance(node, dict):
         return {_key(key, table): _plain(item, table) for key, item in node.items()}
     if isinstance(node, EntryNode):
-        form = table.entries[node.index].form
-        return f"<{form.kind} {form}>"
+        spec = table.entries[node.index].spec
+        return f"<{spec.kind} {spec}>"
     if isinstance(node, TypedNode):
         if not node.children:
             return f"<class {node.name}>"

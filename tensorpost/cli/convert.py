@@ -10,6 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from tensorpost.arrays.leaves import BytesLeaf
+from tensorpost.buffers.body import CHUNK_SIZE
+from tensorpost.buffers.memory import Bytes
 from tensorpost.cli.output import OK, emit, show_size, wants_bar
 from tensorpost.codecs.libraries import library
 from tensorpost.decoder import decode
@@ -21,16 +24,13 @@ from tensorpost.objects.arrival import Arrival
 from tensorpost.objects.draft import Draft
 from tensorpost.objects.flatten import Flattener
 from tensorpost.registry.registry import default_registry
+from tensorpost.storage.folders import file_errors, open_folder, show_location, split_location
 from tensorpost.transfer.download import Controls
-from tensorpost.transfer.folders import file_errors, open_folder, show_location, split_location
-from tensorpost.wire.body import CHUNK_SIZE
 from tensorpost.wire.dtypes import NUMPY_SIZES, SIZES, to_numpy
 from tensorpost.wire.encodings import DELTA, SAME
-from tensorpost.wire.forms import ARRAY_KINDS, Form, make_form
 from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.outline import EntryNode, TypedNode
-from tensorpost.wire.parts import BytesLeaf
+from tensorpost.wire.specs import ARRAY_KINDS, ArraySpec, make_spec
 from tensorpost.wire.tree import PLAIN
 
 _TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
@@ -86,9 +86,9 @@ def _read(path: str) -> tuple[Flattener, dict[str, str]]:
     flat.tree = bytes(message.tree)
     flat.types = {wire_type: index for index, wire_type in enumerate(message.table.types)}
     for index, entry in enumerate(arrival.entries):
-        is_array = entry.form.kind in ARRAY_KINDS
+        is_array = entry.spec.kind in ARRAY_KINDS
         leaf = library("numpy").leaf(values[index]) if is_array else BytesLeaf(values[index], PLAIN)
-        leaf.form = make_form(entry.form.kind, entry.form.dtype, entry.form.shape, leaf.form.order)
+        leaf.spec = make_spec(entry.spec.kind, entry.spec.dtype, entry.spec.shape, leaf.spec.order)
         flat.leaves.append(leaf)
     return flat, checkpoint.metadata
 
@@ -101,11 +101,11 @@ class _RawArrival(Arrival):
     def __init__(self, message: Any) -> None:
         super().__init__(message, "numpy")
 
-    def form(self, index: int) -> Form:
-        form = self.entries[index].form
-        if form.kind not in ARRAY_KINDS:
-            return form
-        return make_form("numpy", f"|V{form.itemsize}", form.shape, form.order)
+    def spec(self, index: int) -> ArraySpec:
+        spec = self.entries[index].spec
+        if spec.kind not in ARRAY_KINDS:
+            return spec
+        return make_spec("numpy", f"|V{spec.itemsize}", spec.shape, spec.order)
 
 
 def _read_archive(path: str) -> Any:
@@ -159,7 +159,7 @@ def _as_torch(flat: Flattener) -> Any:
 def _as_npz(flat: Flattener) -> Any:
     outline = flat.outline()
     if not _only_arrays(outline.root) or any(
-        leaf.form.kind not in ARRAY_KINDS for leaf in flat.leaves
+        leaf.spec.kind not in ARRAY_KINDS for leaf in flat.leaves
     ):
         raise EncodeError(
             "an .npz holds arrays and nothing else, so values would be lost; use .safetensors"
@@ -174,14 +174,14 @@ def _as_npz(flat: Flattener) -> Any:
     ]:
         leaf = flat.leaves[index]
         if (
-            isinstance(leaf.form.dtype, str)
-            and leaf.form.dtype in SIZES.keys() - NUMPY_SIZES.keys()
+            isinstance(leaf.spec.dtype, str)
+            and leaf.spec.dtype in SIZES.keys() - NUMPY_SIZES.keys()
         ):
             raise EncodeError(
-                f"an .npz cannot hold {printable(repr(name))}, a {leaf.form}; use .safetensors"
+                f"an .npz cannot hold {printable(repr(name))}, a {leaf.spec}; use .safetensors"
             )
         data: Bytes = leaf.in_order(None).view(0, leaf.size)
-        arrays[name] = np.ndarray(leaf.form.shape, to_numpy(leaf.form.dtype), data)
+        arrays[name] = np.ndarray(leaf.spec.shape, to_numpy(leaf.spec.dtype), data)
 
     def write(file: IO[bytes]) -> None:
         # numpy.savez takes names as keywords, so "file" could not be one.

@@ -51,8 +51,8 @@ def _lines(label: str, node: Any, table: Table, indent: str) -> Iterator[str]:
     if isinstance(node, EntryNode):
         entry = table.entries[node.index]
         encoded = f", as {entry.encoding.name} in {show_size(entry.size)}" if entry.encoding else ""
-        kind = entry.form.kind if name is None else f"{name} of {entry.form.kind}"
-        yield f"{start}{kind} {entry.form}, {show_size(entry.form.nbytes)}{encoded}"
+        kind = entry.spec.kind if name is None else f"{name} of {entry.spec.kind}"
+        yield f"{start}{kind} {entry.spec}, {show_size(entry.spec.nbytes)}{encoded}"
     elif isinstance(node, (dict, list, tuple)):
         yield f"{start}{name or type(node).__name__} of {len(node):,}"
         children = list(node.items() if isinstance(node, dict) else enumerate(node))

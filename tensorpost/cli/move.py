@@ -16,6 +16,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tensorpost.buffers.access import ByteWriter
+from tensorpost.buffers.buffer import Buffer, buffer_of
+from tensorpost.buffers.digests import digest
+from tensorpost.buffers.memory import Bytes
 from tensorpost.cli.output import OK, emit, show_size, wants_bar
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode
@@ -27,17 +31,13 @@ from tensorpost.errors import (
     UsageError,
 )
 from tensorpost.files.naming import INDEX_SUFFIX, SUFFIX
+from tensorpost.storage.folders import file_errors, is_plain_name, show_location
+from tensorpost.storage.local_folder import LocalFolder
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Target
 from tensorpost.transfer.download import Controls, download, reporter, shifted
-from tensorpost.transfer.folders import file_errors, is_plain_name, show_location
-from tensorpost.transfer.local_folder import LocalFolder
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT, Retry
 from tensorpost.transfer.source import Source
-from tensorpost.wire.buffers import Buffer, buffer_of
-from tensorpost.wire.digests import digest
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.message import open_message
-from tensorpost.wire.parts import Window
 from tensorpost.wire.table import BodyInfo
 
 _MANIFEST = "0" * 32
@@ -178,7 +178,7 @@ def _missing_chunks(path: Path, body: BodyInfo) -> list[int]:
         ]
 
 
-class _FileWindow(Window):
+class _FileWriter(ByteWriter):
     __slots__ = ("_lock", "_start")
 
     def __init__(self, file: io.BufferedRandom, lock: threading.Lock, start: int) -> None:
@@ -206,7 +206,7 @@ def _complete(
         starts = [chunk * body.chunk_size for chunk in _missing_chunks(partial, body)]
         lock = threading.Lock()
         targets: list[Target] = [
-            (start, min(start + body.chunk_size, body.size), _FileWindow(file, lock, start))
+            (start, min(start + body.chunk_size, body.size), _FileWriter(file, lock, start))
             for start in starts
         ]
         count = sum(stop - start for start, stop, _ in targets)

@@ -6,18 +6,18 @@ import argparse
 import base64
 from collections.abc import Iterator
 
+from tensorpost.buffers.body import CHUNK_SIZE
+from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest_all
+from tensorpost.buffers.memory import Bytes
 from tensorpost.cli.output import BAD_DATA, OK, emit, show_size, wants_bar
 from tensorpost.errors import CorruptError, show_error
 from tensorpost.files.opening import Checkpoint, open_checkpoint
 from tensorpost.files.safetensors_header import TENSOR_DIGESTS
 from tensorpost.objects.arrival import Arrival
+from tensorpost.storage.folders import Reader
 from tensorpost.transfer.chunks import DamagedChunkError
 from tensorpost.transfer.download import reporter
-from tensorpost.transfer.folders import Reader
-from tensorpost.wire.body import CHUNK_SIZE
-from tensorpost.wire.digests import DIGEST_SIZES, XXH3, digest_all
 from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.memory import Bytes
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -98,12 +98,12 @@ def _damaged_tensors(checkpoint: Checkpoint, damage: list[DamagedChunkError]) ->
             digests = base64.b64decode(header.metadata.get(TENSOR_DIGESTS, ""))
         except ValueError:
             return []
-        for position, (name, (form, offset)) in enumerate(header.tensors.items()):
+        for position, (name, (spec, offset)) in enumerate(header.tensors.items()):
             spanned = range(
-                offset // body.chunk_size, -(-(offset + form.nbytes) // body.chunk_size)
+                offset // body.chunk_size, -(-(offset + spec.nbytes) // body.chunk_size)
             )
             if not chunks.isdisjoint(spanned):
-                found = digest_all(_pieces(reader, start + offset, form.nbytes))
+                found = digest_all(_pieces(reader, start + offset, spec.nbytes))
                 if found != digests[position * size : (position + 1) * size]:
                     names.append(name)
     return names

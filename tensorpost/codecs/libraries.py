@@ -10,25 +10,26 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.buffers.access import ByteWriter
 from tensorpost.errors import DecodeError
 from tensorpost.wire.encodings import block_size_for, blocks_of
-from tensorpost.wire.forms import Form, Order
-from tensorpost.wire.parts import Leaf, Window
+from tensorpost.wire.specs import ArraySpec, Order
 
 
 class Library(Protocol):
     def leaf(self, array: Any) -> Leaf:
         """The array, to be read in the order in which its memory lies."""
 
-    def dtype_of(self, form: Form) -> Any:
+    def dtype_of(self, spec: ArraySpec) -> Any:
         """Raises DecodeError if the library has no such dtype."""
 
-    def allocate(self, form: Form, device: Any) -> Window: ...
+    def allocate(self, spec: ArraySpec, device: Any) -> ByteWriter: ...
 
-    def adopt(self, form: Form, memory: memoryview) -> Any:
+    def adopt(self, spec: ArraySpec, memory: memoryview) -> Any:
         """An array in C order over `memory` itself."""
 
-    def window(self, array: Any, order: Order) -> Window: ...
+    def window(self, array: Any, order: Order) -> ByteWriter: ...
 
     def with_role(self, array: Any, role: int) -> Any: ...
 
@@ -51,9 +52,9 @@ def library(kind: str) -> Library:
 
 
 def copy_array(source: Leaf, target: Leaf) -> None:
-    reader = source.in_order(target.form.order)
-    window = library(target.form.kind).window(target.value, target.form.order)
-    for offset, n in blocks_of(reader.size, block_size_for(source.form)):
+    reader = source.in_order(target.spec.order)
+    window = library(target.spec.kind).window(target.value, target.spec.order)
+    for offset, n in blocks_of(reader.size, block_size_for(source.spec)):
         window.write(offset, reader.view(offset, n))
     window.finish()
 

@@ -12,7 +12,7 @@ from tensorpost.codecs.simple import Simple, check, exactly, list_of
 from tensorpost.errors import EncodeError
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.wire.dtypes import Dtype
-from tensorpost.wire.forms import is_shape
+from tensorpost.wire.specs import is_shape
 
 
 class ArrayDecomposer(Decomposer[Array]):

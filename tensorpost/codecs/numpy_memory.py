@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.buffers.access import ByteReader, ByteWriter
+from tensorpost.buffers.memory import SMALL, Bytes, footprint
 from tensorpost.wire.dtypes import Dtype, describe, meaningful_bytes, to_numpy
-from tensorpost.wire.forms import Form, Order, Shape, boxes, dense_order, make_form
-from tensorpost.wire.memory import SMALL, Bytes, footprint
-from tensorpost.wire.parts import Leaf, Part, Window
+from tensorpost.wire.specs import ArraySpec, Order, Shape, boxes, dense_order, make_spec
 from tensorpost.wire.tree import PLAIN
 
 Array = np.ndarray[Any, Any]
 
 
 @lru_cache(4096)
-def _plain_layout(dtype: Dtype, shape: Shape, strides: Shape) -> tuple[Form, bool]:
+def _plain_layout(dtype: Dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool]:
     order, dense = dense_order(shape, strides, dtype.itemsize)
-    return make_form("numpy", describe(dtype), shape, order), dense
+    return make_spec("numpy", describe(dtype), shape, order), dense
 
 
 def _address(array: Array) -> int:
@@ -49,21 +50,21 @@ class ArrayLeaf(Leaf):
         dtype = array.dtype
         # dtypes that compare equal can differ in alignment or metadata, so only some are cached.
         if dtype.isbuiltin == 1 and dtype.char not in "gG":
-            form, dense = _plain_layout(dtype, array.shape, array.strides)
+            spec, dense = _plain_layout(dtype, array.shape, array.strides)
             self._mask = None
         else:
-            form, dense = _plain_layout.__wrapped__(dtype, array.shape, array.strides)
-            self._mask = meaningful_bytes(dtype) if form.nbytes else None
-        self.form = form
-        self.size = form.nbytes
+            spec, dense = _plain_layout.__wrapped__(dtype, array.shape, array.strides)
+            self._mask = meaningful_bytes(dtype) if spec.nbytes else None
+        self.spec = spec
+        self.size = spec.nbytes
         self.role = PLAIN
         self.value = array
-        self.key = (_address(array), form.packed, dense or array.strides) if form.nbytes else None
-        axes = form.order if isinstance(order, bool) else order
+        self.key = (_address(array), spec.packed, dense or array.strides) if spec.nbytes else None
+        axes = spec.order if isinstance(order, bool) else order
         self._ordered = array.transpose(axes) if axes else array.view()
 
-    def in_order(self, order: Order) -> Part:
-        return self if order == self.form.order else ArrayLeaf(self.value, order)
+    def in_order(self, order: Order) -> ByteReader:
+        return self if order == self.spec.order else ArrayLeaf(self.value, order)
 
     def view(self, offset: int, n: int) -> Bytes:
         array = self._ordered
@@ -89,7 +90,7 @@ class ArrayLeaf(Leaf):
         return gathered.reshape(-1).data[skip : skip + n]
 
 
-class _StridedWindow(Window):
+class _StridedWindow(ByteWriter):
     __slots__ = ("_ordered",)
 
     def __init__(self, array: Array, ordered: Array) -> None:
@@ -118,28 +119,28 @@ def leaf(array: Array) -> Leaf:
     return ArrayLeaf(array)
 
 
-def dtype_of(form: Form) -> Dtype:
-    return to_numpy(form.dtype)
+def dtype_of(spec: ArraySpec) -> Dtype:
+    return to_numpy(spec.dtype)
 
 
-def allocate(form: Form, device: Any) -> Window:
-    dtype = to_numpy(form.dtype)
-    if form.order is None:
-        array: Array = np.ndarray(form.shape, dtype)
-        return Window(array, _bytes_of(array))
-    array = np.ndarray(form.shape, dtype, strides=[s * form.itemsize for s in form.strides()])
-    return Window(array, _bytes_of(array.transpose(form.order)))
+def allocate(spec: ArraySpec, device: Any) -> ByteWriter:
+    dtype = to_numpy(spec.dtype)
+    if spec.order is None:
+        array: Array = np.ndarray(spec.shape, dtype)
+        return ByteWriter(array, _bytes_of(array))
+    array = np.ndarray(spec.shape, dtype, strides=[s * spec.itemsize for s in spec.strides()])
+    return ByteWriter(array, _bytes_of(array.transpose(spec.order)))
 
 
-def adopt(form: Form, memory: memoryview) -> Array:
-    return np.ndarray(form.shape, to_numpy(form.dtype), memory)
+def adopt(spec: ArraySpec, memory: memoryview) -> Array:
+    return np.ndarray(spec.shape, to_numpy(spec.dtype), memory)
 
 
-def window(array: Array, order: Order) -> Window:
+def window(array: Array, order: Order) -> ByteWriter:
     ordered = array.transpose(order) if order else array
     has_gaps = array.dtype.names is not None and meaningful_bytes(array.dtype) is not None
     if ordered.flags.c_contiguous and not has_gaps:
-        return Window(array, _bytes_of(ordered))
+        return ByteWriter(array, _bytes_of(ordered))
     return _StridedWindow(array, ordered)
 
 

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorpost.codecs.torch_staging import ring_for
-from tensorpost.errors import DecodeError, EncodeError
-from tensorpost.wire.dtypes import SIZES, show_dtype
-from tensorpost.wire.forms import Form, Order, Shape, boxes, dense_order, is_shape, make_form
-from tensorpost.wire.memory import (
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.staging import ring_for
+from tensorpost.buffers.access import ByteReader, ByteWriter
+from tensorpost.buffers.memory import (
     ADDRESS_SPACE,
     SMALL,
     Bytes,
@@ -24,7 +23,9 @@ from tensorpost.wire.memory import (
     prefer_huge_pages,
     view_at,
 )
-from tensorpost.wire.parts import Leaf, Part, Window
+from tensorpost.errors import DecodeError, EncodeError
+from tensorpost.wire.dtypes import SIZES, show_dtype
+from tensorpost.wire.specs import ArraySpec, Order, Shape, boxes, dense_order, is_shape, make_spec
 from tensorpost.wire.tree import PARAMETER, PLAIN, REQUIRES_GRAD
 
 _CPU = torch.device("cpu")
@@ -35,16 +36,16 @@ _OPAQUE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: t
 
 
 @lru_cache(4096)
-def _layout(dtype: torch.dtype, shape: Shape, strides: Shape) -> tuple[Form, bool, int]:
-    """A tensor's form, whether it is dense, and how many bytes of its storage it spans."""
+def _layout(dtype: torch.dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool, int]:
+    """A tensor's spec, whether it is dense, and how many bytes of its storage it spans."""
     if dtype not in _NAMES:
         raise EncodeError(f"the dtype {dtype} cannot travel; view the tensor as torch.uint8")
     if not is_shape(shape):
         raise EncodeError("a tensor may have 64 dimensions at most; reshape it")
     order, dense = dense_order(shape, strides, 1)
-    form = make_form("torch", _NAMES[dtype], tuple(shape), order)
+    spec = make_spec("torch", _NAMES[dtype], tuple(shape), order)
     reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return form, dense, reach * form.itemsize if form.nbytes else 0
+    return spec, dense, reach * spec.itemsize if spec.nbytes else 0
 
 
 def _ordered(tensor: torch.Tensor, order: Order) -> torch.Tensor:
@@ -69,9 +70,9 @@ class TensorLeaf(Leaf):
 
     def __init__(self, tensor: torch.Tensor, role: int, order: Order | bool = True) -> None:
         strides = tensor.stride()
-        form, direct, reach = _layout(tensor.dtype, tensor.shape, strides)
-        self.form = form
-        self.size = form.nbytes
+        spec, direct, reach = _layout(tensor.dtype, tensor.shape, strides)
+        self.spec = spec
+        self.size = spec.nbytes
         self.role = role
         self.value = tensor
         if not reach:
@@ -79,7 +80,7 @@ class TensorLeaf(Leaf):
             return
         # The storage is held, not looked up later: `tensor.data = other` must not redirect us.
         storage = self._storage = tensor.untyped_storage()
-        self._start = int(tensor.storage_offset()) * form.itemsize
+        self._start = int(tensor.storage_offset()) * spec.itemsize
         self._end = self._start + reach
         address = storage.data_ptr()
         if not address or storage.nbytes() < self._end:
@@ -87,23 +88,23 @@ class TensorLeaf(Leaf):
         conj, neg = tensor.is_conj(), tensor.is_neg()
         self._staged = None
         if direct and tensor.is_cpu and not (conj or neg):
-            self.key = b"%x%b" % (address + self._start, form.packed)  # no work for the collector
-            if order is True or order == form.order:
+            self.key = b"%x%b" % (address + self._start, spec.packed)  # no work for the collector
+            if order is True or order == spec.order:
                 return
         else:
             self.key = (
                 address + self._start,
-                form.packed,
+                spec.packed,
                 direct or strides,
                 tensor.device,
                 conj,
                 neg,
             )
-        self._staged = _ordered(tensor, form.order if isinstance(order, bool) else order)
+        self._staged = _ordered(tensor, spec.order if isinstance(order, bool) else order)
         self._ready = ring_for(tensor.device).timeline.mark()
 
-    def in_order(self, order: Order) -> Part:
-        return self if order == self.form.order else TensorLeaf(self.value, PLAIN, order)
+    def in_order(self, order: Order) -> ByteReader:
+        return self if order == self.spec.order else TensorLeaf(self.value, PLAIN, order)
 
     def view(self, offset: int, n: int) -> Bytes:
         if not n:
@@ -117,8 +118,8 @@ class TensorLeaf(Leaf):
             if n < SMALL:
                 return ADDRESS_SPACE[address : address + n].tobytes()
             return view_at(address, n, storage)
-        skip = offset % self.form.itemsize
-        size = skip + n + -(offset + n) % self.form.itemsize
+        skip = offset % self.spec.itemsize
+        size = skip + n + -(offset + n) % self.spec.itemsize
 
         def gather(done: int, staged: torch.Tensor) -> None:
             for piece, place in _paired(tensor, offset - skip + done, staged):
@@ -136,7 +137,7 @@ def _freed() -> EncodeError:
     )
 
 
-class _StagedWindow(Window):
+class _StagedWindow(ByteWriter):
     __slots__ = ("_marks", "_ordered", "_ready", "_ring")
 
     def __init__(self, tensor: torch.Tensor, order: Order) -> None:
@@ -165,42 +166,42 @@ def leaf(array: torch.Tensor) -> Leaf:
     return TensorLeaf(array, PLAIN)
 
 
-def dtype_of(form: Form) -> torch.dtype:
-    if form.dtype not in _DTYPES:
-        raise DecodeError(f"torch has no dtype {show_dtype(form.dtype)}; decode it as numpy")
-    return _DTYPES[form.dtype]
+def dtype_of(spec: ArraySpec) -> torch.dtype:
+    if spec.dtype not in _DTYPES:
+        raise DecodeError(f"torch has no dtype {show_dtype(spec.dtype)}; decode it as numpy")
+    return _DTYPES[spec.dtype]
 
 
-def allocate(form: Form, device: Any) -> Window:
+def allocate(spec: ArraySpec, device: Any) -> ByteWriter:
     if torch.is_inference_mode_enabled():  # a tensor made in it could never be written outside
         with torch.inference_mode(False):
-            return allocate(form, device)
-    dtype = _DTYPES.get(form.dtype) or dtype_of(form)
-    if form.order is None:
-        tensor = torch.empty(form.shape, dtype=dtype, device=device or _CPU)
+            return allocate(spec, device)
+    dtype = _DTYPES.get(spec.dtype) or dtype_of(spec)
+    if spec.order is None:
+        tensor = torch.empty(spec.shape, dtype=dtype, device=device or _CPU)
     else:
-        tensor = torch.empty_strided(form.shape, form.strides(), dtype=dtype, device=device or _CPU)
+        tensor = torch.empty_strided(spec.shape, spec.strides(), dtype=dtype, device=device or _CPU)
     if device is not None and not tensor.is_cpu:
-        return _StagedWindow(tensor, form.order)
-    address, size = tensor.data_ptr(), form.nbytes
+        return _StagedWindow(tensor, spec.order)
+    address, size = tensor.data_ptr(), spec.nbytes
     if size < SMALL:
-        return Window(tensor, ADDRESS_SPACE[address : address + size])
+        return ByteWriter(tensor, ADDRESS_SPACE[address : address + size])
     prefer_huge_pages(address, size)
-    return Window(tensor, view_at(address, size, tensor))
+    return ByteWriter(tensor, view_at(address, size, tensor))
 
 
-def adopt(form: Form, memory: memoryview) -> torch.Tensor:
+def adopt(spec: ArraySpec, memory: memoryview) -> torch.Tensor:
     with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=dtype_of(form)).view(form.shape)
+        return torch.frombuffer(memory, dtype=dtype_of(spec)).view(spec.shape)
 
 
-def window(array: torch.Tensor, order: Order) -> Window:
+def window(array: torch.Tensor, order: Order) -> ByteWriter:
     if not array.is_inference():
         torch.autograd.graph.increment_version(array)  # so that a pending backward notices
     if not array.numel():
-        return Window(array, memoryview(bytearray()))
+        return ByteWriter(array, memoryview(bytearray()))
     if array.is_cpu and _ordered(array, order).is_contiguous():
-        return Window(array, view_at(array.data_ptr(), array.nbytes, array.untyped_storage()))
+        return ByteWriter(array, view_at(array.data_ptr(), array.nbytes, array.untyped_storage()))
     return _StagedWindow(array, order)
 
 

@@ -12,7 +12,7 @@ from tensorpost.codecs.torch_quantized import quantized_parts, quantized_tensor
 from tensorpost.codecs.torch_sparse import SPARSE_PARTS, sparse_parts, sparse_tensor
 from tensorpost.errors import EncodeError
 from tensorpost.registry.decomposer import Decomposer
-from tensorpost.wire.forms import is_shape
+from tensorpost.wire.specs import is_shape
 from tensorpost.wire.tree import FROZEN_PARAMETER, PARAMETER, PLAIN, REQUIRES_GRAD
 
 _STRIDED = torch.strided

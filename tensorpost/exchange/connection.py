@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tensorpost.buffers.buffer import Buffer
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode
 from tensorpost.errors import (
@@ -29,7 +30,6 @@ from tensorpost.transfer.http.uploads import upload
 from tensorpost.transfer.log import log
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.retry import COURTESY_TIMEOUT, DEFAULT_TIMEOUT, Retry
-from tensorpost.wire.buffers import Buffer
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits, exceeded
 from tensorpost.wire.message import open_message
 

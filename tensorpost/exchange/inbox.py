@@ -17,7 +17,7 @@ _POLL = 0.1
 
 
 @dataclass(eq=False)
-class Letter:
+class Envelope:
     task_id: str
     peer: str
     message: bytes
@@ -27,7 +27,7 @@ class Letter:
 
 class Inbox:
     def __init__(self) -> None:
-        self._letters: dict[str, list[Letter]] = {}
+        self._letters: dict[str, list[Envelope]] = {}
         self._seen: OrderedDict[tuple[str, str], None] = OrderedDict()
         self._changed = threading.Condition()
         self._closed = False
@@ -35,7 +35,7 @@ class Inbox:
     def has_seen(self, peer: str, letter_id: str) -> bool:
         return (peer, letter_id) in self._seen
 
-    def post(self, letter: Letter, letter_id: str) -> None:
+    def post(self, letter: Envelope, letter_id: str) -> None:
         """A letter that is posted again, because the answer was lost, is dropped."""
         with self._changed:
             if not self.has_seen(letter.peer, letter_id):
@@ -44,7 +44,7 @@ class Inbox:
                     self._seen.popitem(last=False)
                 self.put_back(letter)
 
-    def put_back(self, letter: Letter) -> None:
+    def put_back(self, letter: Envelope) -> None:
         with self._changed:
             insort(
                 self._letters.setdefault(letter.task_id, []),
@@ -60,7 +60,7 @@ class Inbox:
         timeout: float,
         cancel: Flag | None,
         active_at: Callable[[], float],
-    ) -> Letter:
+    ) -> Envelope:
         began = time.monotonic()
         with self._changed:
             while not self._closed:
@@ -88,12 +88,12 @@ class Inbox:
                 self._changed.wait(min(_POLL, timeout))
         raise TransferError("the server is closed")
 
-    def _remove(self, letter: Letter) -> None:
+    def _remove(self, letter: Envelope) -> None:
         self._letters[letter.task_id].remove(letter)
         if not self._letters[letter.task_id]:
             del self._letters[letter.task_id]
 
-    def take_all(self, task_id: str) -> list[Letter]:
+    def take_all(self, task_id: str) -> list[Envelope]:
         with self._changed:
             return self._letters.pop(task_id, [])
 

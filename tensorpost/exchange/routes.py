@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorpost.errors import DecodeError, EncodeError, ExpiredError, TransferError
-from tensorpost.exchange.inbox import Inbox, Letter
+from tensorpost.exchange.inbox import Envelope, Inbox
 from tensorpost.exchange.outbox import DONE, FAILED, TAKEN, Outbox
 from tensorpost.exchange.tasks import MAX_TASK_ID
 from tensorpost.transfer.http.ranges import count_receiver, send_range
@@ -71,7 +71,7 @@ class Routes:
 
     def _post(self, request: Request, letter_id: str) -> None:
         uploads, size = self._uploads(), request.unread
-        letter = Letter(_task_id(request), request.peer, b"")
+        letter = Envelope(_task_id(request), request.peer, b"")
         if size > MAX_LETTER_SIZE:
             raise RefusalError(
                 413, "a message may hold 256 MiB beside its arrays; send more as bytes"

@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tensorpost.buffers.buffer import Buffer
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode
 from tensorpost.errors import (
@@ -34,8 +35,7 @@ from tensorpost.transfer.http.tls import File, server_context
 from tensorpost.transfer.http.uploads import Uploads
 from tensorpost.transfer.memory import DEFAULT_TTL, MemoryProvider
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
-from tensorpost.transfer.spool import DEFAULT_MEMORY_BUDGET, Budget, Room
-from tensorpost.wire.buffers import Buffer
+from tensorpost.transfer.spool import DEFAULT_MEMORY_BUDGET, Budget, SpillPolicy
 from tensorpost.wire.header import SignatureError
 
 
@@ -77,7 +77,7 @@ def serve(
         (host, port),
         ttl=ttl,
         quota=Budget(upload_quota) if uploads else None,
-        room=Room(memory_budget, spill_dir),
+        room=SpillPolicy(memory_budget, spill_dir),
         max_connections=max_connections,
         timeout=timeout,
     )
@@ -94,12 +94,12 @@ class Server(MemoryProvider):
         *,
         ttl: float,
         quota: Budget | None,
-        room: Room,
+        room: SpillPolicy,
         max_connections: int,
         timeout: float,
     ) -> None:
         super().__init__(ttl=ttl)
-        self._room = room
+        self._spill = room
         named_by_certificates = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
         self._known_peers = access.peers or (None if named_by_certificates else [ANONYMOUS])
         # An abandoned upload gives its share of the quota back once its sender has surely given up.

@@ -9,8 +9,8 @@ from typing import Any
 from tensorpost.decoder import decode
 from tensorpost.errors import UsageError
 from tensorpost.files.opening import READ_ADVICE, open_checkpoint
-from tensorpost.transfer.folders import Location, Reader, file_errors, show_location
-from tensorpost.transfer.local_folder import LocalReader
+from tensorpost.storage.folders import Location, Reader, file_errors, show_location
+from tensorpost.storage.local_folder import LocalReader
 from tensorpost.wire.limits import DEFAULT_LIMITS
 
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorpost.buffers.body import CHUNK_SIZE
+from tensorpost.buffers.digests import UNCHECKED
 from tensorpost.errors import CorruptError, DecodeError, MissingFileError, printable
 from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX, body_ref
 from tensorpost.files.safetensors_header import (
@@ -20,7 +22,7 @@ from tensorpost.files.safetensors_header import (
     read_header,
 )
 from tensorpost.files.streams import read_head
-from tensorpost.transfer.folders import (
+from tensorpost.storage.folders import (
     Folder,
     Location,
     Reader,
@@ -32,13 +34,11 @@ from tensorpost.transfer.folders import (
 )
 from tensorpost.transfer.source import LocalSource, Source, Stream
 from tensorpost.wire import tree
-from tensorpost.wire.body import CHUNK_SIZE
-from tensorpost.wire.digests import UNCHECKED
-from tensorpost.wire.forms import make_form
 from tensorpost.wire.header import MAGIC, truncated
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message, open_message
 from tensorpost.wire.packing import pack
+from tensorpost.wire.specs import make_spec
 from tensorpost.wire.table import BodyInfo, Entry, Table
 
 READ_ADVICE = "check the path and your access to it"
@@ -241,10 +241,10 @@ def _flat_message(
                 f"the index lists {printable(repr(name))}, and its shard lacks it; "
                 "get all the files again"
             )
-        form, offset = headers[file].tensors[name]
+        spec, offset = headers[file].tensors[name]
         if headers[file].metadata.get("format") in ("np", "numpy"):
-            form = make_form("numpy", form.dtype, form.shape)
-        entries.append(Entry(form, files[file], offset, form.nbytes, None))
+            spec = make_spec("numpy", spec.dtype, spec.shape)
+        entries.append(Entry(spec, files[file], offset, spec.nbytes, None))
     for limit, needed in (
         ("max_arrays", len(entries)),
         ("max_bytes", sum(e.size for e in entries)),

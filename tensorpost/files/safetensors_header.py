@@ -10,12 +10,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tensorpost.buffers.digests import digest
 from tensorpost.errors import CorruptError, DecodeError, EncodeError, printable
-from tensorpost.transfer.folders import Reader
-from tensorpost.wire.digests import digest
+from tensorpost.storage.folders import Reader
 from tensorpost.wire.foreign import recognise
-from tensorpost.wire.forms import Form, is_shape, make_form
 from tensorpost.wire.limits import Limits, exceeded
+from tensorpost.wire.specs import ArraySpec, is_shape, make_spec
 
 METADATA = "__metadata__"
 MESSAGE = "tensorpost"
@@ -47,7 +47,7 @@ _READ = {theirs: ours for ours, theirs in _WRITTEN.items()} | {
 class Header:
     size: int  # where the data starts
     metadata: dict[str, str]
-    tensors: dict[str, tuple[Form, int]]  # with their offsets in the data
+    tensors: dict[str, tuple[ArraySpec, int]]  # with their offsets in the data
 
 
 def sealed(document: dict[str, Any], metadata_key: str) -> dict[str, Any]:
@@ -68,19 +68,19 @@ def check_seal(document: dict[str, Any], metadata_key: str, name: str) -> None:
         )
 
 
-def pack_header(tensors: dict[str, Form], metadata: dict[str, str]) -> bytes:
+def pack_header(tensors: dict[str, ArraySpec], metadata: dict[str, str]) -> bytes:
     """The tensors lie in this order. A dtype that safetensors lacks is stored as bytes."""
     document: dict[str, Any] = {METADATA: metadata}
     offset = 0
-    for name, form in tensors.items():
-        dtype = _WRITTEN.get(form.dtype) if isinstance(form.dtype, str) else None
-        shape = list(form.shape) if dtype else [form.nbytes]
+    for name, spec in tensors.items():
+        dtype = _WRITTEN.get(spec.dtype) if isinstance(spec.dtype, str) else None
+        shape = list(spec.shape) if dtype else [spec.nbytes]
         document[name] = {
             "dtype": dtype or "U8",
             "shape": shape,
-            "data_offsets": [offset, offset + form.nbytes],
+            "data_offsets": [offset, offset + spec.nbytes],
         }
-        offset += form.nbytes
+        offset += spec.nbytes
     text = json.dumps(sealed(document, METADATA), separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH)
     if len(text) > MAX_HEADER_SIZE:
@@ -129,7 +129,7 @@ def read_header(reader: Reader, name: str, limits: Limits) -> Header:
     tensors = {key: _tensor(value, key, name) for key, value in document.items() if key != METADATA}
     check_seal(document, METADATA, name)
     end = 0
-    for offset, nbytes in sorted((offset, form.nbytes) for form, offset in tensors.values()):
+    for offset, nbytes in sorted((offset, spec.nbytes) for spec, offset in tensors.values()):
         if offset != end:
             raise _damaged(name, "its tensors overlap or leave holes")
         end += nbytes
@@ -140,7 +140,7 @@ def read_header(reader: Reader, name: str, limits: Limits) -> Header:
     return Header(_LENGTH + length, metadata, tensors)
 
 
-def _tensor(description: Any, key: str, name: str) -> tuple[Form, int]:
+def _tensor(description: Any, key: str, name: str) -> tuple[ArraySpec, int]:
     match description:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(stop)]} if (
             is_shape(shape)
@@ -152,9 +152,9 @@ def _tensor(description: Any, key: str, name: str) -> tuple[Form, int]:
                 )
             if dtype == "F4" and shape and shape[-1] % 2 == 0:
                 shape[-1] //= 2  # torch counts pairs
-            form = make_form("torch", _READ[dtype], tuple(shape))
-            if stop - start == form.nbytes:
-                return form, int(start)
+            spec = make_spec("torch", _READ[dtype], tuple(shape))
+            if stop - start == spec.nbytes:
+                return spec, int(start)
     raise _damaged(name, f"the description of the tensor {printable(repr(key))} is not valid")
 
 

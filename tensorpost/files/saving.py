@@ -17,6 +17,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from tensorpost.buffers.access import ByteReader
+from tensorpost.buffers.body import JoinedBody
+from tensorpost.buffers.digests import check_key, digest_all, new_hasher
+from tensorpost.buffers.memory import Bytes
+from tensorpost.buffers.threads import map_threads
 from tensorpost.errors import EncodeError, UsageError, printable
 from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX, body_ref, tensor_names
 from tensorpost.files.safetensors_header import (
@@ -30,8 +35,7 @@ from tensorpost.objects.draft import Draft
 from tensorpost.objects.flatten import Flattener
 from tensorpost.objects.forwarding import settle_lazies
 from tensorpost.registry.registry import Registry, default_registry
-from tensorpost.transfer.download import Controls, Progress, reporter, shifted
-from tensorpost.transfer.folders import (
+from tensorpost.storage.folders import (
     CallbackError,
     Folder,
     Location,
@@ -40,13 +44,9 @@ from tensorpost.transfer.folders import (
     show_location,
     split_location,
 )
-from tensorpost.wire.body import JoinedBody
-from tensorpost.wire.digests import check_key, digest_all, new_hasher
+from tensorpost.transfer.download import Controls, Progress, reporter, shifted
 from tensorpost.wire.encodings import C_ORDER, Encoding
-from tensorpost.wire.memory import Bytes
-from tensorpost.wire.parts import Part
 from tensorpost.wire.table import BodyInfo
-from tensorpost.wire.threads import map_threads
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12} | {
     f"{prefix}I": 1024**power for power, prefix in enumerate("KMGT", 1)
@@ -125,9 +125,9 @@ class _Shard:
     def of(draft: Draft, indices: list[int], names: list[str]) -> _Shard:
         leaves = draft.flat.leaves
         # Wide dtypes go first, so that every tensor is aligned without a hole.
-        indices.sort(key=lambda i: -min(16, leaves[i].form.itemsize & -leaves[i].form.itemsize))
+        indices.sort(key=lambda i: -min(16, leaves[i].spec.itemsize & -leaves[i].spec.itemsize))
         for index in indices:
-            if leaves[index].form.order is not None:
+            if leaves[index].spec.order is not None:
                 draft.stored[index] = leaves[index].in_order(None), Encoding(C_ORDER)
         info, parts = draft.add_body(body_ref(len(draft.table.bodies)), indices)
         body = JoinedBody(parts)
@@ -138,11 +138,11 @@ class _Shard:
     def write(
         self, folder: Folder, name: str, metadata: dict[str, str], report: Callable[[int], object]
     ) -> None:
-        forms = {
-            tensor: self.draft.flat.leaves[index].form for tensor, index in self.tensors.items()
+        specs = {
+            tensor: self.draft.flat.leaves[index].spec for tensor, index in self.tensors.items()
         }
         digests = base64.b64encode(self.tensor_digests).decode()
-        header = pack_header(forms, {**metadata, TENSOR_DIGESTS: digests})
+        header = pack_header(specs, {**metadata, TENSOR_DIGESTS: digests})
         folder.write(name, chain([header], self._pieces(report)), len(header) + self.info.size)
 
     def _pieces(self, report: Callable[[int], object]) -> Iterator[Bytes]:
@@ -163,7 +163,7 @@ class _Shard:
                 raise CallbackError(error) from None
 
 
-def part_digest(part: Part) -> bytes:
+def part_digest(part: ByteReader) -> bytes:
     return digest_all(JoinedBody([part]).views(0, part.size))
 
 

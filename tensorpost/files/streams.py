@@ -6,15 +6,15 @@ import contextlib
 import io
 from typing import Any
 
+from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.decoder import decode
 from tensorpost.encoder import prepare
 from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
-from tensorpost.transfer.folders import file_errors
+from tensorpost.storage.folders import file_errors
 from tensorpost.transfer.provider import offer_all
 from tensorpost.transfer.source import LocalSource, Stream
 from tensorpost.wire.header import HEADER_SIZE, head_size, truncated
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
-from tensorpost.wire.memory import Bytes, scratch
 from tensorpost.wire.message import Message, open_head
 
 _STEP = 1 << 20

@@ -7,6 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from tensorpost.buffers.access import ByteWriter
+from tensorpost.buffers.body import Body
+from tensorpost.buffers.buffer import buffer_of
+from tensorpost.buffers.memory import address_of, unfilled
+from tensorpost.buffers.threads import map_threads
 from tensorpost.codecs.libraries import copy_array, library
 from tensorpost.errors import (
     CorruptError,
@@ -17,27 +22,22 @@ from tensorpost.errors import (
     show_error,
     show_path,
 )
-from tensorpost.objects.targets import Base, Chore, plan
+from tensorpost.objects.targets import Base, Task, plan
 from tensorpost.registry.binding import Binding
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare, Target
 from tensorpost.transfer.download import Controls, download
 from tensorpost.transfer.source import FrameSource, LocalSource, Source
-from tensorpost.wire.body import Body
-from tensorpost.wire.buffers import buffer_of
 from tensorpost.wire.encodings import BLOCK_SIZE, C_ORDER, word_width
-from tensorpost.wire.forms import ARRAY_KINDS, Form, Order, make_form
-from tensorpost.wire.memory import address_of, unfilled
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import EntryNode, Outline
-from tensorpost.wire.parts import Window
+from tensorpost.wire.specs import ARRAY_KINDS, ArraySpec, Order, make_spec
 from tensorpost.wire.table import Entry
-from tensorpost.wire.threads import map_threads
 
 _SHOWN = 8
 
 
 def stored_order(entry: Entry) -> Order:
-    return None if entry.encoding and entry.encoding.name == C_ORDER else entry.form.order
+    return None if entry.encoding and entry.encoding.name == C_ORDER else entry.spec.order
 
 
 class Arrival:
@@ -79,12 +79,12 @@ class Arrival:
     def where(self, index: int) -> str:
         return self.outline().where(lambda node: type(node) is EntryNode and node.index == index)
 
-    def form(self, index: int) -> Form:
-        """The entry's form once `arrays=` is applied."""
-        form = self.entries[index].form
-        if self.arrays in (None, form.kind) or form.kind not in ARRAY_KINDS:
-            return form
-        return make_form(self.arrays or form.kind, form.dtype, form.shape, form.order)
+    def spec(self, index: int) -> ArraySpec:
+        """The entry's spec once `arrays=` is applied."""
+        spec = self.entries[index].spec
+        if self.arrays in (None, spec.kind) or spec.kind not in ARRAY_KINDS:
+            return spec
+        return make_spec(self.arrays or spec.kind, spec.dtype, spec.shape, spec.order)
 
     def fetch(self, indices: Sequence[int], controls: Controls) -> dict[int, Any]:
         """New values for these entries."""
@@ -94,9 +94,9 @@ class Arrival:
             indices = [index for index in indices if index not in values]
         if self.arrays is None:
             entries = self.entries
-            windows = {index: self.allocate(index, entries[index].form) for index in indices}
+            windows = {index: self.allocate(index, entries[index].spec) for index in indices}
         else:
-            windows = {index: self.allocate(index, self.form(index)) for index in indices}
+            windows = {index: self.allocate(index, self.spec(index)) for index in indices}
         self.fill(windows, controls)
         for index, window in windows.items():
             values[index] = window.value
@@ -104,58 +104,61 @@ class Arrival:
 
     def _mapped(self, index: int) -> Any:
         """None unless the entry's bytes are the array as it should lie in memory."""
-        entry, form = self.entries[index], self.form(index)
-        if entry.encoding or form.order or not entry.size or form.kind not in ARRAY_KINDS:
+        entry, spec = self.entries[index], self.spec(index)
+        if entry.encoding or spec.order or not entry.size or spec.kind not in ARRAY_KINDS:
             return None
         assert self.message.mapped is not None
         memory = self.message.mapped[entry.body][entry.offset : entry.offset + entry.size]
-        if address_of(memory) % word_width(form):
+        if address_of(memory) % word_width(spec):
             return None
         try:
-            return library(form.kind).adopt(form, memory)
+            return library(spec.kind).adopt(spec, memory)
         except DecodeError:
             return None  # allocating it fails too, and says where
 
     def fetch_rows(self, index: int, first: int, last: int, controls: Controls) -> Any:
-        form, order = self.form(index), stored_order(self.entries[index])
-        rows = make_form(form.kind, form.dtype, (last - first, *form.shape[1:]), form.order)
+        spec, order = self.spec(index), stored_order(self.entries[index])
+        rows = make_spec(spec.kind, spec.dtype, (last - first, *spec.shape[1:]), spec.order)
         if order is None or order[0] == 0 or first == last:
             window = self.allocate(index, rows)
-            row = form.nbytes // form.shape[0] if form.nbytes else 0
+            row = spec.nbytes // spec.shape[0] if spec.nbytes else 0
             self.fill({index: window}, controls, (first * row, last * row))
             return window.value
         # Every chunk holds a bit of every row.
         whole, result = self.fetch([index], controls)[index], self.allocate(index, rows).value
-        copy_array(library(form.kind).leaf(whole[first:last]), library(form.kind).leaf(result))
+        copy_array(library(spec.kind).leaf(whole[first:last]), library(spec.kind).leaf(result))
         return result
 
-    def allocate(self, index: int, form: Form) -> Window:
+    def allocate(self, index: int, spec: ArraySpec) -> ByteWriter:
         try:
-            if form.kind not in ARRAY_KINDS:
+            if spec.kind not in ARRAY_KINDS:
                 value, memory = unfilled(
-                    bytearray if form.kind == "bytearray" else bytes, form.nbytes
+                    bytearray if spec.kind == "bytearray" else bytes, spec.nbytes
                 )
-                return Window(buffer_of(value) if form.kind == "buffer" else value, memory)
-            window = library(form.kind).allocate(form, self.device)
-            if form.order is not None and stored_order(self.entries[index]) is None:
-                return library(form.kind).window(window.value, None)
+                return ByteWriter(buffer_of(value) if spec.kind == "buffer" else value, memory)
+            window = library(spec.kind).allocate(spec, self.device)
+            if spec.order is not None and stored_order(self.entries[index]) is None:
+                return library(spec.kind).window(window.value, None)
             return window
         except DecodeError as error:
             raise restate(error, f"cannot decode {self.where(index)}: {error}") from error.__cause__
         except (MemoryError, RuntimeError, ValueError, OverflowError) as error:
             raise LimitError(
-                f"cannot allocate {self.where(index)}, a {form} of {form.nbytes:,} bytes "
+                f"cannot allocate {self.where(index)}, a {spec} of {spec.nbytes:,} bytes "
                 f"({show_error(error)}); receive it in parts with lazy=True, or with into="
             ) from error
 
     def fill(
-        self, windows: Mapping[int, Window], controls: Controls, span: tuple[int, int] | None = None
+        self,
+        windows: Mapping[int, ByteWriter],
+        controls: Controls,
+        span: tuple[int, int] | None = None,
     ) -> None:
         """Download each entry, or the `span` of its bytes, into its window."""
         entries = self.entries
         bodies = self.message.table.bodies
         targets: dict[int, list[Target]] = defaultdict(list)
-        chores: list[Chore] = []
+        chores: list[Task] = []
         staged = []
         for index, window in windows.items():
             entry = entries[index]
@@ -163,7 +166,7 @@ class Arrival:
                 if entry.size:
                     targets[entry.body].append((entry.offset, entry.offset + entry.size, window))
             else:
-                start, stop = span or (0, entry.form.nbytes)
+                start, stop = span or (0, entry.spec.nbytes)
                 more_targets, more_chores = plan(entry, self.bases.get(index), window, start, stop)
                 targets[entry.body] += more_targets
                 chores += more_chores

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorpost.buffers.digests import digest
+from tensorpost.buffers.threads import map_threads
+from tensorpost.encodings.delta import block_digests
 from tensorpost.errors import BaseMismatchError, show_path
 from tensorpost.objects.paths import first_paths, survey
 from tensorpost.objects.targets import Base
 from tensorpost.registry.registry import Registry
-from tensorpost.wire.delta import block_digests
-from tensorpost.wire.digests import digest
 from tensorpost.wire.encodings import DELTA, SAME, Encoding, blocks_of
 from tensorpost.wire.outline import Outline
 from tensorpost.wire.table import Entry
-from tensorpost.wire.threads import map_threads
 
 _SHOWN = 5
 
@@ -34,12 +34,12 @@ def match_base(
     bases: dict[int, Base] = {}
     wrong: list[str] = []
     for index, encoding in deltas.items():
-        form, path = entries[index].form, paths.get(index, ())
+        spec, path = entries[index].spec, paths.get(index, ())
         leaf = leaves.get(path)
-        if leaf is None or (leaf.form.dtype, leaf.form.shape) != (form.dtype, form.shape):
-            wrong.append(f"{show_path(path)} is {leaf.form if leaf else 'missing'}, not {form}")
+        if leaf is None or (leaf.spec.dtype, leaf.spec.shape) != (spec.dtype, spec.shape):
+            wrong.append(f"{show_path(path)} is {leaf.spec if leaf else 'missing'}, not {spec}")
         else:
-            bases[index] = Base(leaf.in_order(form.order), leaf.key, encoding)
+            bases[index] = Base(leaf.in_order(spec.order), leaf.key, encoding)
     if not wrong:
         wrong = [f"{show_path(paths.get(index, ()))} holds other values" for index in _stale(bases)]
     if wrong:

@@ -19,9 +19,9 @@ from tensorpost.objects.arrival import Arrival
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.builtin import CORE_TYPES
 from tensorpost.registry.registry import Registry
-from tensorpost.wire.forms import ARRAY_KINDS
 from tensorpost.wire.outline import TypedNode
 from tensorpost.wire.packing import malformed
+from tensorpost.wire.specs import ARRAY_KINDS
 from tensorpost.wire.table import PICKLE
 from tensorpost.wire.tree import PLAIN, TreeReader
 
@@ -135,7 +135,7 @@ class Values:
 def with_role(arrival: Arrival, index: int, value: Any, role: int) -> Any:
     if role == PLAIN:
         return value
-    if arrival.entries[index].form.kind != "torch":
+    if arrival.entries[index].spec.kind != "torch":
         raise malformed("something that is no tensor is marked as a parameter")
     try:
         return library(arrival.arrays or "torch").with_role(value, role)
@@ -157,7 +157,7 @@ class Builder(TreeReader):
 
     def entry(self, index: int, role: int) -> Any:
         # Codecs copy bytes, so naming one run many times would multiply memory.
-        if self.arrival.entries[index].form.kind not in ARRAY_KINDS:
+        if self.arrival.entries[index].spec.kind not in ARRAY_KINDS:
             if index in self._named_bytes:
                 raise ValueError
             self._named_bytes.add(index)

@@ -6,17 +6,18 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.buffers.access import ByteReader, MemoryReader
+from tensorpost.buffers.body import JoinedBody, chunk_digests, default_chunk_size
+from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.digests import BLAKE3, XXH3, digest
+from tensorpost.buffers.memory import SMALL, Bytes, copy_into, scratch, unfilled
 from tensorpost.errors import EncodeError
 from tensorpost.objects.flatten import Flattener
 from tensorpost.objects.forwarding import Forward
 from tensorpost.objects.shrink import Stored
-from tensorpost.wire.body import JoinedBody, chunk_digests, default_chunk_size
-from tensorpost.wire.buffers import Buffer
-from tensorpost.wire.digests import BLAKE3, XXH3, digest
 from tensorpost.wire.header import pack_head
-from tensorpost.wire.memory import SMALL, Bytes, copy_into, scratch, unfilled
 from tensorpost.wire.outline import EntryNode
-from tensorpost.wire.parts import MemoryPart, Part, UnreadableError
 from tensorpost.wire.table import REF_SIZE, BodyInfo, Entry, Table, blank_digests, pack_table
 
 _LARGEST_FRAME = 1 << 30  # many sockets and queues take no more in one call
@@ -47,19 +48,21 @@ class Draft:
         self.table = Table(tuple(flat.types), [], [unplaced] * len(flat.leaves))
         self._chunk_size = chunk_size
         self._algorithm = XXH3 if key is None else BLAKE3
-        self._attached: list[Part] = []
+        self._attached: list[ByteReader] = []
 
     def stored_size(self, index: int) -> int:
         return self.stored[index][0].size if index in self.stored else self.flat.leaves[index].size
 
-    def add_body(self, ref: str | None, indices: Sequence[int]) -> tuple[BodyInfo, list[Part]]:
+    def add_body(
+        self, ref: str | None, indices: Sequence[int]
+    ) -> tuple[BodyInfo, list[ByteReader]]:
         """Put these leaves, in this order, in a new body whose digests are still to be taken."""
         leaves, stored, entries = self.flat.leaves, self.stored, self.table.entries
         body, offset, parts = len(self.table.bodies), 0, []
         for index in indices:
             leaf = leaves[index]
             part, encoding = stored.get(index) or (leaf, None)
-            entries[index] = Entry(leaf.form, body, offset, part.size, encoding)
+            entries[index] = Entry(leaf.spec, body, offset, part.size, encoding)
             parts.append(part)
             offset += part.size
         chunk_size = self._chunk_size or default_chunk_size(offset)
@@ -78,7 +81,7 @@ class Draft:
         body = JoinedBody(parts)
         copy = scratch(body.size) if snapshot else None
         self.take_digests(info, body, copy)
-        self.offers[ref] = body if copy is None else JoinedBody([MemoryPart(copy)])
+        self.offers[ref] = body if copy is None else JoinedBody([MemoryReader(copy)])
 
     def forward(self, forward: Forward) -> None:
         info, body, entries = forward

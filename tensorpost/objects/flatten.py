@@ -8,6 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from tensorpost.arrays.leaves import BytesLeaf, Leaf
+from tensorpost.buffers.body import JoinedBody, chunk_digests
+from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.digests import XXH3
 from tensorpost.errors import (
     Aside,
     Attribute,
@@ -22,13 +26,9 @@ from tensorpost.registry.binding import Binding
 from tensorpost.registry.builtin import CORE_TYPES
 from tensorpost.registry.registry import Registry
 from tensorpost.wire import tree
-from tensorpost.wire.body import JoinedBody, chunk_digests
-from tensorpost.wire.buffers import Buffer
-from tensorpost.wire.digests import XXH3
 from tensorpost.wire.limits import MAX_DEPTH
 from tensorpost.wire.outline import EXTRA, Outline
 from tensorpost.wire.packing import pack
-from tensorpost.wire.parts import BytesLeaf, Leaf
 from tensorpost.wire.table import PICKLE
 from tensorpost.wire.tree import MARKERS, PLAIN, hashes_collide, indexed
 
@@ -204,7 +204,7 @@ class Flattener:
         node = pack(alone._node(member, depth))
         leaves = [leaf for leaf in alone.leaves if not isinstance(leaf, LazyLeaf)]
         content = chunk_digests(JoinedBody(leaves), 2 << 20, XXH3)
-        return node, list(alone.types), [leaf.form.packed for leaf in leaves], content
+        return node, list(alone.types), [leaf.spec.packed for leaf in leaves], content
 
     def _bytes(self, value: Any, depth: int) -> Any:
         if len(value) < LONG_BYTES and type(value) is bytes:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tensorpost.arrays.leaves import BytesLeaf, Leaf
+from tensorpost.buffers.digests import BLAKE3, DIGEST_SIZES
 from tensorpost.codecs.libraries import library
 from tensorpost.objects.lazy import EntryLazy, LazyLeaf, fetch_entries
+from tensorpost.transfer.lease import Hold
 from tensorpost.transfer.provider import Provider
-from tensorpost.transfer.receipt import Claim
 from tensorpost.transfer.relay import ForwardedBody
-from tensorpost.wire.digests import BLAKE3, DIGEST_SIZES
-from tensorpost.wire.forms import ARRAY_KINDS
-from tensorpost.wire.parts import BytesLeaf, Leaf
+from tensorpost.wire.specs import ARRAY_KINDS
 from tensorpost.wire.table import BodyInfo, Entry
 from tensorpost.wire.tree import PLAIN
 
@@ -39,9 +39,9 @@ def settle_lazies(leaves: list[Leaf], provider: Provider | None, signed: bool) -
     for position, leaf in fetched.items():
         lazy = leaf.value[0]
         value = values[id(lazy.arrival)].get(lazy.index, PLAIN)
-        is_array = leaf.form.kind in ARRAY_KINDS
+        is_array = leaf.spec.kind in ARRAY_KINDS
         leaves[position] = (
-            library(leaf.form.kind).leaf(value) if is_array else BytesLeaf(value, PLAIN)
+            library(leaf.spec.kind).leaf(value) if is_array else BytesLeaf(value, PLAIN)
         )
     forwards = [_forward(group, provider) for group in forwarded.values() if provider is not None]
     for leaf in fetched.values():
@@ -56,14 +56,14 @@ def _body_of(lazy: EntryLazy) -> BodyInfo:
 
 def _forward(group: dict[int, LazyLeaf], provider: Provider) -> Forward:
     lazies = [lazy for leaf in group.values() for lazy in leaf.value]
-    arrival, receipt, info = lazies[0].arrival, lazies[0].receipt, _body_of(lazies[0])
-    assert receipt is not None
+    arrival, lease, info = lazies[0].arrival, lazies[0].lease, _body_of(lazies[0])
+    assert lease is not None
     entries = {
-        p: replace(arrival.entries[leaf.value[0].index], form=leaf.form)
+        p: replace(arrival.entries[leaf.value[0].index], spec=leaf.spec)
         for p, leaf in group.items()
     }
-    # A claim of its own keeps the reference alive upstream even if the caller closes the Lazys.
-    claims = [*(lazy.claim for lazy in lazies if lazy.claim), Claim(receipt)]
+    # A hold of its own keeps the reference alive upstream even if the caller closes the Lazys.
+    holds = [*(lazy.hold for lazy in lazies if lazy.hold), Hold(lease)]
     timeout = lazies[0].controls.timeout
-    body = ForwardedBody(info, entries.values(), receipt.source, claims, provider._room, timeout)
+    body = ForwardedBody(info, entries.values(), lease.source, holds, provider._spill, timeout)
     return replace(info), body, entries

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorpost.arrays.leaves import Leaf
 from tensorpost.codecs.libraries import copy_array, library
 from tensorpost.errors import DecodeError, Path, show_path
 from tensorpost.objects.arrival import Arrival, stored_order
@@ -14,9 +15,8 @@ from tensorpost.objects.build import TENSOR_NAMES
 from tensorpost.objects.paths import survey
 from tensorpost.registry.registry import Registry
 from tensorpost.transfer.download import Controls
-from tensorpost.wire.forms import ARRAY_KINDS
 from tensorpost.wire.outline import TypedNode
-from tensorpost.wire.parts import Leaf
+from tensorpost.wire.specs import ARRAY_KINDS
 
 _NOT_DENSE = (*TENSOR_NAMES, "numpy.ndarray")
 _OVERLAP_WORK: Any = 100_000
@@ -55,20 +55,20 @@ class Destination:
         fillers: dict[Any, tuple[int, Path, Leaf]] = {}
         sent, skipped = set(), []
         for path, node in self._arrival.outline().entries():
-            form, leaf = entries[node.index].form, leaves.get(path)
-            if form.kind not in ARRAY_KINDS:
+            spec, leaf = entries[node.index].spec, leaves.get(path)
+            if spec.kind not in ARRAY_KINDS:
                 continue
             if unwanted and any(path[:n] in unwanted for n in range(len(path) + 1)):
                 skipped.append(node)
                 continue
             sent.add(path)
-            if leaf is None or (leaf.form.dtype, leaf.form.shape) != (form.dtype, form.shape):
-                has = leaf.form if leaf else "no array"
-                yield f"{show_path(path)}: the message has {form}, and the target {has}"
+            if leaf is None or (leaf.spec.dtype, leaf.spec.shape) != (spec.dtype, spec.shape):
+                has = leaf.spec if leaf else "no array"
+                yield f"{show_path(path)}: the message has {spec}, and the target {has}"
                 continue
             self.placed[node.ordinal] = leaf.value
             self._leaves.setdefault(node.index, {})[leaf.key] = leaf
-            if reason := library(leaf.form.kind).why_unfillable(leaf.value):
+            if reason := library(leaf.spec.kind).why_unfillable(leaf.value):
                 yield f"{show_path(path)}: the target {reason}"
             if leaf.key is not None:
                 index, first, _ = fillers.setdefault(leaf.key, (node.index, path, leaf))
@@ -80,17 +80,17 @@ class Destination:
         for path, leaf in leaves.items():
             # A file may leave out the second name of a tied weight.
             if path not in sent and leaf.key not in fillers:
-                yield f"{show_path(path)}: the target has {leaf.form}, and the message no array"
+                yield f"{show_path(path)}: the target has {leaf.spec}, and the message no array"
         yield from _overlaps([(path, leaf) for _, path, leaf in fillers.values()])
 
     def fill(self, controls: Controls) -> dict[int, Any]:
         """Return new values for the entries that have no place in the target."""
         arrival = self._arrival
         others = [index for index in range(len(arrival.entries)) if index not in self._leaves]
-        windows = {index: arrival.allocate(index, arrival.form(index)) for index in others}
+        windows = {index: arrival.allocate(index, arrival.spec(index)) for index in others}
         for index, ties in self._leaves.items():
             leaf = next(iter(ties.values()))
-            windows[index] = library(leaf.form.kind).window(
+            windows[index] = library(leaf.spec.kind).window(
                 leaf.value, stored_order(arrival.entries[index])
             )
             if index in arrival.bases:
@@ -105,7 +105,7 @@ class Destination:
 def _overlaps(arrays: list[tuple[Path, Leaf]]) -> Iterator[str]:
     spans = []
     for path, leaf in arrays:
-        device, memory = library(leaf.form.kind).footprint_of(leaf.value)
+        device, memory = library(leaf.spec.kind).footprint_of(leaf.value)
         steps = sorted(
             (abs(s), n) for s, n in zip(memory.strides, memory.shape, strict=True) if n > 1
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
+from tensorpost.arrays.leaves import Leaf
 from tensorpost.codecs.libraries import library
 from tensorpost.errors import Aside, DecodeError, Path, UsageError, restate
 from tensorpost.objects.arrival import Arrival
@@ -15,10 +16,9 @@ from tensorpost.objects.build import Builder, Values, recompose, with_role
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import default_registry
 from tensorpost.transfer.download import Controls
-from tensorpost.transfer.receipt import Claim, Receipt
-from tensorpost.wire.forms import ARRAY_KINDS
+from tensorpost.transfer.lease import Hold, Lease
 from tensorpost.wire.outline import EXTRA
-from tensorpost.wire.parts import Leaf
+from tensorpost.wire.specs import ARRAY_KINDS
 from tensorpost.wire.tree import PLAIN, keyed
 
 _SPARE_CHUNKS = 2  # so that small neighbours, fetched one by one, move their chunk once
@@ -70,15 +70,15 @@ class Lazy:
 
 
 class EntryLazy(Lazy):
-    __slots__ = ("arrival", "claim", "controls", "index", "receipt", "role")
+    __slots__ = ("arrival", "controls", "hold", "index", "lease", "role")
 
     def __init__(
-        self, arrival: Arrival, index: int, role: int, controls: Controls, receipt: Receipt | None
+        self, arrival: Arrival, index: int, role: int, controls: Controls, lease: Lease | None
     ) -> None:
         self.arrival, self.index, self.role, self.controls = arrival, index, role, controls
-        self.receipt = receipt
+        self.lease = lease
         is_referenced = arrival.message.table.bodies[arrival.entries[index].body].ref is not None
-        self.claim = Claim(receipt) if receipt and is_referenced else None
+        self.hold = Hold(lease) if lease and is_referenced else None
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -86,21 +86,21 @@ class EntryLazy(Lazy):
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        form = self.arrival.entries[self.index].form
-        return form.shape if form.kind in ARRAY_KINDS else None
+        spec = self.arrival.entries[self.index].spec
+        return spec.shape if spec.kind in ARRAY_KINDS else None
 
     @property
     def dtype(self) -> Any:
-        form = self.arrival.form(self.index)
-        return library(form.kind).dtype_of(form) if form.kind in ARRAY_KINDS else None
+        spec = self.arrival.spec(self.index)
+        return library(spec.kind).dtype_of(spec) if spec.kind in ARRAY_KINDS else None
 
     @property
     def nbytes(self) -> int:
-        return self.arrival.entries[self.index].form.nbytes
+        return self.arrival.entries[self.index].spec.nbytes
 
     def __repr__(self) -> str:
-        form = self.arrival.form(self.index)
-        return f"<Lazy {form.kind} {form}>"
+        spec = self.arrival.spec(self.index)
+        return f"<Lazy {spec.kind} {spec}>"
 
     def __getitem__(self, rows: slice) -> Any:
         if not self.shape:
@@ -118,8 +118,8 @@ class EntryLazy(Lazy):
         return with_role(self.arrival, self.index, value, self.role)
 
     def release(self) -> None:
-        if self.claim is not None:
-            self.claim.release()
+        if self.hold is not None:
+            self.hold.release()
 
     def _entries(self) -> list[EntryLazy]:
         return [self]
@@ -169,27 +169,27 @@ class LazyLeaf(Leaf):
     value: list[EntryLazy]  # every mention of one entry
 
     def __init__(self, lazy: EntryLazy) -> None:
-        self.form = lazy.arrival.form(lazy.index)
-        self.size = self.form.nbytes
-        self.key = ("lazy", *lazy.identity) if self.form.kind in ARRAY_KINDS else None
-        self.role = lazy.role if self.form.kind == "torch" else PLAIN
+        self.spec = lazy.arrival.spec(lazy.index)
+        self.size = self.spec.nbytes
+        self.key = ("lazy", *lazy.identity) if self.spec.kind in ARRAY_KINDS else None
+        self.role = lazy.role if self.spec.kind == "torch" else PLAIN
         self.value = [lazy]
 
 
 class LazyBuilder(Builder):
-    __slots__ = ("_controls", "_made", "_ordinals", "_receipt")
+    __slots__ = ("_controls", "_lease", "_made", "_ordinals")
 
     def __init__(
-        self, arrival: Arrival, types: list[Any], controls: Controls, receipt: Receipt | None
+        self, arrival: Arrival, types: list[Any], controls: Controls, lease: Lease | None
     ) -> None:
         super().__init__(arrival, types)
-        self._controls, self._receipt = controls, receipt
+        self._controls, self._lease = controls, lease
         self._made: list[EntryLazy] = []
         self._ordinals: list[int] = []
         arrival.spares = [deque(maxlen=_SPARE_CHUNKS) for _ in arrival.message.table.bodies]
 
     def leaf(self, index: int, role: int) -> Any:
-        lazy = EntryLazy(self.arrival, index, role, self._controls, self._receipt)
+        lazy = EntryLazy(self.arrival, index, role, self._controls, self._lease)
         if self.arrival.arrays is not None:
             try:
                 _ = lazy.dtype

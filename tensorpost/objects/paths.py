@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorpost.arrays.leaves import Leaf
 from tensorpost.codecs.libraries import is_module
 from tensorpost.errors import EncodeError, Path, UsageError
 from tensorpost.objects.flatten import Flattener
 from tensorpost.objects.lazy import LazyLeaf
 from tensorpost.registry.registry import Registry
-from tensorpost.wire.forms import ARRAY_KINDS
 from tensorpost.wire.outline import Outline
-from tensorpost.wire.parts import Leaf
+from tensorpost.wire.specs import ARRAY_KINDS
 
 
 class _Surveyor(Flattener):
@@ -46,7 +46,7 @@ def survey(value: Any, registry: Registry, argument: str) -> tuple[dict[Path, Le
         )
     outline = surveyor.outline()
     leaves = {path: surveyor.leaves[node.index] for path, node in outline.entries()}
-    return {path: leaf for path, leaf in leaves.items() if leaf.form.kind in ARRAY_KINDS}, outline
+    return {path: leaf for path, leaf in leaves.items() if leaf.spec.kind in ARRAY_KINDS}, outline
 
 
 def first_paths(outline: Outline) -> dict[int, Path]:

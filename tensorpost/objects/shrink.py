@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.buffers.access import ByteReader, MemoryReader
+from tensorpost.buffers.digests import digest
+from tensorpost.buffers.threads import map_threads
+from tensorpost.encodings.compression import compress_block, rotates
+from tensorpost.encodings.delta import diff_block
+from tensorpost.encodings.planes import zstandard
 from tensorpost.errors import Path
-from tensorpost.wire.compression import compress_block, rotates
-from tensorpost.wire.delta import diff_block
-from tensorpost.wire.digests import digest
 from tensorpost.wire.encodings import (
     BLOCK_SIZE,
     DELTA,
@@ -20,12 +24,9 @@ from tensorpost.wire.encodings import (
     word_width,
 )
 from tensorpost.wire.packing import pack
-from tensorpost.wire.parts import Leaf, MemoryPart, Part
-from tensorpost.wire.planes import zstandard
-from tensorpost.wire.threads import map_threads
 
 T = TypeVar("T")
-Stored = tuple[Part, Encoding]
+Stored = tuple[ByteReader, Encoding]
 
 _LEAST_COMPRESSED = 256
 _BATCH = 64 << 20
@@ -41,8 +42,8 @@ def shrink(
         readers = {}
         for index, leaf in batch.items():
             old = base.get(paths[index]) if index in paths else None
-            if old and (old.form.dtype, old.form.shape) == (leaf.form.dtype, leaf.form.shape):
-                readers[index] = old.in_order(leaf.form.order)
+            if old and (old.spec.dtype, old.spec.shape) == (leaf.spec.dtype, leaf.spec.shape):
+                readers[index] = old.in_order(leaf.spec.order)
         options = list(_deltas({index: batch[index] for index in readers}, readers).items())
         if compress:
             small = {index for index, option in options if _cost(option) < leaves[index].size / 2}
@@ -61,7 +62,7 @@ def _batches(leaves: Mapping[int, Leaf]) -> list[dict[int, Leaf]]:
     batches: list[dict[int, Leaf]] = [{}]
     size = 0
     for index, leaf in leaves.items():
-        if leaf.size and leaf.form.itemsize <= BLOCK_SIZE:
+        if leaf.size and leaf.spec.itemsize <= BLOCK_SIZE:
             if size >= _BATCH:
                 batches.append({})
                 size = 0
@@ -81,7 +82,7 @@ def _each_block(
     blocks = [
         (index, *block)
         for index, leaf in leaves.items()
-        for block in blocks_of(leaf.size, block_size_for(leaf.form))
+        for block in blocks_of(leaf.size, block_size_for(leaf.spec))
     ]
     # Coding is several times the work of copying, so threads pay off sooner.
     effort = 4 * sum(leaf.size for leaf in leaves.values())
@@ -91,47 +92,47 @@ def _each_block(
     return results
 
 
-def _joined(leaf: Leaf, blocks: list[bytes | None]) -> tuple[Part, tuple[int, ...]]:
+def _joined(leaf: Leaf, blocks: list[bytes | None]) -> tuple[ByteReader, tuple[int, ...]]:
     """Blocks that did not shrink are stored as they are."""
-    spans = blocks_of(leaf.size, block_size_for(leaf.form))
+    spans = blocks_of(leaf.size, block_size_for(leaf.spec))
     pieces = [leaf.view(*span) if b is None else b for b, span in zip(blocks, spans, strict=True)]
-    return MemoryPart(b"".join(pieces)), tuple(map(len, pieces))
+    return MemoryReader(b"".join(pieces)), tuple(map(len, pieces))
 
 
-def _deltas(leaves: Mapping[int, Leaf], bases: Mapping[int, Part]) -> dict[int, Stored]:
+def _deltas(leaves: Mapping[int, Leaf], bases: Mapping[int, ByteReader]) -> dict[int, Stored]:
     def diff(index: int, offset: int, n: int) -> tuple[bytes | None, bytes, bytes]:
         old, new = bases[index].view(offset, n), leaves[index].view(offset, n)
         digests = digest(old), digest(new)
-        return diff_block(old, new, word_width(leaves[index].form)), *digests
+        return diff_block(old, new, word_width(leaves[index].spec)), *digests
 
     stored: dict[int, Stored] = {}
     for index, results in _each_block(leaves, diff).items():
-        form, blocks = leaves[index].form, [block for block, _, _ in results]
+        spec, blocks = leaves[index].spec, [block for block, _, _ in results]
         if all(block == b"" for block in blocks):
             whole = digest(b"".join(before for _, before, _ in results))
-            stored[index] = MemoryPart(b""), Encoding(SAME, digests=whole)
+            stored[index] = MemoryReader(b""), Encoding(SAME, digests=whole)
         elif any(block is not None for block in blocks):
             part, sizes = _joined(leaves[index], blocks)
             digests = b"".join(before + after for _, before, after in results)
             stored[index] = (
                 part,
-                Encoding(DELTA, block_size_for(form), word_width(form), False, sizes, digests),
+                Encoding(DELTA, block_size_for(spec), word_width(spec), False, sizes, digests),
             )
     return stored
 
 
 def _compressed(leaves: Mapping[int, Leaf]) -> dict[int, Stored]:
     def compress(index: int, offset: int, n: int) -> bytes | None:
-        form = leaves[index].form
-        return compress_block(leaves[index].view(offset, n), word_width(form), rotates(form))
+        spec = leaves[index].spec
+        return compress_block(leaves[index].view(offset, n), word_width(spec), rotates(spec))
 
     stored: dict[int, Stored] = {}
     for index, blocks in _each_block(leaves, compress).items():
         if any(blocks):
-            form = leaves[index].form
+            spec = leaves[index].spec
             part, sizes = _joined(leaves[index], blocks)
             stored[index] = (
                 part,
-                Encoding(PLANES, block_size_for(form), word_width(form), rotates(form), sizes),
+                Encoding(PLANES, block_size_for(spec), word_width(spec), rotates(spec), sizes),
             )
     return stored

@@ -12,28 +12,28 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+from tensorpost.buffers.access import ByteReader, ByteWriter
+from tensorpost.buffers.memory import Bytes, copy_into, scratch
+from tensorpost.encodings.compression import expand_block
+from tensorpost.encodings.delta import patch_block
 from tensorpost.transfer.chunks import Target
-from tensorpost.wire.compression import expand_block
-from tensorpost.wire.delta import patch_block
 from tensorpost.wire.encodings import PLANES, Encoding, block_size_for
-from tensorpost.wire.memory import Bytes, copy_into, scratch
-from tensorpost.wire.parts import Part, Window
 from tensorpost.wire.table import Entry
 
-Chore = Callable[[], None]
+Task = Callable[[], None]
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Base:
     """The receiver's array that a delta applies to."""
 
-    reader: Part
+    reader: ByteReader
     key: Hashable
     encoding: Encoding
     in_place: bool = False
 
 
-class _Block(Window):
+class _Block(ByteWriter):
     __slots__ = ("_lock", "_missing", "_size", "_whole")
 
     def __init__(self, size: int, whole: Callable[[Bytes], None]) -> None:
@@ -56,8 +56,8 @@ class _Block(Window):
 
 
 def plan(
-    entry: Entry, base: Base | None, window: Window, start: int, stop: int
-) -> tuple[list[Target], list[Chore]]:
+    entry: Entry, base: Base | None, window: ByteWriter, start: int, stop: int
+) -> tuple[list[Target], list[Task]]:
     """How to put bytes `start` to `stop` of an array in `window`: what to download, and the
     work that needs no download."""
     if start >= stop:
@@ -67,13 +67,13 @@ def plan(
         first, last = entry.offset + start, entry.offset + stop
         if window.memory is not None:
             return [(first, last, window)], []
-        step = block_size_for(entry.form)
+        step = block_size_for(entry.spec)
         spans = [(at, min(at + step, last)) for at in range(first, last, step)]
         return [(a, b, _Block(b - a, partial(window.write, a - first))) for a, b in spans], []
 
     def finish(block: int, stored: Bytes) -> None:
         offset = block * encoding.block_size
-        size = min(encoding.block_size, entry.form.nbytes - offset)
+        size = min(encoding.block_size, entry.spec.nbytes - offset)
         if base is None:
             assert encoding.name == PLANES
             data = expand_block(stored, size, encoding)
@@ -86,7 +86,7 @@ def plan(
         window.write(offset + skip - start, memoryview(data)[skip : stop - offset])
 
     targets: list[Target] = []
-    chores: list[Chore] = []
+    chores: list[Task] = []
     offsets = list(accumulate(encoding.sizes, initial=entry.offset))
     for block in range(start // encoding.block_size, -(-stop // encoding.block_size)):
         if size := encoding.sizes[block]:

@@ -12,6 +12,16 @@ from tensorpost.errors import UsageError, show_type
 T = TypeVar("T")
 
 
+class Constructed:
+    """What `decompose` returns for a value whose data is the pair `(items, extra)`, and which
+    `create` may need `arguments` to make. Paths go on in `items`."""
+
+    __slots__ = ("arguments", "extra", "items")
+
+    def __init__(self, arguments: tuple[Any, ...], items: Any, extra: Any) -> None:
+        self.arguments, self.items, self.extra = arguments, items, extra
+
+
 class Decomposer(ABC, Generic[T]):
     """Turns a `T` into encodable data, and back. Any thread may call it."""
 
@@ -33,6 +43,9 @@ class Decomposer(ABC, Generic[T]):
     A container can hold `Lazy`s, and its items' keys are steps of a path.
     """
 
+    identity: bool = False
+    """Keep the sharing of these values, and of all that they hold, even without `shared=True`."""
+
     def supported_type(self) -> type[T]:
         found = _argument(type(self))
         found = typing.get_origin(found) or found
@@ -50,6 +63,14 @@ class Decomposer(ABC, Generic[T]):
     @abstractmethod
     def recompose(self, data: Any) -> T:
         """The value again. `data` comes from the sender: check what matters."""
+
+    def create(self, *arguments: Any) -> T:
+        """An empty value. Define this and `fill` to let the type take part in a cycle."""
+        raise NotImplementedError
+
+    def fill(self, value: T, data: Any) -> None:
+        """Store `data` in what `create` gave. Values in `data` may not be filled yet themselves."""
+        raise NotImplementedError
 
     def upgrade(self, data: Any, version: int) -> Any:
         """Today's data, from what an older `version` wrote."""

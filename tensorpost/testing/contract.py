@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorpost.buffers.buffer import buffer_of
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode
 from tensorpost.errors import ExpiredError, TensorpostError, show_error
@@ -17,7 +18,6 @@ from tensorpost.objects.draft import new_ref
 from tensorpost.testing.roundtrip import assert_same
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
-from tensorpost.wire.buffers import buffer_of
 
 _DATA = np.random.default_rng(0).bytes(300_007)
 

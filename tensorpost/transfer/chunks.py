@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tensorpost.buffers.access import ByteWriter
+from tensorpost.buffers.digests import digest, new_hasher
+from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.errors import CorruptError
 from tensorpost.transfer.source import Source
-from tensorpost.wire.digests import digest, new_hasher
-from tensorpost.wire.memory import SMALL, Bytes
-from tensorpost.wire.parts import Window
 from tensorpost.wire.table import BodyInfo
 
-Target = tuple[int, int, Window]  # a non-empty range of a body, and where it goes
+Target = tuple[int, int, ByteWriter]  # a non-empty range of a body, and where it goes
 Spare = deque[tuple[int, bytes]]  # verified chunks of which a later download may want the rest
 
 _READ_IN_PLACE = 64 << 10  # for smaller targets, one read and many copies is faster

@@ -16,6 +16,9 @@ from functools import cache, partial
 from itertools import accumulate
 from typing import Any, Protocol
 
+from tensorpost.buffers.digests import digest
+from tensorpost.buffers.memory import scratch
+from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import (
     CorruptError,
     EncodeError,
@@ -30,9 +33,6 @@ from tensorpost.transfer.chunks import Chunks, DamagedChunkError, Job, scatter, 
 from tensorpost.transfer.log import log
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT, Retry
 from tensorpost.transfer.source import LocalSource, Source, Stream
-from tensorpost.wire.digests import digest
-from tensorpost.wire.memory import scratch
-from tensorpost.wire.threads import thread_count
 
 Progress = Callable[[int, int], object] | bool | None
 

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorpost.buffers.body import views_of
+from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.memory import Bytes
+from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import ExpiredError, TransferError, check_seconds, printable
 from tensorpost.transfer.log import log
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import PieceStream, Source
-from tensorpost.wire.body import views_of
-from tensorpost.wire.buffers import Buffer
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.message import open_message
-from tensorpost.wire.threads import thread_count
 
 DEFAULT_TTL = 3600.0
 _CLOSING = 0.1

@@ -7,19 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import TensorpostError, TransferError, check_count, check_seconds, show_error
-from tensorpost.transfer.receipt import Claim, Receipt, SourceLike
+from tensorpost.transfer.lease import Hold, Lease, SourceLike
 from tensorpost.transfer.relay import ForwardedBody
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
-from tensorpost.transfer.spool import Room
-from tensorpost.wire.buffers import Buffer
+from tensorpost.transfer.spool import SpillPolicy
 from tensorpost.wire.message import open_message
 
 
 class Provider(ABC):
     """Keeps bodies under reference IDs, for a `Source` to read."""
 
-    _room = Room()
+    _spill = SpillPolicy()
 
     @abstractmethod
     def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
@@ -53,11 +53,11 @@ class Provider(ABC):
         bodies: dict[str, Buffer] = {}
         for index, info in enumerate(table.bodies):
             if info.ref is not None:
-                receipt = Receipt(source, [info.ref], timeout)
+                lease = Lease(source, [info.ref], timeout)
                 entries = [entry for entry in table.entries if entry.body == index]
-                claims = [Claim(receipt)]
+                holds = [Hold(lease)]
                 bodies[info.ref] = ForwardedBody(
-                    info, entries, receipt.source, claims, self._room, timeout
+                    info, entries, lease.source, holds, self._spill, timeout
                 )
         offer_all(self, bodies, receivers)
 

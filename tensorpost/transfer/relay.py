@@ -5,22 +5,22 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
+from tensorpost.buffers.access import ByteWriter
+from tensorpost.buffers.body import Body
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import ExpiredError, TransferError
 from tensorpost.transfer.chunks import Job
 from tensorpost.transfer.download import Controls, download
-from tensorpost.transfer.receipt import Claim
+from tensorpost.transfer.lease import Hold
 from tensorpost.transfer.retry import BusyError
 from tensorpost.transfer.source import Source
-from tensorpost.transfer.spool import Room, Spool
-from tensorpost.wire.body import Body
-from tensorpost.wire.memory import Bytes
-from tensorpost.wire.parts import Window
+from tensorpost.transfer.spool import SpillPolicy, Spool
 from tensorpost.wire.table import BodyInfo, Entry
 
 _READ_AHEAD = 16 << 20
 
 
-class _SpoolWindow(Window):
+class _SpoolWriter(ByteWriter):
     __slots__ = ("_arrived", "_start")
 
     def __init__(self, spool: Spool, start: int, arrived: Callable[[], None]) -> None:
@@ -40,12 +40,12 @@ class ForwardedBody(Body):
         info: BodyInfo,
         entries: Iterable[Entry],
         source: Source,
-        claims: list[Claim],
-        room: Room,
+        holds: list[Hold],
+        room: SpillPolicy,
         timeout: float,
     ) -> None:
         self.size = info.size
-        self._info, self._source, self._claims = info, source, claims
+        self._info, self._source, self._holds = info, source, holds
         self._controls = Controls(timeout=timeout)
         self._spool = Spool(info.size, room)
         self._shared = {
@@ -106,13 +106,13 @@ class ForwardedBody(Body):
                 self._coming.difference_update(batch)
                 self._changed.notify_all()
         if not self._missing:
-            for upstream in self._claims:
+            for upstream in self._holds:
                 upstream.release()
 
-    def _window(self, start: int, chunk: int) -> Window:
+    def _window(self, start: int, chunk: int) -> ByteWriter:
         def arrived() -> None:
             with self._changed:
                 self._missing.discard(chunk)
                 self._changed.notify_all()
 
-        return _SpoolWindow(self._spool, start, arrived)
+        return _SpoolWriter(self._spool, start, arrived)

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from tensorpost.wire.body import Body
-from tensorpost.wire.memory import Bytes, copy_into
-from tensorpost.wire.threads import thread_count
+from tensorpost.buffers.body import Body
+from tensorpost.buffers.memory import Bytes, copy_into
+from tensorpost.buffers.threads import thread_count
 
 
 class Stream(Protocol):

@@ -1,4 +1,4 @@
-"""Room for bodies that pass through: memory within a budget, and temporary files past it."""
+"""SpillPolicy for bodies that pass through: memory within a budget, and temporary files past it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+from tensorpost.buffers.body import CHUNK_SIZE, Body
+from tensorpost.buffers.memory import Bytes, copy_into, scratch
 from tensorpost.errors import TransferError, show_error
-from tensorpost.wire.body import CHUNK_SIZE, Body
-from tensorpost.wire.memory import Bytes, copy_into, scratch
 
 DEFAULT_MEMORY_BUDGET = 256 << 20
 
@@ -35,7 +35,7 @@ class Budget:
             self._free += size
 
 
-class Room:
+class SpillPolicy:
     def __init__(
         self,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
@@ -48,7 +48,7 @@ class Room:
 class Spool(Body):
     """A body that is written here, in any order. Only what was written may be read."""
 
-    def __init__(self, size: int, room: Room) -> None:
+    def __init__(self, size: int, room: SpillPolicy) -> None:
         self.size = size
         self._memory = scratch(size) if room.memory.lend(size, self) else None
         if self._memory is None:

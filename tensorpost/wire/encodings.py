@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorpost.errors import DecodeError, printable
-from tensorpost.wire.forms import ARRAY_KINDS, Form
 from tensorpost.wire.packing import malformed
+from tensorpost.wire.specs import ARRAY_KINDS, ArraySpec
 
 C_ORDER = "c_order"
 PLANES = "planes"
@@ -30,8 +30,8 @@ class Encoding:
     sizes: tuple[int, ...] = ()  # stored bytes of each block
     digests: bytes = b""
 
-    def stored_size(self, form: Form) -> int:
-        return form.nbytes if self.name == C_ORDER else sum(self.sizes)
+    def stored_size(self, spec: ArraySpec) -> int:
+        return spec.nbytes if self.name == C_ORDER else sum(self.sizes)
 
     def to_wire(self) -> tuple[Any, ...]:
         if self.name == PLANES:
@@ -41,9 +41,9 @@ class Encoding:
         return (SAME, self.digests) if self.name == SAME else (C_ORDER,)
 
 
-def block_size_for(form: Form) -> int:
+def block_size_for(spec: ArraySpec) -> int:
     """Blocks hold whole elements, and at least one."""
-    return max(form.itemsize, BLOCK_SIZE - BLOCK_SIZE % (form.itemsize or 1))
+    return max(spec.itemsize, BLOCK_SIZE - BLOCK_SIZE % (spec.itemsize or 1))
 
 
 def blocks_of(size: int, block_size: int) -> list[tuple[int, int]]:
@@ -51,24 +51,24 @@ def blocks_of(size: int, block_size: int) -> list[tuple[int, int]]:
     return [(offset, min(block_size, size - offset)) for offset in range(0, size, block_size)]
 
 
-def word_width(form: Form) -> int:
-    if isinstance(form.dtype, str) and "complex" in form.dtype:
-        return form.itemsize // 2
-    return next(width for width in (8, 4, 2, 1) if form.itemsize % width == 0)
+def word_width(spec: ArraySpec) -> int:
+    if isinstance(spec.dtype, str) and "complex" in spec.dtype:
+        return spec.itemsize // 2
+    return next(width for width in (8, 4, 2, 1) if spec.itemsize % width == 0)
 
 
-def read_encoding(wire: Any, form: Form) -> Encoding:
-    is_array = form.kind in ARRAY_KINDS
+def read_encoding(wire: Any, spec: ArraySpec) -> Encoding:
+    is_array = spec.kind in ARRAY_KINDS
     match wire:
         case ("c_order",) if is_array:
             return Encoding(C_ORDER)
         case ("same", bytes(digest)) if is_array and len(digest) == BLOCK_DIGEST_SIZE:
-            return Encoding(SAME, block_size_for(form), digests=digest)
+            return Encoding(SAME, block_size_for(spec), digests=digest)
         case ("planes", int(block_size), int(width), tuple(sizes), bool(rotate)):
-            _check_blocks(form, block_size, width, sizes, least=1)
+            _check_blocks(spec, block_size, width, sizes, least=1)
             return Encoding(PLANES, block_size, width, rotate, sizes)
         case ("delta", int(block_size), int(width), tuple(sizes), bytes(digests)) if is_array:
-            _check_blocks(form, block_size, width, sizes, least=0)
+            _check_blocks(spec, block_size, width, sizes, least=0)
             if len(digests) == 2 * BLOCK_DIGEST_SIZE * len(sizes):
                 return Encoding(DELTA, block_size, width, False, sizes, digests)
         case (str(name), *_) if name not in (C_ORDER, SAME, PLANES, DELTA):
@@ -78,16 +78,18 @@ def read_encoding(wire: Any, form: Form) -> Encoding:
     raise malformed("an array's encoding has the wrong fields")
 
 
-def _check_blocks(form: Form, size: int, width: int, sizes: tuple[Any, ...], least: int) -> None:
+def _check_blocks(
+    spec: ArraySpec, size: int, width: int, sizes: tuple[Any, ...], least: int
+) -> None:
     if not (
         type(width) is int
         and width in (1, 2, 4, 8)
-        and 0 < form.itemsize <= size <= _MAX_BLOCK_SIZE
-        and form.itemsize % width == 0
-        and size % form.itemsize == 0
-        and len(sizes) == -(-form.nbytes // size)
+        and 0 < spec.itemsize <= size <= _MAX_BLOCK_SIZE
+        and spec.itemsize % width == 0
+        and size % spec.itemsize == 0
+        and len(sizes) == -(-spec.nbytes // size)
         and all(
-            type(stored) is int and least <= stored <= min(size, form.nbytes - index * size)
+            type(stored) is int and least <= stored <= min(size, spec.nbytes - index * size)
             for index, stored in enumerate(sizes)
         )
     ):

@@ -6,11 +6,11 @@ import struct
 
 from xxhash import xxh3_64_intdigest
 
+from tensorpost.buffers.digests import MAC_SIZE, mac, mac_matches
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import CorruptError, DecodeError, UsageError
-from tensorpost.wire.digests import MAC_SIZE, mac, mac_matches
 from tensorpost.wire.foreign import recognise
 from tensorpost.wire.limits import Limits, exceeded
-from tensorpost.wire.memory import Bytes
 
 MAGIC = b"\x89TPOST"
 VERSION = 1

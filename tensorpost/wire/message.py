@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from tensorpost.buffers.access import MemoryReader
+from tensorpost.buffers.body import Body, JoinedBody
+from tensorpost.buffers.digests import BLAKE3, check_key
+from tensorpost.buffers.memory import Bytes, flat_view
 from tensorpost.errors import CorruptError, DecodeError, show_type
-from tensorpost.wire.body import Body, JoinedBody
-from tensorpost.wire.digests import BLAKE3, check_key
 from tensorpost.wire.header import HEADER_SIZE, head_size, split_head, truncated
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
-from tensorpost.wire.memory import Bytes, flat_view
 from tensorpost.wire.packing import check_structure
-from tensorpost.wire.parts import MemoryPart
 from tensorpost.wire.table import Table, read_table
 
 
@@ -44,7 +44,7 @@ def open_message(data: Any, limits: Limits = DEFAULT_LIMITS, key: bytes | None =
     attached: memoryview | Body
     if isinstance(data, (list, tuple)):
         frames = [_view(frame) for frame in data]
-        whole = JoinedBody([MemoryPart(frame) for frame in frames])
+        whole = JoinedBody([MemoryReader(frame) for frame in frames])
         available = whole.size
         size = head_size(whole.read(0, HEADER_SIZE), limits, available)
         head, attached = memoryview(whole.read(0, size)), _without_first(frames, size)
@@ -79,6 +79,6 @@ def _view(data: Any) -> memoryview:
 def _without_first(frames: list[memoryview], count: int) -> Body:
     parts = []
     for frame in frames:
-        parts.append(MemoryPart(frame[count:]))
+        parts.append(MemoryReader(frame[count:]))
         count = max(0, count - len(frame))
     return JoinedBody(parts)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import Aside, Path, show_path
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.tree import SET, TreeReader
 
 EXTRA = Aside("extra")

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgpack
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import CorruptError, LimitError
-from tensorpost.wire.memory import Bytes
 
 BIG_INT = 5
 

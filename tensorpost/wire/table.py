@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from tensorpost.buffers.body import CHUNK_SIZE, MAX_CHUNK_SIZE
+from tensorpost.buffers.digests import DIGEST_SIZES
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, printable
-from tensorpost.wire.body import CHUNK_SIZE, MAX_CHUNK_SIZE
-from tensorpost.wire.digests import DIGEST_SIZES
 from tensorpost.wire.encodings import Encoding, read_encoding
-from tensorpost.wire.forms import Form, read_form
 from tensorpost.wire.limits import Limits, exceeded
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.packing import malformed, pack, unpack_plain
+from tensorpost.wire.specs import ArraySpec, read_spec
 
 REF_SIZE = 16
 PICKLE = "tensorpost.pickle"
@@ -47,7 +47,7 @@ class BodyInfo:
 class Entry:
     """One array, and where its stored bytes lie."""
 
-    form: Form
+    spec: ArraySpec
     body: int
     offset: int
     size: int  # as stored
@@ -76,22 +76,22 @@ def blank_digests(size: int, chunk_size: int, algorithm: str) -> bytes:
 
 
 def pack_table(table: Table) -> bytes:
-    forms: dict[bytes, int] = {}
+    specs: dict[bytes, int] = {}
     rows: list[Any] = []  # flat: a list for each array would keep the garbage collector busy
     for entry in table.entries:
-        form = forms.setdefault(entry.form.packed, len(forms))
-        rows += form, entry.body, entry.offset, entry.encoding and entry.encoding.to_wire()
+        spec = specs.setdefault(entry.spec.packed, len(specs))
+        rows += spec, entry.body, entry.offset, entry.encoding and entry.encoding.to_wire()
     bodies = [
         (b.ref and bytes.fromhex(b.ref), b.size, b.chunk_size, b.algorithm, b.digests)
         for b in table.bodies
     ]
-    return pack((table.types, bodies, list(forms), rows))
+    return pack((table.types, bodies, list(specs), rows))
 
 
 def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
     try:
-        types, body_rows, packed_forms, rows = unpack_plain(data, "table")
-        if not tuple is type(types) is type(body_rows) is type(packed_forms) is type(rows):
+        types, body_rows, packed_specs, rows = unpack_plain(data, "table")
+        if not tuple is type(types) is type(body_rows) is type(packed_specs) is type(rows):
             raise TypeError
         count, incomplete = divmod(len(rows), _ROW)
         if incomplete:
@@ -106,7 +106,7 @@ def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
             refs = {body.ref for body in bodies[1:]}
             if len(refs) < len(bodies) - 1 or None in refs or bodies[0].ref in refs:
                 raise malformed("its bodies repeat, or the attached one is not the first")
-        entries = _read_entries(rows, list(map(read_form, packed_forms)), bodies, limits, tree_size)
+        entries = _read_entries(rows, list(map(read_spec, packed_specs)), bodies, limits, tree_size)
     except (TypeError, ValueError, IndexError):
         raise malformed("its table has the wrong fields") from None
     return Table(types, bodies, entries)
@@ -137,25 +137,25 @@ def _read_body(row: Any, limits: Limits) -> BodyInfo:
 
 
 def _read_entries(
-    rows: Any, forms: list[Form], bodies: list[BodyInfo], limits: Limits, total: int
+    rows: Any, specs: list[ArraySpec], bodies: list[BodyInfo], limits: Limits, total: int
 ) -> list[Entry]:
     entries = []
     ends = [0] * len(bodies)
     adjacent = True
     for start in range(0, len(rows), _ROW):
-        form_index, body, offset, encoding = rows[start : start + _ROW]
-        if form_index | body | offset < 0:  # also refuses what is not an int
+        spec_index, body, offset, encoding = rows[start : start + _ROW]
+        if spec_index | body | offset < 0:  # also refuses what is not an int
             raise ValueError
-        form = forms[form_index]
-        size = form.nbytes
+        spec = specs[spec_index]
+        size = spec.nbytes
         total += size
         if encoding is not None:
-            encoding = read_encoding(encoding, form)
-            size = encoding.stored_size(form)
+            encoding = read_encoding(encoding, spec)
+            size = encoding.stored_size(spec)
         if offset != ends[body]:
             adjacent = False
         ends[body] = offset + size
-        entries.append(Entry(form, body, offset, size, encoding))
+        entries.append(Entry(spec, body, offset, size, encoding))
     if total > limits.max_bytes:
         raise exceeded(limits, "max_bytes", total)
     if not adjacent or ends != [body.size for body in bodies]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgpack
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, LimitError, TensorpostError
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.packing import BIG_INT, extension, malformed
 
 # An entry of the table, in one of four roles. The last three are for tensors.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorpost as tp
-from tensorpost.codecs.torch_staging import SLOT_SIZE, Ring, Timeline
+from tensorpost.arrays.staging import SLOT_SIZE, Ring, Timeline
 from tensorpost.testing import assert_same
 
 

@@ -26,7 +26,7 @@ from tensorpost.integrations.fobs import read_fobs
 from tensorpost.transfer.http.access import Access
 from tensorpost.transfer.http.request import Activity, Request
 from tensorpost.transfer.http.uploads import Uploads
-from tensorpost.transfer.spool import Budget, Room
+from tensorpost.transfer.spool import Budget, SpillPolicy
 from tests.support import samples
 from tests.support.fobs_setup import register_nvflare_decomposers
 from tests.support.forge import split, with_fresh_digests
@@ -179,7 +179,7 @@ class Requests:
     def check(self, mode, data):
         provider = tp.MemoryProvider()
         provider.offer(self.REF, tp.Buffer(100, lambda offset, n: bytes(n)), 1)
-        outbox, uploads = Outbox(provider), Uploads(provider, Budget(1 << 20), Room(), 60)
+        outbox, uploads = Outbox(provider), Uploads(provider, Budget(1 << 20), SpillPolicy(), 60)
         with mock.patch("os.urandom", lambda n: bytes.fromhex(self.OTHER)):
             outbox.post("1", ["site", "anonymous"], tp.encode(7))
         dispatch = routes.Routes(provider, Inbox(), outbox, uploads)

@@ -275,7 +275,7 @@ def test_a_fork_while_a_server_runs_and_a_clean_exit_with_live_references():
 def test_a_child_can_work_though_its_parent_was_busy_at_the_fork():
     code = """
         import os, signal, threading, time, warnings, torch, tensorpost as tp
-        from tensorpost.codecs.torch_staging import ring_for
+        from tensorpost.arrays.staging import ring_for
         warnings.simplefilter("ignore", DeprecationWarning)
         provider, strided = tp.MemoryProvider(ttl=0.1), torch.ones(8)[::2]
         tp.encode(strided, provider=provider, inline_limit=0)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import (
     CorruptError,
     ExpiredError,
@@ -26,7 +27,6 @@ from tensorpost.errors import (
 )
 from tensorpost.transfer.http.tls import File, check_token, client_context
 from tensorpost.transfer.retry import BusyError
-from tensorpost.wire.memory import Bytes
 
 SERVER_NAME = "tensorpost"
 

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 
 from tensorpost.errors import TensorpostError, TransferError, printable, show_error
 from tensorpost.transfer.http.request import Activity
+from tensorpost.transfer.lease import send_outstanding
 from tensorpost.transfer.log import log
-from tensorpost.transfer.receipt import send_outstanding
 
 _STALLED = 1.0  # seconds without progress, after which a connection yields to a newcomer
 _TICK = 0.5

@@ -12,11 +12,11 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qsl
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import printable
 from tensorpost.transfer.http.access import Access
 from tensorpost.transfer.http.client import SERVER_NAME, send_all
 from tensorpost.transfer.log import log
-from tensorpost.wire.memory import Bytes
 
 _DRAINED = 1 << 20
 

@@ -6,11 +6,11 @@ import contextlib
 import re
 from typing import Any
 
+from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import TransferError
 from tensorpost.transfer.http.client import Call, Client
 from tensorpost.transfer.retry import COURTESY_TIMEOUT
 from tensorpost.transfer.source import Source, Stream
-from tensorpost.wire.threads import thread_count
 
 _NEARBY = 0.002  # seconds to connect
 _NEARBY_STREAMS = 4

@@ -11,17 +11,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tensorpost.buffers.body import views_of
+from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest, new_hasher
+from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.errors import ExpiredError, TransferError
 from tensorpost.transfer.http.client import Call, Client
 from tensorpost.transfer.http.request import RefusalError, Request, whole_number
 from tensorpost.transfer.log import log
 from tensorpost.transfer.memory import MemoryProvider
 from tensorpost.transfer.retry import COURTESY_TIMEOUT, Retry
-from tensorpost.transfer.spool import Budget, Room, Spool
-from tensorpost.wire.body import views_of
-from tensorpost.wire.buffers import Buffer
-from tensorpost.wire.digests import DIGEST_SIZES, XXH3, digest, new_hasher
-from tensorpost.wire.memory import Bytes, scratch
+from tensorpost.transfer.spool import Budget, SpillPolicy, Spool
 
 PIECE_SIZE = 256 << 10
 LEAST_CHARGE = 64 << 10  # so that the quota also bounds the number of uploads
@@ -99,9 +99,9 @@ class Uploads:
     """The server's end. A body is offered to `provider` only once it is whole."""
 
     def __init__(
-        self, provider: MemoryProvider, quota: Budget, room: Room, patience: float
+        self, provider: MemoryProvider, quota: Budget, room: SpillPolicy, patience: float
     ) -> None:
-        self._provider, self.quota, self._room, self._patience = provider, quota, room, patience
+        self._provider, self.quota, self._spill, self._patience = provider, quota, room, patience
         self._uploads: dict[str, _Upload] = {}
         self._lock = threading.Lock()
 
@@ -127,7 +127,7 @@ class Uploads:
         request.reply(204, headers={_OFFSET: str(found.offset)})
 
     def _spool(self, size: int) -> Spool:
-        spool = Spool(size, self._room)
+        spool = Spool(size, self._spill)
         if not self.quota.lend(max(size, LEAST_CHARGE), spool):
             raise over_quota(size, self.quota)
         return spool

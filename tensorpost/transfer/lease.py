@@ -17,15 +17,15 @@ from tensorpost.transfer.source import Source
 
 SourceLike = Source | str | os.PathLike[str]
 
-_outstanding: set[Receipt] = set()
+_outstanding: set[Lease] = set()
 
 
-class Receipt:
+class Lease:
     """A receiver's hold on some references of a source."""
 
     def __init__(self, source: SourceLike, refs: list[str], timeout: float) -> None:
         self.source, self._close = _resolve(source, timeout)
-        self.claims: set[int] = set()
+        self.holds: set[int] = set()
         self._unsent = [refs]  # popped by whichever thread comes first
         self._patience = min(timeout, COURTESY_TIMEOUT)
         self._receiver_id = os.urandom(16).hex()
@@ -53,40 +53,40 @@ class Receipt:
         _outstanding.discard(self)
 
 
-class Claim:
-    """A reason to hold a receipt back. It is sent when the last is released or collected."""
+class Hold:
+    """A reason to hold a lease back. It is sent when the last is released or collected."""
 
-    __slots__ = ("_receipt",)
+    __slots__ = ("_lease",)
 
-    def __init__(self, receipt: Receipt) -> None:
-        self._receipt = receipt
-        receipt.claims.add(id(self))
-        if receipt._unsent:
-            _outstanding.add(receipt)
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        lease.holds.add(id(self))
+        if lease._unsent:
+            _outstanding.add(lease)
 
     def _was_last(self) -> bool:
-        self._receipt.claims.discard(id(self))
-        return not self._receipt.claims and bool(self._receipt._unsent)
+        self._lease.holds.discard(id(self))
+        return not self._lease.holds and bool(self._lease._unsent)
 
     def release(self) -> None:
         if self._was_last():
-            self._receipt.send()
+            self._lease.send()
 
     def __del__(self) -> None:
         if self._was_last():
             # This can run under any lock, even the threading module's own.
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                _thread.start_new_thread(self._receipt.send, ())
+                _thread.start_new_thread(self._lease.send, ())
 
 
 @atexit.register
 def send_outstanding() -> None:
-    for receipt in tuple(_outstanding):
-        sender = threading.Thread(target=receipt.send, daemon=True)
+    for lease in tuple(_outstanding):
+        sender = threading.Thread(target=lease.send, daemon=True)
         try:
             sender.start()
         except RuntimeError:  # Python 3.12 starts no thread this late
-            receipt.send()
+            lease.send()
         else:
             sender.join(COURTESY_TIMEOUT)
 
@@ -100,7 +100,7 @@ def _resolve(source: SourceLike, timeout: float) -> tuple[Source, Callable[[], N
         client = Client(source, timeout=timeout)
         return HttpSource(client), client.close
     if isinstance(source, (str, os.PathLike)):
-        from tensorpost.transfer.store import Store
+        from tensorpost.storage.store import Store
 
         if "://" not in str(source) and not os.path.isdir(source):
             raise UsageError(

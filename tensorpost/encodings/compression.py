@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from tensorpost.buffers.memory import Bytes
+from tensorpost.encodings.planes import Words, pack_planes, unpack_planes, words_of
 from tensorpost.wire.encodings import Encoding
-from tensorpost.wire.forms import Form
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.packing import malformed
-from tensorpost.wire.planes import Words, pack_planes, unpack_planes, words_of
+from tensorpost.wire.specs import ArraySpec
 
 
-def rotates(form: Form) -> bool:
+def rotates(spec: ArraySpec) -> bool:
     """These have 8 exponent bits, which fill the top plane once the sign is moved to the end."""
-    return form.dtype in ("bfloat16", "float32", "complex64")
+    return spec.dtype in ("bfloat16", "float32", "complex64")
 
 
 def _rotated(words: Words, left: int) -> Words:

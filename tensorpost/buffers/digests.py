@@ -7,8 +7,8 @@ from typing import Protocol
 
 import xxhash
 
+from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.errors import UsageError, require
-from tensorpost.wire.memory import SMALL, Bytes
 
 XXH3 = "xxh3"
 BLAKE3 = "blake3"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorpost.buffers.digests import digest
+from tensorpost.buffers.memory import Bytes
+from tensorpost.encodings.planes import pack_planes, unpack_planes, words_of
 from tensorpost.errors import BaseMismatchError
-from tensorpost.wire.digests import digest
 from tensorpost.wire.encodings import BLOCK_DIGEST_SIZE, Encoding
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.packing import malformed
-from tensorpost.wire.planes import pack_planes, unpack_planes, words_of
 
 _COUNT = 4
 _GAP_WIDTH = 4

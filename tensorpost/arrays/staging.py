@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from tensorpost.wire.memory import Bytes, copy_into, scratch, view_at
+from tensorpost.buffers.memory import Bytes, copy_into, scratch, view_at
 
 SLOT_SIZE = 2 << 20
 _SLOTS = 4

@@ -13,10 +13,10 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import FileError, printable
-from tensorpost.transfer.folders import PARTIAL, Folder, Listed, Reader, partial_name
+from tensorpost.storage.folders import PARTIAL, Folder, Listed, Reader, partial_name
 from tensorpost.transfer.source import Stream
-from tensorpost.wire.memory import Bytes
 
 _WRITE_BEHIND = 16 << 20
 

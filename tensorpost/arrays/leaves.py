@@ -1,49 +1,28 @@
-"""The two ends of a transfer: a `Part` gives bytes, and a `Window` takes them."""
+"""A leaf: a value whose bytes go in a body, not in the tree."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import Any
 
+from tensorpost.buffers.access import ByteReader
+from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.memory import Bytes, flat_view
 from tensorpost.errors import EncodeError, show_error, show_type
-from tensorpost.wire.buffers import Buffer
-from tensorpost.wire.forms import Form, Order, make_form
-from tensorpost.wire.memory import Bytes, copy_into, flat_view
+from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
 
-class Part:
-    """A run of bytes in a body."""
-
-    __slots__ = ("size",)
-    size: int
-
-    def view(self, offset: int, n: int) -> Bytes:
-        """Exactly these bytes, uncopied where that is possible. The result keeps them alive."""
-        raise NotImplementedError
-
-
-class MemoryPart(Part):
-    __slots__ = ("data",)
-
-    def __init__(self, data: Bytes) -> None:
-        self.data = memoryview(data)
-        self.size = len(data)
-
-    def view(self, offset: int, n: int) -> Bytes:
-        return self.data[offset : offset + n]
-
-
-class Leaf(Part):
+class Leaf(ByteReader):
     """A value that gets an entry in the table. Leaves with the same `key` are tied."""
 
-    __slots__ = ("form", "key", "role", "value")
-    form: Form
+    __slots__ = ("key", "role", "spec", "value")
+    spec: ArraySpec
     key: Hashable
     role: int
     value: Any
 
-    def in_order(self, order: Order) -> Part:
-        """The same array, with its axes taken in another order than its form's."""
+    def in_order(self, order: Order) -> ByteReader:
+        """The same array, with its axes taken in another order than its spec's."""
         return self
 
 
@@ -66,7 +45,7 @@ class BytesLeaf(Leaf):
                 raise EncodeError("a Buffer's size must be an int of at least 0")
         else:
             kind, size = type(value).__name__, len(value)
-        self.form = make_form(kind, "uint8", (size,))
+        self.spec = make_spec(kind, "uint8", (size,))
         self.size = size
         self.key = None
         self.role = role
@@ -90,21 +69,3 @@ class BytesLeaf(Leaf):
                 "it must not change while it is being sent",
             )
         return data
-
-
-class Window:
-    """Where the bytes of `value` go. `memory` is None if they cannot be written in place."""
-
-    __slots__ = ("memory", "value")
-
-    def __init__(self, value: Any, memory: memoryview | None) -> None:
-        self.value = value
-        self.memory = memory
-
-    def write(self, offset: int, data: Bytes) -> None:
-        """Without `memory`, this takes whole elements only."""
-        assert self.memory is not None
-        copy_into(self.memory, offset, data)
-
-    def finish(self) -> None:
-        """Make every write visible to the caller."""

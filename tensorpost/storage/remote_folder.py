@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import MissingExtraError, TransferError, UsageError, require, show_error
-from tensorpost.transfer.folders import PARTIAL, Folder, Listed, Reader, partial_name, show_location
+from tensorpost.storage.folders import PARTIAL, Folder, Listed, Reader, partial_name, show_location
 from tensorpost.transfer.source import PieceStream, Stream
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.table import is_ref
 
 _REQUEST_SIZE = 8 << 20

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import require
-from tensorpost.wire.memory import Bytes
 from tensorpost.wire.packing import malformed
 
 Words = np.ndarray[Any, Any]

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tensorpost.buffers.memory import Bytes
+from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import (
     FileError,
     MissingFileError,
@@ -19,8 +21,6 @@ from tensorpost.errors import (
     show_type,
 )
 from tensorpost.transfer.source import Stream
-from tensorpost.wire.memory import Bytes
-from tensorpost.wire.threads import thread_count
 
 Location = str | os.PathLike[str]
 
@@ -117,10 +117,10 @@ def is_url(text: str) -> bool:
 def open_folder(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
     text = as_text(location)
     if is_url(text):
-        from tensorpost.transfer.remote_folder import RemoteFolder
+        from tensorpost.storage.remote_folder import RemoteFolder
 
         return RemoteFolder(text, storage_options or {})
-    from tensorpost.transfer.local_folder import LocalFolder
+    from tensorpost.storage.local_folder import LocalFolder
 
     return LocalFolder(text)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import EncodeError
-from tensorpost.wire.memory import Bytes
 
 
 class Buffer:

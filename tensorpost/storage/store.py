@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
+from tensorpost.buffers.body import views_of
+from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import EncodeError, ExpiredError, UsageError
-from tensorpost.transfer.folders import Location, file_errors, open_folder, show_location
+from tensorpost.storage.folders import Location, file_errors, open_folder, show_location
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import Source, Stream
-from tensorpost.wire.body import views_of
-from tensorpost.wire.buffers import Buffer
 from tensorpost.wire.table import is_ref
 
 _ADVICE = "check the location, its free space and your access to it"

@@ -6,11 +6,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from tensorpost.wire.buffers import Buffer
-from tensorpost.wire.digests import digest, digest_all
-from tensorpost.wire.memory import SMALL, Bytes, copy_into
-from tensorpost.wire.parts import Part
-from tensorpost.wire.threads import map_threads
+from tensorpost.buffers.access import ByteReader
+from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.digests import digest, digest_all
+from tensorpost.buffers.memory import SMALL, Bytes, copy_into
+from tensorpost.buffers.threads import map_threads
 
 CHUNK_SIZE = 2 << 20
 MAX_CHUNK_SIZE = 1 << 30
@@ -46,7 +46,7 @@ def views_of(buffer: Buffer, start: int, stop: int) -> Iterator[Bytes]:
 class JoinedBody(Body):
     """Parts, one after another."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[ByteReader]) -> None:
         self._parts = parts
         self._starts = list(accumulate([part.size for part in parts], initial=0))
         self.size = self._starts[-1]

@@ -1,4 +1,4 @@
-"""An array's form: everything about it but its elements."""
+"""An array's spec: everything about it but its elements."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _CACHED_SIZE = 256
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Form:
-    """Equal forms have equal `packed` bytes."""
+class ArraySpec:
+    """Equal specs have equal `packed` bytes."""
 
     kind: str
     dtype: WireDtype
@@ -46,22 +46,22 @@ class Form:
         return tuple(strides)
 
 
-def make_form(kind: str, dtype: WireDtype, shape: Shape, order: Order = None) -> Form:
+def make_spec(kind: str, dtype: WireDtype, shape: Shape, order: Order = None) -> ArraySpec:
     itemsize = item_size(dtype)
     packed = pack((kind, dtype, shape, order))
-    return Form(kind, dtype, shape, order, itemsize, itemsize * math.prod(shape), packed)
+    return ArraySpec(kind, dtype, shape, order, itemsize, itemsize * math.prod(shape), packed)
 
 
-def read_form(packed: bytes) -> Form:
+def read_spec(packed: bytes) -> ArraySpec:
     return _read_cached(packed) if len(packed) <= _CACHED_SIZE else _read(packed)
 
 
-def _read(packed: bytes) -> Form:
+def _read(packed: bytes) -> ArraySpec:
     match unpack_plain(packed, "table"):
         case (str(kind), dtype, tuple(shape), None | tuple() as order):
             pass
         case _:
-            raise malformed("an array's form is not [kind, dtype, shape, order]")
+            raise malformed("an array's spec is not [kind, dtype, shape, order]")
     if kind not in ARRAY_KINDS and kind not in BYTE_KINDS:
         raise DecodeError(f"the array kind {printable(kind, 40)!r} is unknown; upgrade tensorpost")
     if not is_shape(shape) or (kind in BYTE_KINDS and (dtype != "uint8" or len(shape) != 1)):
@@ -71,7 +71,7 @@ def _read(packed: bytes) -> Form:
             raise malformed("an array's order is not a permutation of its axes")
         if list(order) == sorted(order):
             order = None
-    return make_form(kind, dtype, shape, order)
+    return make_spec(kind, dtype, shape, order)
 
 
 _read_cached = lru_cache(4096)(_read)

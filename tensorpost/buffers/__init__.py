@@ -1,0 +1,1 @@
+"""Raw memory, byte readers and writers, bodies, digests and threads."""

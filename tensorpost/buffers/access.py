@@ -1,0 +1,47 @@
+"""The two ends of a transfer: a `ByteReader` gives bytes, and a `ByteWriter` takes them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorpost.buffers.memory import Bytes, copy_into
+
+
+class ByteReader:
+    """A run of bytes in a body."""
+
+    __slots__ = ("size",)
+    size: int
+
+    def view(self, offset: int, n: int) -> Bytes:
+        """Exactly these bytes, uncopied where that is possible. The result keeps them alive."""
+        raise NotImplementedError
+
+
+class MemoryReader(ByteReader):
+    __slots__ = ("data",)
+
+    def __init__(self, data: Bytes) -> None:
+        self.data = memoryview(data)
+        self.size = len(data)
+
+    def view(self, offset: int, n: int) -> Bytes:
+        return self.data[offset : offset + n]
+
+
+class ByteWriter:
+    """Where the bytes of `value` go. `memory` is None if they cannot be written in place."""
+
+    __slots__ = ("memory", "value")
+
+    def __init__(self, value: Any, memory: memoryview | None) -> None:
+        self.value = value
+        self.memory = memory
+
+    def write(self, offset: int, data: Bytes) -> None:
+        """Without `memory`, this takes whole elements only."""
+        assert self.memory is not None
+        copy_into(self.memory, offset, data)
+
+    def finish(self) -> None:
+        """Make every write visible to the caller."""

@@ -1,0 +1,1 @@
+"""Ways to store an array in fewer bytes. Each file has both directions of one."""

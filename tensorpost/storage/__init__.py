@@ -1,0 +1,1 @@
+"""Folders on a disk or behind an fsspec URL, and `Store`."""
