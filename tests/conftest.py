@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tensorpost as tp
+from tests.support.released import released  # noqa: F401 - a fixture
 
 settings.register_profile(
     "seeded",
