@@ -1,16 +1,17 @@
-"""The containers of `collections`."""
+"""`OrderedDict`, `Counter`, `defaultdict` and `deque`."""
 
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
-from tensorpost.codecs.simple import Simple, check, exactly
+from tensorpost.codecs.simple import Fillable, check, exactly
 from tensorpost.errors import EncodeError
 
 
-def _with_attributes(cls: type, name: str) -> Simple:
+def _with_attributes(cls: Any, name: str) -> Fillable:
     """A dict type whose instances take attributes, such as a state dict's `_metadata`."""
+    update = dict.update if cls is Counter else cls.update  # a Counter's own would add counts
 
     def allowed(attribute: str) -> bool:
         return not attribute.startswith("__") and not hasattr(cls, attribute)
@@ -20,31 +21,29 @@ def _with_attributes(cls: type, name: str) -> Simple:
             raise EncodeError("one of its attributes hides a method; delete that attribute")
         return dict(value.items()), dict(vars(value)) or None
 
-    def recompose(data: Any) -> Any:
-        value = cls(exactly(dict, data[0]))
+    def fill(value: Any, data: Any) -> None:
+        update(value, exactly(dict, data[0]))
         if data[1] is not None:
             check(all(map(allowed, exactly(dict, data[1]))), "an attribute would hide a method")
             vars(value).update(data[1])
-        return value
 
-    return Simple(cls, name, decompose, recompose, container=True)
+    return Fillable(cls, name, decompose, fill)
 
 
+# Running `__init__` again is the only way to set the `maxlen` of a deque that exists already.
 DECOMPOSERS = [
     _with_attributes(OrderedDict, "collections.OrderedDict"),
     _with_attributes(Counter, "collections.Counter"),
-    Simple(
+    Fillable(
         defaultdict,
         "collections.defaultdict",
         lambda value: (dict(value), value.default_factory),
-        lambda data: defaultdict(data[1], exactly(dict, data[0])),
-        container=True,
+        lambda value, data: value.__init__(data[1], exactly(dict, data[0])),
     ),
-    Simple(
+    Fillable(
         deque,
         "collections.deque",
         lambda value: (list(value), value.maxlen),
-        lambda data: deque(exactly(list, data[0]), data[1]),
-        container=True,
+        lambda value, data: value.__init__(exactly(list, data[0]), data[1]),
     ),
 ]

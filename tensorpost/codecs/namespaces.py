@@ -1,21 +1,20 @@
-"""Bags of attributes."""
+"""`SimpleNamespace` and `argparse.Namespace`: bags of attributes."""
 
 from __future__ import annotations
 
 import argparse
 from types import SimpleNamespace
-from typing import Any
 
-from tensorpost.codecs.simple import Simple, exactly
+from tensorpost.codecs.simple import Fillable, exactly
 
 
-def _namespace(cls: type, name: str) -> Simple:
-    def recompose(data: Any) -> Any:
-        value = cls()
-        vars(value).update(exactly(dict, data[0]))
-        return value
-
-    return Simple(cls, name, lambda value: (vars(value), None), recompose, container=True)
+def _namespace(cls: type, name: str) -> Fillable:
+    return Fillable(
+        cls,
+        name,
+        lambda value: (dict(vars(value)), None),
+        lambda value, data: vars(value).update(exactly(dict, data[0])),
+    )
 
 
 DECOMPOSERS = [

@@ -65,7 +65,11 @@ def _bit_generator(cls: Any) -> Simple:
         return generator
 
     return Simple(
-        cls, f"numpy.random.{cls.__name__}", lambda g: [_plain(g.state), g.seed_seq], recompose
+        cls,
+        f"numpy.random.{cls.__name__}",
+        lambda g: [_plain(g.state), g.seed_seq],
+        recompose,
+        identity=True,
     )
 
 
@@ -82,13 +86,20 @@ def _random_state(state: Any) -> np.random.RandomState:
 
 
 DECOMPOSERS = [
-    Simple(SeedSequence, "numpy.random.SeedSequence", _seed_data, _seed),
+    Simple(SeedSequence, "numpy.random.SeedSequence", _seed_data, _seed, identity=True),
     *map(_bit_generator, _BIT_GENERATORS),
-    Simple(np.random.Generator, "numpy.random.Generator", lambda g: g.bit_generator, _generator),
+    Simple(
+        np.random.Generator,
+        "numpy.random.Generator",
+        lambda g: g.bit_generator,
+        _generator,
+        identity=True,
+    ),
     Simple(
         np.random.RandomState,
         "numpy.random.RandomState",
         lambda generator: _plain(generator.get_state(legacy=False)),
         _random_state,
+        identity=True,
     ),
 ]

@@ -47,6 +47,6 @@ DECOMPOSERS = [
     ),
     Simple(Fraction, "fractions.Fraction", _fraction_terms, _fraction),
     Simple(UUID, "uuid.UUID", lambda value: value.bytes, lambda d: UUID(bytes=exactly(bytes, d))),
-    Simple(random.Random, "random.Random", random.Random.getstate, _random),
+    Simple(random.Random, "random.Random", random.Random.getstate, _random, identity=True),
     *map(_path, _PATHS),
 ]

@@ -38,6 +38,6 @@ def _generator(state: Any) -> torch.Generator:
 DECOMPOSERS = [
     Simple(torch.Size, "torch.Size", list, lambda data: torch.Size(list_of(int, data))),
     Simple(torch.device, "torch.device", str, lambda data: torch.device(exactly(str, data))),
-    Simple(torch.Generator, "torch.Generator", _generator_state, _generator),
+    Simple(torch.Generator, "torch.Generator", _generator_state, _generator, identity=True),
     *map(_constant, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)),
 ]

@@ -123,11 +123,11 @@ class Registry:
                 if found is not None and (base is cls or found.subclasses):
                     cache[cls] = found
                     return found
-            return None
+            return builtin.fallback(cls)
         return found
 
     def _for_name(self, name: str) -> Binding | None:
-        return self._state[0].get(name) or builtin.find(name)
+        return self._state[0].get(name) or builtin.find(name) or builtin.fallback(name)
 
 
 def _built_in(key: type | str) -> Binding | None:
