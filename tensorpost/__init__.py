@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.decoder import decode, decode_async
+from tensorpost.decoder import decode
 from tensorpost.encoder import encode, encode_frames
 from tensorpost.errors import (
     BaseMismatchError,
@@ -27,11 +27,14 @@ from tensorpost.objects.lazy import Lazy
 from tensorpost.options import DecodeOptions, EncodeOptions
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import Registry, default_registry, register
+from tensorpost.storage import locations as _locations  # noqa: F401 - lets source= be a URL
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
+from tensorpost.transfer.spool import SpillPolicy
 from tensorpost.wire.limits import Limits
 
 if TYPE_CHECKING:
+    from tensorpost.asynchronous import decode_async
     from tensorpost.deltas import DeltaEncoder
     from tensorpost.exchange.connection import Connection, connect
     from tensorpost.exchange.outbox import Delivery
@@ -69,6 +72,7 @@ __all__ = [
     "Registry",
     "Server",
     "Source",
+    "SpillPolicy",
     "Store",
     "Streamer",
     "TensorpostError",
@@ -95,6 +99,7 @@ __all__ = [
 
 # Imported on first use, so that `import tensorpost` is quick and loads no network library.
 _HOMES = {
+    "decode_async": "asynchronous",
     "DeltaEncoder": "deltas",
     "inspect": "inspector",
     "fetch": "objects.fetching",

@@ -1,12 +1,9 @@
-"""`decode` and `decode_async`: check limits and types, plan, download, and only then recompose."""
+"""`decode`: check limits and types, plan, download, and only then recompose."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from typing import Any, Literal
 
-from tensorpost.codecs.libraries import on_callers_stream
 from tensorpost.errors import (
     DecodeError,
     TensorpostError,
@@ -22,7 +19,7 @@ from tensorpost.objects.build import EagerBuilder, resolve_types
 from tensorpost.objects.into import Destination
 from tensorpost.objects.lazy import LazyBuilder
 from tensorpost.registry.registry import Registry, checked, default_registry
-from tensorpost.transfer.download import QUIET, AnyFlag, Controls, Flag, Progress
+from tensorpost.transfer.download import QUIET, Controls, Flag, Progress
 from tensorpost.transfer.lease import Hold, Lease, SourceLike
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
@@ -126,19 +123,3 @@ def _check_options(into: Any, lazy: bool, arrays: Arrays, device: Any) -> Any:
         raise UsageError(
             f"device={printable(repr(device))} cannot be used: {show_error(error)}"
         ) from error
-
-
-async def decode_async(data: Any, **options: Any) -> Any:
-    """`decode`, with the same options, on a thread. Cancelling the task stops the download."""
-    import asyncio
-
-    stop = threading.Event()
-    options["cancel"] = AnyFlag(options.get("cancel"), stop)
-    work = asyncio.ensure_future(asyncio.to_thread(on_callers_stream(decode), data, **options))
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        stop.set()
-        with contextlib.suppress(Exception):  # so that nothing writes to into= after we return
-            await work
-        raise

@@ -99,7 +99,7 @@ class Server(MemoryProvider):
         timeout: float,
     ) -> None:
         super().__init__(ttl=ttl)
-        self._spill = room
+        self.spill_policy = room
         named_by_certificates = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
         self._known_peers = access.peers or (None if named_by_certificates else [ANONYMOUS])
         # An abandoned upload gives its share of the quota back once its sender has surely given up.

@@ -47,7 +47,7 @@ _RACES = 5
 
 
 class _Files(Source):
-    _damage_advice = "the file is damaged, so get it again; `tensorpost verify` names the tensors"
+    damage_advice = "the file is damaged, so get it again; `tensorpost verify` names the tensors"
 
     def __init__(self, folder: Folder, spans: list[tuple[Reader, int]]) -> None:
         self._folder, self._spans = folder, spans
@@ -56,7 +56,7 @@ class _Files(Source):
         reader, offset = self._spans[int(ref or "0", 16)]
         return reader.open(offset + start, offset + stop)
 
-    def _stream_count(self, nbytes: int) -> int:
+    def stream_count(self, nbytes: int) -> int:
         return self._folder.stream_count(nbytes)
 
 

@@ -106,7 +106,7 @@ class _StreamSource(LocalSource):
         self._stream = stream
         self.position = 0
 
-    def _stream_count(self, nbytes: int) -> int:
+    def stream_count(self, nbytes: int) -> int:
         return 1
 
     def open(self, ref: str, start: int, stop: int) -> Stream:

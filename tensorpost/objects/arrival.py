@@ -208,5 +208,5 @@ class Arrival:
         more = f" or one of {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
         where = f"the data of {' or '.join(paths[:_SHOWN]) or 'an array'}{more}"
         origin, usual = (self.source, Source) if error.body.ref else (self.attached, LocalSource)
-        advice = getattr(origin, "_damage_advice", usual._damage_advice)
+        advice = getattr(origin, "damage_advice", usual.damage_advice)
         return f"{where} does not match its digest: {advice}"

@@ -65,5 +65,7 @@ def _forward(group: dict[int, LazyLeaf], provider: Provider) -> Forward:
     # A hold of its own keeps the reference alive upstream even if the caller closes the Lazys.
     holds = [*(lazy.hold for lazy in lazies if lazy.hold), Hold(lease)]
     timeout = lazies[0].controls.timeout
-    body = ForwardedBody(info, entries.values(), lease.source, holds, provider._spill, timeout)
+    body = ForwardedBody(
+        info, entries.values(), lease.source, holds, provider.spill_policy, timeout
+    )
     return replace(info), body, entries

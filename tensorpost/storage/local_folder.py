@@ -48,6 +48,9 @@ class _Range:
     def __init__(self, reader: LocalReader, start: int, stop: int) -> None:
         self._reader, self._offset, self._stop = reader, start, stop
 
+    def wait_readable(self) -> None:
+        """A file always is. Having this method lets a download read it in place."""
+
     def readinto(self, buffer: Any, /) -> int:
         n = self._reader.read_at(self._offset, memoryview(buffer)[: self._stop - self._offset])
         self._offset += n

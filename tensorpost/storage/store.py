@@ -68,7 +68,7 @@ class Store(Provider, Source):
             sizes = [file.size for file in self._folder.files() if is_ref(file.name)]
         return {"references": len(sizes), "bytes": sum(sizes)}
 
-    def _stream_count(self, nbytes: int) -> int:
+    def stream_count(self, nbytes: int) -> int:
         return self._folder.stream_count(nbytes)
 
 

@@ -154,7 +154,7 @@ class _Download:
 
     def _lane_count(self, wanted: list[int]) -> int:
         origin, nbytes = self._job.origin, len(wanted) * self._job.body.chunk_size
-        count = getattr(origin, "_stream_count", thread_count)(nbytes)
+        count = getattr(origin, "stream_count", thread_count)(nbytes)
         return max(1, min(int(count), len(wanted)))
 
     def _attend(self) -> None:

@@ -1,4 +1,8 @@
-"""Telling a source, once, that a receiver is done with it."""
+"""Telling a source, once, that a receiver is done with it.
+
+A `Lease` covers the references of one message. Each thing that still needs them, such as a running
+`decode` or a `Lazy`, has a `Hold` on it. When the last hold ends, the source's `done` is called.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,9 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
-from tensorpost.errors import TensorpostError, UsageError, printable, show_type
+from tensorpost.errors import TensorpostError, UsageError, show_type
 from tensorpost.transfer.log import log
 from tensorpost.transfer.retry import COURTESY_TIMEOUT, Retry
 from tensorpost.transfer.source import Source
@@ -21,10 +26,20 @@ _outstanding: set[Lease] = set()
 
 
 class Lease:
-    """A receiver's hold on some references of a source."""
+    """A receiver's use of some references of a source, which it opens if given a URL or a path."""
+
+    # Set by `storage.locations`, which knows every kind of source.
+    open_location: ClassVar[
+        Callable[[str | os.PathLike[str], float], tuple[Source, Callable[[], None]]]
+    ]
 
     def __init__(self, source: SourceLike, refs: list[str], timeout: float) -> None:
-        self.source, self._close = _resolve(source, timeout)
+        if isinstance(source, (str, os.PathLike)):
+            self.source, self._close = Lease.open_location(source, timeout)
+        elif callable(getattr(source, "open", None)):
+            self.source, self._close = source, lambda: None
+        else:
+            raise UsageError(f"source must be a URL or a Source, not a {show_type(type(source))}")
         self.holds: set[int] = set()
         self._unsent = [refs]  # popped by whichever thread comes first
         self._patience = min(timeout, COURTESY_TIMEOUT)
@@ -32,7 +47,7 @@ class Lease:
         self._pid = os.getpid()
 
     def send(self) -> None:
-        """The data is safe here, so a failure only leaves the reference to its ttl."""
+        """Call the source's `done`. A failure is logged, and leaves the reference to its ttl."""
         try:
             refs = self._unsent.pop()
         except IndexError:
@@ -47,14 +62,14 @@ class Lease:
         self.abandon()
 
     def abandon(self) -> None:
-        """Say nothing, so that the receiver can try again."""
+        """End without calling `done`, so that the receiver can try again."""
         self._unsent.clear()
         self._close()
         _outstanding.discard(self)
 
 
 class Hold:
-    """A reason to hold a lease back. It is sent when the last is released or collected."""
+    """Keeps a lease open. The lease is sent when its last hold is released or collected."""
 
     __slots__ = ("_lease",)
 
@@ -89,24 +104,3 @@ def send_outstanding() -> None:
             lease.send()
         else:
             sender.join(COURTESY_TIMEOUT)
-
-
-def _resolve(source: SourceLike, timeout: float) -> tuple[Source, Callable[[], None]]:
-    """A source, and how to close what was opened for it."""
-    if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-        from tensorpost.transfer.http.client import Client
-        from tensorpost.transfer.http.source import HttpSource
-
-        client = Client(source, timeout=timeout)
-        return HttpSource(client), client.close
-    if isinstance(source, (str, os.PathLike)):
-        from tensorpost.storage.store import Store
-
-        if "://" not in str(source) and not os.path.isdir(source):
-            raise UsageError(
-                f"source={printable(repr(str(source)))} is no folder; a server's URL starts with http://"
-            )
-        return Store(source), lambda: None
-    if not callable(getattr(source, "open", None)):
-        raise UsageError(f"source must be a URL or a Source, not a {show_type(type(source))}")
-    return source, lambda: None

@@ -112,7 +112,7 @@ class MemoryProvider(Provider, Source):
             sizes = [held.body.size for held in tuple(self._held.values())]
         return {"references": len(sizes), "bytes": sum(sizes)}
 
-    def _stream_count(self, nbytes: int) -> int:
+    def stream_count(self, nbytes: int) -> int:
         return thread_count(nbytes)
 
     def _find(self, ref: str) -> _Held:

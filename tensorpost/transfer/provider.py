@@ -17,9 +17,16 @@ from tensorpost.wire.message import open_message
 
 
 class Provider(ABC):
-    """Keeps bodies under reference IDs, for a `Source` to read."""
+    """The sending half of a transport: it keeps bodies under reference IDs, for a `Source` to read.
 
-    _spill = SpillPolicy()
+    A subclass defines `offer` and `withdraw`, and gets `release` and `relay` from them.
+    """
+
+    spill_policy: SpillPolicy = SpillPolicy()
+    """Where relayed and forwarded bodies are kept while they pass through.
+
+    By default, all providers share 256 MiB of memory, and the rest goes to temporary files.
+    """
 
     @abstractmethod
     def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
@@ -33,7 +40,7 @@ class Provider(ABC):
         """Forget `ref`. An unknown one is no error."""
 
     def release(self, message: Any) -> None:
-        """End the message's references, and so free its arrays."""
+        """End the references of `message`, as `encode` returned it, and so free its arrays."""
         for ref in open_message(message).table.refs():
             self.withdraw(ref)
 
@@ -45,7 +52,19 @@ class Provider(ABC):
         receivers: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        """Serve the bodies of `message` from here too. The message itself stays as it is."""
+        """Serve the bodies of `message` from here too. The message itself stays as it is.
+
+        Each chunk is fetched from `source` when it is first asked for, and only once.
+
+        Args:
+            message: A message whose arrays were left with another provider.
+            source: That provider: a URL, a folder or a `Source`.
+            receivers: End the references here once this many receivers are done.
+            timeout: Give up on `source` after this many seconds in which no data came.
+
+        Raises:
+            TransferError: This provider did not take the bodies. It then has none of them.
+        """
         check_seconds("timeout", timeout)
         if receivers is not None:
             check_count("receivers", receivers, 1)
@@ -57,7 +76,7 @@ class Provider(ABC):
                 entries = [entry for entry in table.entries if entry.body == index]
                 holds = [Hold(lease)]
                 bodies[info.ref] = ForwardedBody(
-                    info, entries, lease.source, holds, self._spill, timeout
+                    info, entries, lease.source, holds, self.spill_policy, timeout
                 )
         offer_all(self, bodies, receivers)
 

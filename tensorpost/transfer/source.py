@@ -12,51 +12,85 @@ from tensorpost.buffers.threads import thread_count
 
 
 class Stream(Protocol):
+    """What `Source.open` returns. That method describes the optional parts."""
+
     def readinto(self, buffer: Any, /) -> int | None: ...
 
 
 class Source(ABC):
-    """Answers "bytes `start` to `stop` of `ref`". Checks and retries are not its job."""
+    """The receiving half of a transport: it answers "bytes `start` to `stop` of `ref`".
 
-    _damage_advice = (
+    Only `open` is required. Checksums, retries, progress and timeouts are the download's job.
+    The built-in sources use nothing but what is described here.
+    """
+
+    is_local: bool = False
+    """True if reads never wait for another machine, and trying one again cannot help.
+
+    Its errors are then raised as they are, a short stream is a `CorruptError`, and a read that has
+    begun is waited for, whatever `timeout=` and `cancel=` say.
+    """
+
+    damage_advice: str = (
         "the provider's copy is damaged, or the sender changed an array after encode, "
         "which is safe only with snapshot=True"
     )
+    """The end of the `CorruptError` for bytes that keep failing their digest."""
 
     @abstractmethod
     def open(self, ref: str, start: int, stop: int) -> Stream:
-        """A stream of these bytes, which is closed after use if it has `close`.
+        """Return a stream of these bytes: an object with `readinto(buffer)`, like a binary file.
 
-        Raise `ExpiredError` if `ref` is unknown. A `TensorpostError` is final; others are retried.
+        The stream may also have these methods:
+
+        - `close()` is called after use.
+        - `interrupt()` is called from another thread when the download ends early. It must make a
+          blocked `readinto` return or raise.
+        - `wait_readable()` blocks until the next `readinto` can return without waiting.
+
+        A stream with either of the last two reads straight into the receiver's arrays, and a
+        download that ends early waits for its `readinto`. Any other stream costs one more copy,
+        and is left behind if it blocks.
+
+        Raises:
+            ExpiredError: `ref` is unknown. Any `TensorpostError`, from here or from the stream, is
+                final. After other errors, the rest of the range is asked for again.
         """
 
     def done(self, ref: str, receiver_id: str) -> None:  # noqa: B027 - optional
-        """This receiver needs `ref` no more. It may say so more than once."""
+        """Learn that this receiver needs `ref` no more. It may say so more than once."""
 
-    def _stream_count(self, nbytes: int) -> int:
-        """How many streams to read at once."""
+    def stream_count(self, nbytes: int) -> int:
+        """How many streams to read at once for a download of about `nbytes`. By default, one.
+
+        With more, `open` is called from several threads, each for its own range.
+        """
         return 1
 
 
 class LocalSource(Source):
-    """A source that the caller handed over with the message: trying again cannot help."""
+    """A source that the caller handed over with the message."""
 
-    _damage_advice = "it is damaged, so get it again"
+    is_local = True
+    damage_advice = "it is damaged, so get it again"
 
-    def _stream_count(self, nbytes: int) -> int:
+    def stream_count(self, nbytes: int) -> int:
         return thread_count(nbytes)
 
 
 class PieceStream:
-    """Pieces of memory as a stream."""
+    """Pieces of memory as a stream. Only getting the next piece can block."""
 
     def __init__(self, pieces: Iterator[Bytes]) -> None:
         self.pieces = pieces
         self._rest = memoryview(b"")
 
-    def readinto(self, buffer: Any, /) -> int:
+    def wait_readable(self) -> None:
         if not len(self._rest):
             self._rest = memoryview(next(self.pieces, b""))
+
+    def readinto(self, buffer: Any, /) -> int:
+        self.wait_readable()
         target = memoryview(buffer)
         n = min(len(target), len(self._rest))
         copy_into(target, 0, self._rest[:n])

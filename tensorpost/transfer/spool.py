@@ -36,6 +36,13 @@ class Budget:
 
 
 class SpillPolicy:
+    """Where a provider keeps bodies that pass through it. See `Provider.spill_policy`.
+
+    Args:
+        memory_budget: The bytes that may be in memory at once.
+        folder: Where the rest goes, in temporary files. By default, the system's folder for those.
+    """
+
     def __init__(
         self,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,

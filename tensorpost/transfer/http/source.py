@@ -30,7 +30,7 @@ class HttpSource(Source):
             call.start("POST", f"{ref}/done", {"receiver": receiver_id}, {"Content-Length": "0"})
             call.expect(204, 400, 403, 404, 405, 501)  # a static server has no such route
 
-    def _stream_count(self, nbytes: int) -> int:
+    def stream_count(self, nbytes: int) -> int:
         client = self._client
         if nbytes < 2 * _BYTES_PER_STREAM:
             return 1
