@@ -9,7 +9,7 @@ import numpy as np
 from tensorpost.codecs.libraries import is_tensor
 from tensorpost.errors import show_type
 from tensorpost.registry.binding import label_of
-from tensorpost.registry.derived import is_derivable
+from tensorpost.registry.derived import derive_value_type
 from tensorpost.registry.registry import Registry
 
 _OR_PICKLE = "or pass allow_pickle=True on both sides, if they trust each other"
@@ -25,7 +25,7 @@ def advice_for(value: Any, registry: Registry) -> str:
             f"{name} has been defined and registered again since this value was made; "
             "make the value again, or register each class with a name= of its own"
         )
-    if is_derivable(cls):
+    if derive_value_type(cls) is not None:
         return f"{name} is not registered; call tensorpost.register({cls.__name__}) on both sides"
     if callable(getattr(cls, "state_dict", None)):
         instead = "send its state_dict(), "

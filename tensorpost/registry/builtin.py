@@ -68,7 +68,7 @@ def _in_family(family: str, key: type | str) -> Binding | None:
     if family not in _families:
         if family not in _loaders:
             return None
-        bindings = [bind(decomposer) for decomposer in _loaders[family]()]
+        bindings = [bind(decomposer, built_in=True) for decomposer in _loaders[family]()]
         found = {key: b for b in bindings for key in (b.cls, b.name, *b.aliases)}
         _families.setdefault(family, found)  # of two threads, the first wins
     return _families[family].get(key)

@@ -5,19 +5,39 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType
+from typing import Any, NamedTuple
 
-from tensorpost.errors import DecodeError, EncodeError, UsageError, printable, show_type
+from tensorpost.errors import DecodeError, EncodeError, printable, show_type
+from tensorpost.registry.attributes import is_dunder, owner_of, slots_of
 from tensorpost.registry.decomposer import Decomposer
 
 
 class Derived(Decomposer[Any]):
+    """A decomposer that `register` makes for one class, and that takes no subclasses.
+
+    With `stores_dict`, the encoder and the decoder may skip it for an instance whose `__dict__`
+    has exactly the keys `plain_fields`, or where that is None only keys in `safe_names`: the data
+    is then `(vars(value), None)`, and the value a bare instance with that `__dict__`.
+    """
+
+    plain_fields: tuple[str, ...] | None = None
+    stores_dict = False
+    reads_items = False  # filling runs the class's code on the items, so none may be a `Lazy`
+
     def __init__(self, cls: Any) -> None:
         self.cls = cls
 
     def supported_type(self) -> type:
         cls: type = self.cls
         return cls
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Derived) and (type(other), other.cls) == (type(self), self.cls)
+
+    def __hash__(self) -> int:
+        return hash(self.cls)
 
     def _check_fields(self, sent: Any, known: Any) -> None:
         if type(sent) is not dict:
@@ -36,20 +56,32 @@ class Derived(Decomposer[Any]):
         )
 
 
-class DataclassDecomposer(Derived):
-    """Restores fields as they were: `__init__` and `__post_init__` do not run again."""
+class Field(NamedTuple):
+    """A declared field. `default` makes its default from the instance that is being filled."""
+
+    default: Callable[[Any], Any] | None
+    required: bool
+
+
+class RecordDecomposer(Derived):
+    """For a class that declares its fields. Its data is `(fields, other attributes or None)`.
+
+    Fields are restored as they were: `__init__` and `__post_init__` do not run again.
+    """
 
     container = True
+    ignored: tuple[str, ...] = ("__orig_class__",)
 
-    def __init__(self, cls: Any) -> None:
+    def __init__(self, cls: Any, fields: dict[str, Field]) -> None:
         super().__init__(cls)
-        self.fields = {field.name: field for field in dataclasses.fields(cls)}
+        self.fields = fields
+        self._slots = slots_of(cls)
 
     def decompose(self, value: Any) -> Any:
         items = {name: getattr(value, name) for name in self.fields if hasattr(value, name)}
         extra = {}
-        for name in self._attributes(value):
-            if name in self.fields or name == "__orig_class__":
+        for name in [*getattr(value, "__dict__", ()), *self._filled_slots(value)]:
+            if name in self.fields or name in self.ignored:
                 continue
             if isinstance(getattr(self.cls, name, None), functools.cached_property):
                 continue
@@ -58,43 +90,72 @@ class DataclassDecomposer(Derived):
             extra[name] = getattr(value, name)
         return items, extra or None
 
-    def _attributes(self, value: Any) -> list[str]:
-        slots = [
-            name
-            for base in self.cls.__mro__
-            if "__slots__" in vars(base)
-            for name, member in vars(base).items()
-            if type(member).__name__ == "member_descriptor" and hasattr(value, name)
-        ]
-        return [*getattr(value, "__dict__", ()), *slots]
+    def _filled_slots(self, value: Any) -> Iterator[str]:
+        for name, slot in self._slots.items():
+            try:
+                slot.__get__(value)
+            except AttributeError:
+                continue
+            yield name
 
     def _may_set(self, name: str) -> bool:
         """A message may add data to an instance, but may not replace its behaviour."""
         member = getattr(self.cls, name, None)
-        is_dunder = name.startswith("__") and name.endswith("__")
-        return not (is_dunder or callable(member) or isinstance(member, property))
+        return not (is_dunder(name) or callable(member) or isinstance(member, property))
 
-    def recompose(self, data: Any) -> Any:
+    def create(self, *arguments: Any) -> Any:
+        if arguments:
+            raise DecodeError("it takes no constructor arguments here")
+        return object.__new__(self.cls)
+
+    def fill(self, value: Any, data: Any) -> None:
         items, extra = data
         self._check_fields(items, self.fields)
-        value = object.__new__(self.cls)
         for name, field in self.fields.items():
             if name in items:
-                item = items[name]
-            elif field.default is not dataclasses.MISSING:
-                item = field.default
-            elif field.default_factory is not dataclasses.MISSING:
-                item = field.default_factory()
-            elif field.init:
+                self._set(value, name, items[name])
+            elif field.default is not None:
+                self._set(value, name, field.default(value))
+            elif field.required:
                 raise self._missing(name)
-            else:
-                continue
-            object.__setattr__(value, name, item)
+        if extra is not None and type(extra) is not dict:
+            raise DecodeError("its attributes are not a dict")
         for name, item in (extra or {}).items():
             if not self._may_set(name):
                 raise DecodeError(f"the attribute {printable(name)!r} would hide a method")
             object.__setattr__(value, name, item)
+
+    def _set(self, value: Any, name: str, item: Any) -> None:
+        object.__setattr__(value, name, item)
+
+    def recompose(self, data: Any) -> Any:
+        value = self.create()
+        self.fill(value, data)
         return value
+
+
+def declared_field(default: Any, factory: Any, missing: Any, required: bool = True) -> Field:
+    """From a library's default and default factory, either of which may be its `missing`."""
+    if default is not missing:
+        return Field(lambda _: default, required)
+    return Field(None if factory is missing else lambda _: factory(), required)
+
+
+class DataclassDecomposer(RecordDecomposer):
+    def __init__(self, cls: Any) -> None:
+        fields = {
+            f.name: declared_field(f.default, f.default_factory, dataclasses.MISSING, f.init)
+            for f in dataclasses.fields(cls)
+        }
+        super().__init__(cls, fields)
+        self.plain_fields = tuple(fields)
+        members = [vars(owner)[name] for name in fields if (owner := owner_of(cls, name))]
+        self.stores_dict = (
+            cls.__dictoffset__ != 0
+            and not self._slots
+            and cls.__getattribute__ is object.__getattribute__
+            and not any(hasattr(type(member), "__set__") for member in members)
+        )
 
 
 class NamedTupleDecomposer(Derived):
@@ -132,28 +193,18 @@ class EnumDecomposer(Derived):
         return self.cls[data]
 
 
-def derive(cls: type) -> Derived:
+def derive_value_type(cls: type) -> Derived | None:
+    """For an enum, a named tuple or a dataclass: their shared values travel as copies."""
     if issubclass(cls, enum.Enum):
         return EnumDecomposer(cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return NamedTupleDecomposer(cls)
-    # A base such as dict or Exception has state that no field shows.
-    if dataclasses.is_dataclass(cls) and all(_is_plain(base) for base in cls.__mro__[:-1]):
+    if dataclasses.is_dataclass(cls) and has_no_builtin_base(cls):
         return DataclassDecomposer(cls)
-    raise UsageError(
-        f"{show_type(cls)} is not a plain dataclass, an Enum or a NamedTuple; "
-        f"register a subclass of tensorpost.Decomposer[{cls.__name__}] for it, "
-        "or put @register above @dataclass"
-    )
+    return None
 
 
-def _is_plain(base: type) -> bool:
-    return type(vars(base).get("__new__")).__name__ != "builtin_function_or_method"
-
-
-def is_derivable(cls: type) -> bool:
-    try:
-        derive(cls)
-    except UsageError:
-        return False
-    return True
+def has_no_builtin_base(cls: type) -> bool:
+    """A base such as dict or Exception has state that no field shows."""
+    news = [vars(base).get("__new__") for base in cls.__mro__[:-1]]
+    return not any(isinstance(new, BuiltinFunctionType) for new in news)
