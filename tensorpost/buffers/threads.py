@@ -1,9 +1,16 @@
-"""Work that releases the GIL, spread over short-lived threads, so that a fork finds no pool."""
+"""Short-lived threads, so that a fork finds no pool, and the fence that ends their work.
+
+When a call has returned or raised, no thread of ours may touch the caller's memory. Ctrl-C can
+strike the calling thread between any two of its steps, so that thread takes no lock that a worker
+needs, and does not rely on `Thread.join`: it closes a `Fence`.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +19,68 @@ R = TypeVar("R")
 
 _BYTES_PER_THREAD = 8 << 20
 _MAX_THREADS = 8  # memory bandwidth runs out before cores do
+_POLL = 0.002
+
+
+class FencedOff(BaseException):
+    """Ends a worker whose call is over."""
+
+
+class Fence:
+    """Workers touch the caller's memory only inside `with fence:`, which is not reentrant.
+
+    Once it is closed, entering raises `FencedOff`. A worker outside it may be left behind.
+    """
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._inside: set[int] = set()
+
+    def __enter__(self) -> None:
+        # In this order, either the worker sees `closed` or the caller sees the worker.
+        self._inside.add(threading.get_ident())
+        if self.closed:
+            self.__exit__()
+            raise FencedOff
+
+    def __exit__(self, *_: object) -> None:
+        self._inside.discard(threading.get_ident())
+
+    def check(self) -> None:
+        if self.closed:
+            raise FencedOff
+
+    def sleep(self, seconds: float) -> None:
+        """A worker's pause, which ends when the fence closes."""
+        deadline = time.monotonic() + seconds
+        while not self.closed and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 10 * _POLL))
+        self.check()
+
+    def close_after(self, work: Callable[[], R], hurry: Callable[[], None] = lambda: None) -> R:
+        """Run `work`. However it ends, close, and call `hurry` until no worker is inside."""
+        try:
+            try:
+                return work()
+            finally:
+                self._close(hurry)
+        except BaseException:
+            self._close(hurry)  # Ctrl-C may have struck just as the first attempt began
+            raise
+
+    def _close(self, hurry: Callable[[], None]) -> None:
+        interruptions: list[BaseException] = []
+        while not self.closed or self._inside:
+            try:
+                self.closed = True
+                hurry()
+                while self._inside:
+                    time.sleep(_POLL)
+                    hurry()
+            except BaseException as error:
+                interruptions.append(error)
+        if interruptions:
+            raise interruptions.pop()
 
 
 def thread_count(nbytes: int) -> int:
@@ -24,37 +93,47 @@ def thread_count(nbytes: int) -> int:
 
 
 def map_threads(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list[R]:
-    """`[work(item) for item in items]`, on as many threads as `nbytes` calls for."""
+    """`[work(item) for item in items]`, on as many threads as `nbytes` calls for.
+
+    When it has returned or raised, no call of `work` is running, and none will start.
+    """
     count = min(thread_count(nbytes), len(items))
     if count < 2:
         return [work(item) for item in items]
     results: list[Any] = [None] * len(items)
     failures: list[BaseException] = []
+    fence = Fence()
     # Neighbours stay on one thread: two that fault on one huge page would both clear it.
     stride = max(1, len(items) // (count * 8))
-    starts = iter(range(0, len(items), stride))
-    taking = threading.Lock()
+    starts = deque([*range(0, len(items), stride), *[None] * count])  # an end for each thread
 
     def drain() -> None:
-        try:
-            while True:
-                with taking:
-                    start = next(starts, len(items))
-                for index in range(start, min(start + stride, len(items))):
-                    if failures:
-                        return
-                    results[index] = work(items[index])
-                if start == len(items):
+        while (start := starts.popleft()) is not None:
+            for index in range(start, min(start + stride, len(items))):
+                if failures or fence.closed:
                     return
+                results[index] = work(items[index])
+
+    def assist() -> None:
+        try:
+            with fence:
+                drain()
         except BaseException as error:
             failures.append(error)
 
-    helpers = [threading.Thread(target=drain, name="tensorpost-work") for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
-    drain()
-    for helper in helpers:
-        helper.join()
+    def lead() -> None:
+        workers = [
+            threading.Thread(target=assist, name="tensorpost-work", daemon=True)
+            for _ in range(count - 1)
+        ]
+        for worker in workers:
+            worker.start()
+        drain()
+        for worker in workers:
+            worker.join()
+
+    fence.close_after(lead)
     if failures:
-        raise failures[0]
+        del failures[1:]
+        raise failures.pop()  # left in the list, it would form a cycle with its traceback
     return results

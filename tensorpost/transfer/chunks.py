@@ -1,18 +1,17 @@
-"""One chunk at a time: read it, verify it, and put its bytes where they belong.
+"""Which chunks of a body a download needs, and where the bytes of each belong.
 
-A window with memory may be written before its chunk is verified, and again on a retry.
-A window without memory gets each of its bytes once, verified.
+A writer with memory may be written before its chunk is verified, and again on a retry.
+A writer without memory gets each of its bytes once, verified.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorpost.buffers.access import ByteWriter
-from tensorpost.buffers.digests import digest, new_hasher
+from tensorpost.buffers.digests import digest
 from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.errors import CorruptError
 from tensorpost.transfer.source import Source
@@ -26,7 +25,7 @@ _READ_IN_PLACE = 64 << 10  # for smaller targets, one read and many copies is fa
 
 @dataclass(slots=True, eq=False, repr=False)
 class Job:
-    """The ranges that are wanted of one body."""
+    """The ranges that are wanted of one body. They must not overlap."""
 
     body: BodyInfo
     origin: memoryview | Source
@@ -35,6 +34,8 @@ class Job:
 
 
 class DamagedChunkError(CorruptError):
+    """Says which chunk, so that the caller can name the arrays in it."""
+
     def __init__(self, body: BodyInfo, chunk: int, found: bytes) -> None:
         self.body, self.found = body, found
         self.start = chunk * body.chunk_size
@@ -53,15 +54,15 @@ def verify(body: BodyInfo, chunk: int, found: bytes) -> None:
 def scatter(targets: list[Target], offset: int, data: memoryview) -> None:
     """Write `data`, which starts at `offset` of the body, to the targets that it touches."""
     end = offset + len(data)
-    for start, stop, window in targets:
+    for start, stop, writer in targets:
         if offset <= start and stop <= end:
-            if stop - start < SMALL and window.memory is not None:
-                window.memory[:] = data[start - offset : stop - offset]
+            if stop - start < SMALL and writer.memory is not None:
+                writer.memory[:] = data[start - offset : stop - offset]
             else:
-                window.write(0, data[start - offset : stop - offset])
+                writer.write(0, data[start - offset : stop - offset])
         else:
             first = max(start, offset)
-            window.write(first - start, data[first - offset : stop - offset])
+            writer.write(first - start, data[first - offset : stop - offset])
 
 
 class Chunks:
@@ -92,35 +93,30 @@ class Chunks:
         return self._targets[first:last], taken
 
     def place(self, chunk: int, data: Bytes) -> int:
-        """Take a chunk that is in memory. Return how many bytes the targets took."""
+        """Verify and place a chunk that is in memory. Return how many bytes the targets took."""
         verify(self.body, chunk, digest(data, self.body.algorithm))
+        return self.place_verified(chunk, data)
+
+    def place_verified(self, chunk: int, data: Bytes) -> int:
         start, stop = self.bounds(chunk)
         targets, taken = self._touched(start, stop)
         scatter(targets, start, memoryview(data))
         return taken
 
-    def read(
-        self, chunk: int, fill: Callable[[memoryview], None], scratch: Callable[[], memoryview]
-    ) -> int:
-        """Take a chunk from a stream, straight into the targets if they can all be reached."""
-        start, stop = self.bounds(chunk)
-        targets, taken = self._touched(start, stop)
-        if taken == stop - start and len(targets) <= 2 + taken // _READ_IN_PLACE:
-            views = [
-                window.memory[max(0, start - first) : stop - first]
-                for first, _, window in targets
-                if window.memory is not None
-            ]
-            if len(views) == len(targets):
-                hasher = new_hasher(self.body.algorithm)
-                for view in views:
-                    fill(view)
-                    hasher.update(view)
-                verify(self.body, chunk, hasher.digest())
-                return taken
-        data = scratch()[: stop - start]
-        fill(data)
-        self.place(chunk, data)
+    def keep_if_unfinished(self, chunk: int, data: Bytes, taken: int) -> None:
+        """Save a later download from fetching this chunk again for the rest of its bytes."""
         if self._spare is not None and taken < len(data):
             self._spare.append((chunk, bytes(data)))
-        return taken
+
+    def memory_for(self, chunk: int) -> list[memoryview]:
+        """The targets' memory, in order, if a stream should read the chunk straight into it."""
+        start, stop = self.bounds(chunk)
+        targets, taken = self._touched(start, stop)
+        if taken != stop - start or len(targets) > 2 + taken // _READ_IN_PLACE:
+            return []
+        views = [
+            writer.memory[max(0, start - first) : stop - first]
+            for first, _, writer in targets
+            if writer.memory is not None
+        ]
+        return views if len(views) == len(targets) else []

@@ -14,7 +14,13 @@ from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes
 from tensorpost.buffers.threads import thread_count
-from tensorpost.errors import ExpiredError, TransferError, check_seconds, printable
+from tensorpost.errors import (
+    ExpiredError,
+    TransferError,
+    TransferTimeoutError,
+    check_seconds,
+    printable,
+)
 from tensorpost.transfer.log import log
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
@@ -35,6 +41,8 @@ def expired(ref: str) -> ExpiredError:
 
 @dataclass(eq=False)
 class _Held:
+    """A body, and what is known of its receivers."""
+
     body: Buffer
     receivers: int | None
     done: set[str] = field(default_factory=set)
@@ -45,7 +53,21 @@ class _Held:
 
 
 class MemoryProvider(Provider, Source):
-    """Provider and source in one. It holds the sender's arrays, and copies none of them."""
+    """A provider and source in one, for receivers in this process.
+
+    It holds the sender's arrays and copies none of them, so they must not change until `wait`
+    returns, unless they were encoded with `snapshot=True`.
+
+    Args:
+        ttl: A reference that nobody has read for this many seconds ends.
+
+    Example:
+        ```python
+        provider = tp.MemoryProvider()
+        message = tp.encode(weights, provider=provider, receivers=1)
+        got = tp.decode(message, source=provider)
+        ```
+    """
 
     def __init__(self, *, ttl: float = DEFAULT_TTL) -> None:
         check_seconds("ttl", ttl)
@@ -95,7 +117,11 @@ class MemoryProvider(Provider, Source):
                 self._end_if_served(ref, held)
 
     def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        """Return once the message's references have ended, and its arrays may change again."""
+        """Return once the message's references have ended, and its arrays may change again.
+
+        Raises:
+            TransferTimeoutError: Nobody read the message for `timeout` seconds.
+        """
         check_seconds("timeout", timeout)
         began = time.monotonic()
         for ref in open_message(message).table.refs():
@@ -179,7 +205,9 @@ def _still_wanted(held: _Held, timeout: float) -> TransferError:
             f"{len(held.done)} of {held.receivers} receivers are done (a named peer counts once); "
             "wait again, or release it"
         )
-    return TransferError(f"timed out: nobody has read the message for {timeout:g} s; {advice}")
+    return TransferTimeoutError(
+        f"timed out: nobody has read the message for {timeout:g} s; {advice}"
+    )
 
 
 class HeldStream(PieceStream):

@@ -1,4 +1,4 @@
-"""A body that is someone else's: each chunk is fetched when first asked for, and only once."""
+"""A body that another provider holds: each chunk is fetched when first asked for, and only once."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _READ_AHEAD = 16 << 20
 
 
 class _SpoolWriter(ByteWriter):
+    """Takes one whole chunk, and tells its readers."""
+
     __slots__ = ("_arrived", "_start")
 
     def __init__(self, spool: Spool, start: int, arrived: Callable[[], None]) -> None:
@@ -41,13 +43,13 @@ class ForwardedBody(Body):
         entries: Iterable[Entry],
         source: Source,
         holds: list[Hold],
-        room: SpillPolicy,
+        policy: SpillPolicy,
         timeout: float,
     ) -> None:
         self.size = info.size
         self._info, self._source, self._holds = info, source, holds
         self._controls = Controls(timeout=timeout)
-        self._spool = Spool(info.size, room)
+        self._spool = Spool(info.size, policy)
         self._shared = {
             chunk
             for entry in entries
@@ -78,9 +80,9 @@ class ForwardedBody(Body):
         with self._changed:
             if chunk in self._missing and chunk not in self._coming:
                 batch = [c for c in ahead if c in self._missing and c not in self._coming]
-                self._coming.update(batch)
                 name = "tensorpost-relay"
                 threading.Thread(target=self._fetch, args=(batch,), name=name, daemon=True).start()
+                self._coming.update(batch)  # only now: a thread that never started gives none up
             # The download has a timeout of its own, and gives up its chunks when it ends.
             self._changed.wait_for(lambda: chunk not in self._missing or chunk not in self._coming)
             if chunk in self._missing:
@@ -95,7 +97,7 @@ class ForwardedBody(Body):
     def _fetch(self, batch: list[int]) -> None:
         size = self._info.chunk_size
         targets = [
-            (c * size, min((c + 1) * size, self.size), self._window(c * size, c)) for c in batch
+            (c * size, min((c + 1) * size, self.size), self._writer(c * size, c)) for c in batch
         ]
         try:
             download([Job(self._info, self._source, targets)], self._controls)
@@ -109,7 +111,7 @@ class ForwardedBody(Body):
             for upstream in self._holds:
                 upstream.release()
 
-    def _window(self, start: int, chunk: int) -> ByteWriter:
+    def _writer(self, start: int, chunk: int) -> ByteWriter:
         def arrived() -> None:
             with self._changed:
                 self._missing.discard(chunk)

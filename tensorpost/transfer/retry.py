@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tensorpost.errors import TensorpostError, TransferError, show_error
+from tensorpost.errors import TensorpostError, TransferError, TransferTimeoutError, show_error
+from tensorpost.options import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
 from tensorpost.transfer.log import log
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 30.0
-COURTESY_TIMEOUT = 3.0  # for a word to the other side that the caller's result does not depend on
+COURTESY_TIMEOUT = 3.0  # for a request that the caller's result does not depend on
 _HOPELESS_AFTER = 2.0  # seconds, for faults that seldom pass
 _LONGEST_PAUSE = 1.0
 
@@ -34,7 +34,7 @@ def _may_pass(error: Exception, awaits_server: bool) -> bool:
 
 
 class Retry:
-    """Backoff for one line of work. Its clock starts at a failure and stops at progress."""
+    """Backoff for one request. Its clock starts at a failure and stops at progress."""
 
     def __init__(
         self,
@@ -71,7 +71,8 @@ class Retry:
                 if isinstance(error, PermissionError)
                 else "check that the other side is running, and the URL's scheme, host and port"
             )
-            raise TransferError(
+            timed_out = _may_pass(error, self._awaits_server)
+            raise (TransferTimeoutError if timed_out else TransferError)(
                 f"{self._what} failed after {self.failures + 1} tries: {show_error(error)}; "
                 + advice
             ) from error

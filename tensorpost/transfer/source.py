@@ -44,8 +44,8 @@ class Source(ABC):
         The stream may also have these methods:
 
         - `close()` is called after use.
-        - `interrupt()` is called from another thread when the download ends early. It must make a
-          blocked `readinto` return or raise.
+        - `interrupt()` is called from another thread, perhaps often, when the download ends early.
+          It must make a blocked `readinto` return or raise.
         - `wait_readable()` blocks until the next `readinto` can return without waiting.
 
         A stream with either of the last two reads straight into the receiver's arrays, and a
