@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from tensorpost.exchange.server import Server, serve
     from tensorpost.exchange.streamer import Streamer
     from tensorpost.files.loading import load
-    from tensorpost.files.saving import save
+    from tensorpost.files.saving import save, save_in_background
     from tensorpost.files.streams import read, write
     from tensorpost.inspector import inspect
     from tensorpost.objects.fetching import fetch, iter_fetch
@@ -93,6 +93,7 @@ __all__ = [
     "read",
     "register",
     "save",
+    "save_in_background",
     "serve",
     "write",
 ]
@@ -107,6 +108,7 @@ _HOMES = {
     "MemoryProvider": "transfer.memory",
     "Store": "storage.store",
     "save": "files.saving",
+    "save_in_background": "files.saving",
     "load": "files.loading",
     "read": "files.streams",
     "write": "files.streams",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
-import zipfile
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -13,45 +14,56 @@ import numpy as np
 from tensorpost.arrays.leaves import BytesLeaf
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.memory import Bytes
+from tensorpost.cli.numpy_files import NPY_MAGIC, ZIP_MAGICS, read_numpy, write_npz
 from tensorpost.cli.output import OK, emit, show_size, wants_bar
+from tensorpost.cli.torch_files import read_torch
 from tensorpost.codecs.libraries import library
 from tensorpost.decoder import decode
-from tensorpost.errors import DecodeError, EncodeError, UsageError, printable, require, show_error
-from tensorpost.files.naming import SUFFIX, dotted, tensor_names
-from tensorpost.files.opening import open_checkpoint
-from tensorpost.files.saving import save_flat
+from tensorpost.errors import DecodeError, EncodeError, UsageError, printable, require
+from tensorpost.files.naming import SUFFIX, dotted
+from tensorpost.files.opening import READ_ADVICE, open_checkpoint
+from tensorpost.files.saving import SaveOptions, prepare_save
 from tensorpost.objects.arrival import Arrival
 from tensorpost.objects.draft import Draft
 from tensorpost.objects.flatten import Flattener
 from tensorpost.registry.registry import default_registry
-from tensorpost.storage.folders import file_errors, open_folder, show_location, split_location
+from tensorpost.storage.folders import (
+    file_errors,
+    open_folder,
+    open_parent,
+    replaced,
+    show_location,
+    split_location,
+)
 from tensorpost.transfer.download import Controls
 from tensorpost.wire.dtypes import NUMPY_SIZES, SIZES, to_numpy
 from tensorpost.wire.encodings import DELTA, SAME
+from tensorpost.wire.foreign import is_safetensors
 from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.outline import EntryNode, TypedNode
 from tensorpost.wire.specs import ARRAY_KINDS, ArraySpec, make_spec
 from tensorpost.wire.tree import PLAIN
 
-_TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
+_PICKLE_MAGIC = b"\x80"
 
 
 def run(arguments: argparse.Namespace) -> int:
     target, shard_size = arguments.target, arguments.max_shard_size
     writer = next((w for ending, w in _WRITERS.items() if target.lower().endswith(ending)), None)
     if writer is None and not (
-        target.endswith((SUFFIX, "/")) or shard_size or os.path.isdir(target)
+        target.lower().endswith((SUFFIX, "/")) or shard_size or os.path.isdir(target)
     ):
         raise UsageError("the target must end in .tp, .safetensors, .npz or .pt, or be a folder")
     if writer is not None and shard_size:
         raise UsageError("--max-shard-size is for safetensors only")
     flat, metadata = _read(arguments.source)
     if writer is None:
-        save_flat(flat, target, shard_size, metadata, progress=wants_bar())
+        options = SaveOptions(max_shard_size=shard_size, metadata=metadata, progress=wants_bar())
+        prepare_save(flat, target, options)[1]()
     else:
-        parent, name = split_location(target)
         with file_errors(f"write {show_location(target)}", "check the path and its free space"):
-            open_folder(parent).write(name, writer(flat), sum(leaf.size for leaf in flat.leaves))
+            folder, name = open_parent(target)
+            folder.write(name, writer(flat), sum(leaf.size for leaf in flat.leaves))
     count, nbytes = len(flat.leaves), sum(leaf.size for leaf in flat.leaves)
     line = f"wrote {count:,} arrays, {show_size(nbytes)}, to {show_location(target)}"
     emit(arguments, {"target": target, "arrays": count, "nbytes": nbytes}, [line])
@@ -60,17 +72,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _read(path: str) -> tuple[Flattener, dict[str, str]]:
     flat = Flattener(default_registry)
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            start = file.read(9)
-        if start.startswith(b"PK\x03\x04") and not path.endswith(SUFFIX):
-            flat.run(_read_archive(path))
-            return flat, {}
-        if start.startswith(b"\x80") and start[8:] != b"{" and path.endswith(_TORCH_ENDINGS):
-            flat.run(_read_torch(path))
-            return flat, {}
+    with file_errors(f"read {show_location(path)}", READ_ADVICE):
+        foreign = _read_foreign(path)
+    if foreign:
+        flat.run(foreign[0])
+        return flat, {}
     checkpoint = open_checkpoint(path, DEFAULT_LIMITS)
-    checkpoint.refuse_lone_shard()
+    checkpoint.refuse_part()
+    for name in (name for header in checkpoint.headers.values() for name in header.as_bytes):
+        raise DecodeError(
+            f"no array can hold the packed elements of {printable(repr(name))}, so its dtype would "
+            "be lost; tensorpost.load gives its bytes"
+        )
     message = checkpoint.message
     if message.signed:
         raise DecodeError(
@@ -108,30 +121,32 @@ class _RawArrival(Arrival):
         return make_spec("numpy", f"|V{spec.itemsize}", spec.shape, spec.order)
 
 
-def _read_archive(path: str) -> Any:
+def _read_foreign(path: str) -> list[Any]:
+    """The value of a numpy or torch file, in a list that is empty if this is neither."""
+    parent, name = split_location(path)
+    folder, shown = open_folder(parent), show_location(path)
     try:
-        with zipfile.ZipFile(path) as archive:
-            if all(name.endswith(".npy") for name in archive.namelist()):
-                with np.load(path, allow_pickle=False) as arrays:
-                    return dict(arrays)
-    except Exception as error:
-        raise DecodeError(
-            f"cannot read {show_location(path)} ({show_error(error)}); "
-            "it may be cut off, or hold pickles"
-        ) from error
-    return _read_torch(path)
-
-
-def _read_torch(path: str) -> Any:
-    torch = require("torch", "torch", "a .pt file")
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise DecodeError(
-            f"torch cannot read {show_location(path)} safely ({type(error).__name__}): "
-            "it is damaged, or holds more than weights; "
-            "if you trust it, load it in Python and call tensorpost.save"
-        ) from error
+        reader = folder.reader(name) if name else None
+    except (FileNotFoundError, IsADirectoryError):
+        return []
+    start = bytes(reader.read(0, 16)) if reader else b""
+    is_foreign = start.startswith((NPY_MAGIC, _PICKLE_MAGIC, *ZIP_MAGICS))
+    if reader is None or is_safetensors(start) or not is_foreign:
+        return []
+    with contextlib.ExitStack() as stack:
+        file: IO[bytes]
+        if folder.is_local:
+            file = stack.enter_context(open(folder.path(name), "rb"))
+        else:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            step = 16 * CHUNK_SIZE
+            file.writelines(reader.read(offset, step) for offset in range(0, reader.size, step))
+            if not reader.is_current():
+                raise replaced()
+            file.seek(0)
+        value = None if start.startswith(_PICKLE_MAGIC) else read_numpy(file, start, shown)
+        file.seek(0)
+        return [read_torch(file, shown) if value is None else value]
 
 
 def _draft(flat: Flattener) -> Draft:
@@ -140,10 +155,8 @@ def _draft(flat: Flattener) -> Draft:
     return draft
 
 
-def _through_file(write: Callable[[IO[bytes]], object]) -> Any:
+def _through_file(write: Callable[[IO[bytes]], object]) -> Iterator[bytes]:
     """These libraries want a file that can seek."""
-    import tempfile
-
     with tempfile.TemporaryFile() as file:
         write(file)
         file.seek(0)
@@ -164,33 +177,18 @@ def _as_npz(flat: Flattener) -> Any:
         raise EncodeError(
             "an .npz holds arrays and nothing else, so values would be lost; use .safetensors"
         )
-    names = tensor_names(flat)
-    known = set(names)  # the other names of tied arrays get copies
-    extra = [(path, node) for path, node in outline.entries() if dotted(path) not in known]
-    arrays = {}
-    for name, index in [
-        *zip(names, range(len(names)), strict=True),
-        *((dotted(p), n.index) for p, n in extra),
-    ]:
-        leaf = flat.leaves[index]
-        if (
-            isinstance(leaf.spec.dtype, str)
-            and leaf.spec.dtype in SIZES.keys() - NUMPY_SIZES.keys()
-        ):
+    arrays = []
+    for path, node in outline.entries():  # a tied array is written under each of its names
+        leaf = flat.leaves[node.index]
+        dtype = leaf.spec.dtype
+        if isinstance(dtype, str) and dtype in SIZES and dtype not in NUMPY_SIZES:
             raise EncodeError(
-                f"an .npz cannot hold {printable(repr(name))}, a {leaf.spec}; use .safetensors"
+                f"an .npz cannot hold {printable(repr(dotted(path)))}, a {leaf.spec}; "
+                "use .safetensors"
             )
         data: Bytes = leaf.in_order(None).view(0, leaf.size)
-        arrays[name] = np.ndarray(leaf.spec.shape, to_numpy(leaf.spec.dtype), data)
-
-    def write(file: IO[bytes]) -> None:
-        # numpy.savez takes names as keywords, so "file" could not be one.
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(name + ".npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
-
-    return _through_file(write)
+        arrays.append((path, np.ndarray(leaf.spec.shape, to_numpy(dtype), data)))
+    return _through_file(lambda file: write_npz(file, arrays))
 
 
 def _only_arrays(node: Any) -> bool:

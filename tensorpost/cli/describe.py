@@ -6,9 +6,10 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from tensorpost.cli.output import OK, emit, show_size
+from tensorpost.cli.output import show_size
+from tensorpost.cli.several import Report, report_on
 from tensorpost.errors import printable
-from tensorpost.files.opening import open_checkpoint
+from tensorpost.files.opening import Checkpoint, open_checkpoint
 from tensorpost.inspector import inspect
 from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.outline import EntryNode, Outline, TypedNode
@@ -18,7 +19,10 @@ _SHOWN_ITEMS = 8  # of a list with no array in it
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checkpoint = open_checkpoint(arguments.path, DEFAULT_LIMITS)
+    return report_on(arguments, open_checkpoint(arguments.path, DEFAULT_LIMITS), _describe)
+
+
+def _describe(checkpoint: Checkpoint) -> Report:
     table, headers = checkpoint.message.table, checkpoint.headers
     summary = inspect(checkpoint.message)
     summary["size"] = sum(reader.size for reader, _ in checkpoint.spans)
@@ -40,8 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         if summary["signed"]:
             yield "signed"
 
-    emit(arguments, summary, lines())
-    return OK
+    return summary, lines()
 
 
 def _lines(label: str, node: Any, table: Table, indent: str) -> Iterator[str]:

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import argparse
 import io
-import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from tensorpost import __version__
 from tensorpost.cli import convert, describe, move, verify
-from tensorpost.cli.output import BAD_DATA, INTERRUPTED, UNREACHABLE, USAGE
+from tensorpost.cli.output import BAD_DATA, INTERRUPTED, UNREACHABLE, USAGE, complain, emit
 from tensorpost.errors import (
     MissingExtraError,
     MissingFileError,
     TensorpostError,
     TransferError,
     UsageError,
-    printable,
 )
 
 _EXIT_CODES = (
     "exit codes: 0 done, 1 damaged or unsuitable data, 2 wrong usage, 3 network or disk failure"
 )
-_CHECKPOINT = "a message, a safetensors file, or a folder of shards; a path or an fsspec URL"
+_CHECKPOINT = (
+    "a file of messages, a safetensors file, or a folder of shards; a path or an fsspec URL"
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         "path", help=_CHECKPOINT
     )
     converter = command("convert", convert.run, "convert between messages, safetensors, npz and pt")
-    converter.add_argument("source", help=_CHECKPOINT + "; or an .npz or .pt file")
+    converter.add_argument("source", help=_CHECKPOINT + "; or an .npy, .npz or .pt file")
     converter.add_argument(
         "target", help="its ending chooses the format: .tp, .safetensors, .npz or .pt"
     )
@@ -93,15 +94,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code: int = arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            code: int = arguments.run(arguments)
         return code
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # as in `tensorpost inspect ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (TensorpostError, OSError) as error:
-        if arguments.json:
-            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
-        print(f"tensorpost: {printable(str(error), 4000)}", file=sys.stderr)
+        emit(arguments, {"error": type(error).__name__, "message": str(error)}, [])
+        complain(error)
         return _exit_code(error)

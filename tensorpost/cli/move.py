@@ -32,7 +32,7 @@ from tensorpost.errors import (
 )
 from tensorpost.files.naming import INDEX_SUFFIX, SUFFIX
 from tensorpost.storage.folders import file_errors, is_plain_name, show_location
-from tensorpost.storage.local_folder import LocalFolder
+from tensorpost.storage.local_folder import LocalFolder, flush_to_disk
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Target
 from tensorpost.transfer.download import Controls, download, reporter, shifted
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT, Retry
@@ -219,5 +219,5 @@ def _complete(
                     f"{show_location(path.name)} has changed on the server; serve it again"
                 ) from None
         file.flush()
-        os.fsync(file.fileno())
+        flush_to_disk(file.fileno())
     return partial, count

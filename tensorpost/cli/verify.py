@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import argparse
 import base64
+import contextlib
 from collections.abc import Iterator
 
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest_all
 from tensorpost.buffers.memory import Bytes
-from tensorpost.cli.output import BAD_DATA, OK, emit, show_size, wants_bar
+from tensorpost.cli.output import show_size, wants_bar
+from tensorpost.cli.several import Report, report_on
 from tensorpost.errors import CorruptError, show_error
-from tensorpost.files.opening import Checkpoint, open_checkpoint
+from tensorpost.files.opening import READ_ADVICE, Checkpoint, open_checkpoint
 from tensorpost.files.safetensors_header import TENSOR_DIGESTS
 from tensorpost.objects.arrival import Arrival
-from tensorpost.storage.folders import Reader
+from tensorpost.storage.folders import Reader, file_errors, replaced
 from tensorpost.transfer.chunks import DamagedChunkError
 from tensorpost.transfer.download import reporter
 from tensorpost.wire.limits import DEFAULT_LIMITS
@@ -23,12 +25,19 @@ from tensorpost.wire.limits import DEFAULT_LIMITS
 def run(arguments: argparse.Namespace) -> int:
     checkpoint = open_checkpoint(arguments.path, DEFAULT_LIMITS)
     checkpoint.refuse_lone_shard()
+    with file_errors("read the file", READ_ADVICE):
+        return report_on(arguments, checkpoint, _verify)
+
+
+def _verify(checkpoint: Checkpoint) -> Report:
     arrival = Arrival(checkpoint.message)
     arrival.outline()
     _ask_safetensors(checkpoint)
     table = checkpoint.message.table
     elsewhere = [] if checkpoint.headers else table.refs()
     damage, checked = _scan(checkpoint) if checkpoint.has_digests else ([], 0)
+    if damage and not all(reader.is_current() for reader, _ in checkpoint.spans):
+        raise replaced()
     damaged = _damaged_tensors(checkpoint, damage) or (
         arrival.damaged_paths(damage) if damage else []
     )
@@ -49,8 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     lines += [f"unchecked, since it is with a provider: reference {ref}" for ref in elsewhere]
     if checkpoint.message.signed:
         lines.append("unchecked, since that takes its key: the signature")
-    emit(arguments, result, lines)
-    return BAD_DATA if damage else OK
+    return result, lines
 
 
 def _ask_safetensors(checkpoint: Checkpoint) -> None:
@@ -59,7 +67,8 @@ def _ask_safetensors(checkpoint: Checkpoint) -> None:
 
     for name in checkpoint.headers if checkpoint.folder.is_local else ():
         try:
-            safe_open(checkpoint.folder.path(name), "numpy")
+            with contextlib.suppress(FileNotFoundError):  # a save has removed it since
+                safe_open(checkpoint.folder.path(name), "numpy")
         except SafetensorError as error:
             raise CorruptError(
                 f"the safetensors library refuses {name}: {show_error(error)}"
@@ -74,7 +83,8 @@ def _pieces(reader: Reader, start: int, size: int) -> Iterator[Bytes]:
 def _scan(checkpoint: Checkpoint) -> tuple[list[DamagedChunkError], int]:
     bodies = [b for b in checkpoint.message.table.bodies if checkpoint.headers or b.ref is None]
     damage, done = [], 0
-    with reporter(wants_bar(), sum(body.size for body in bodies)) as report:
+    total = sum(body.size for body in bodies)
+    with reporter(wants_bar() and total > CHUNK_SIZE, total) as report:
         for body, (reader, start) in zip(bodies, checkpoint.spans, strict=False):
             for chunk, offset in enumerate(range(0, body.size, body.chunk_size)):
                 size = min(body.chunk_size, body.size - offset)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import mmap as mmaps
 from collections.abc import Mapping
 from typing import Any
 
 from tensorpost.decoder import decode
 from tensorpost.errors import UsageError
-from tensorpost.files.opening import READ_ADVICE, open_checkpoint
-from tensorpost.storage.folders import Location, Reader, file_errors, show_location
-from tensorpost.storage.local_folder import LocalReader
+from tensorpost.files.opening import READ_ADVICE, Checkpoint, open_checkpoint
+from tensorpost.options import DecodeOptions, Unpack, decode_options
+from tensorpost.storage.folders import Location, ReplacedError, file_errors, show_location
 from tensorpost.wire.limits import DEFAULT_LIMITS
+
+_RACES = 5
 
 
 def load(
@@ -19,33 +20,53 @@ def load(
     *,
     mmap: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[DecodeOptions],
 ) -> Any:
-    """Read a safetensors file, a folder of shards, or a file that holds one message.
+    """Read a checkpoint, and check its digests.
 
-    `options` are those of `decode`. With `mmap`, arrays are copy-on-write views of the file: their
-    digests go unchecked, and they cannot be resized.
+    What `save` wrote comes back as it was. Anyone else's safetensors come as a flat dict.
+
+    Args:
+        path: A safetensors file, a folder of shards, their index, or a file that holds one
+            message; as a path or an fsspec URL.
+        mmap: Give copy-on-write views of the file. Their digests go unchecked, and they cannot
+            be resized.
+        storage_options: Options for fsspec's file system, such as credentials.
+        **options: The options of `decode`, such as `into=`, `lazy=` and `device=`.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint at `path`.
+        CorruptError: A file is damaged, cut off, or of another format.
+        TransferError: The disk or the bucket failed, or a remote file was replaced meanwhile.
+
+    Example:
+        ```python
+        state = tp.load("ckpt.safetensors")
+        tp.load("shards/", into=model)
+        ```
     """
-    if mmap and (options.get("into") is not None or str(options.get("device") or "cpu") != "cpu"):
+    given: Any = decode_options(options)
+    if mmap and (given["into"] is not None or str(given["device"] or "cpu") != "cpu"):
         raise UsageError("mmap=True gives views of the file; leave it out with into= or device=")
-    limits = options.get("limits") or DEFAULT_LIMITS
-    checkpoint = open_checkpoint(path, limits, options.get("key"), storage_options)
-    checkpoint.refuse_lone_shard()
+    limits, races = given["limits"] or DEFAULT_LIMITS, 0
+    while True:
+        checkpoint = open_checkpoint(path, limits, given["key"], storage_options, given["timeout"])
+        checkpoint.refuse_part()
+        try:
+            return _decode(checkpoint, show_location(path), mmap, dict(options))
+        except ReplacedError:  # on a disk: a shard that could not be held open
+            races += 1
+            if races == _RACES or not checkpoint.folder.is_local:
+                raise
+
+
+def _decode(checkpoint: Checkpoint, shown: str, mmap: bool, options: dict[str, Any]) -> Any:
+    message = checkpoint.message
     if checkpoint.headers:
         options["source"] = checkpoint.source
-    with file_errors(f"read {show_location(path)}", READ_ADVICE):
-        if mmap:
-            if checkpoint.message.signed or len(checkpoint.spans) < len(
-                checkpoint.message.table.bodies
-            ):
-                raise UsageError(
-                    "mmap=True cannot be used on signed or referenced data; leave it out"
-                )
-            checkpoint.message.mapped = [_map(reader)[start:] for reader, start in checkpoint.spans]
-    return decode(checkpoint.message, **options)
-
-
-def _map(reader: Reader) -> memoryview:
-    if not isinstance(reader, LocalReader):
-        raise UsageError("mmap=True needs a file on this machine; leave it out")
-    return memoryview(mmaps.mmap(reader.file.fileno(), 0, access=mmaps.ACCESS_COPY))
+    if mmap:
+        if message.signed or len(checkpoint.spans) < len(message.table.bodies):
+            raise UsageError("mmap=True cannot be used on signed or referenced data; leave it out")
+        with file_errors(f"read {shown}", READ_ADVICE):
+            message.mapped = [reader.map()[start:] for reader, start in checkpoint.spans]
+    return decode(message, **options)

@@ -3,36 +3,28 @@
 from __future__ import annotations
 
 import base64
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.digests import UNCHECKED
 from tensorpost.errors import CorruptError, DecodeError, MissingFileError, printable
-from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX, body_ref
-from tensorpost.files.safetensors_header import (
-    MESSAGE,
-    SHARDS,
-    TENSOR_DIGESTS,
-    Header,
-    check_seal,
-    parse_json,
-    read_header,
-)
+from tensorpost.files.index import is_index, read_index
+from tensorpost.files.locating import Found, locate
+from tensorpost.files.naming import body_ref
+from tensorpost.files.safetensors_header import MESSAGE, TENSOR_DIGESTS, Header, read_header
 from tensorpost.files.streams import read_head
+from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.storage.folders import (
     Folder,
     Location,
     Reader,
     file_errors,
-    is_plain_name,
-    open_folder,
+    replaced,
     show_location,
-    split_location,
 )
-from tensorpost.transfer.source import LocalSource, Source, Stream
+from tensorpost.transfer.source import Source, Stream
 from tensorpost.wire import tree
 from tensorpost.wire.header import MAGIC, truncated
 from tensorpost.wire.limits import Limits, exceeded
@@ -43,14 +35,18 @@ from tensorpost.wire.table import BodyInfo, Entry, Table
 
 READ_ADVICE = "check the path and your access to it"
 
-_RACES = 5
+Span = tuple[Reader, int]  # a body's file, and where in it the body starts
+
+_SNIFFED = 64
 
 
 class _Files(Source):
+    """The bodies of a checkpoint. A body's reference is the number of its file."""
+
     damage_advice = "the file is damaged, so get it again; `tensorpost verify` names the tensors"
 
-    def __init__(self, folder: Folder, spans: list[tuple[Reader, int]]) -> None:
-        self._folder, self._spans = folder, spans
+    def __init__(self, folder: Folder, spans: list[Span]) -> None:
+        self._folder, self._spans, self.is_local = folder, spans, folder.is_local
 
     def open(self, ref: str, start: int, stop: int) -> Stream:
         reader, offset = self._spans[int(ref or "0", 16)]
@@ -60,26 +56,39 @@ class _Files(Source):
         return self._folder.stream_count(nbytes)
 
 
-class _LocalFiles(_Files, LocalSource):
-    pass
-
-
 @dataclass
 class Checkpoint:
+    """A checkpoint whose files are open, and whose headers are checked."""
+
     message: Message
     folder: Folder
-    spans: list[tuple[Reader, int]]  # each body's file, and where in it the body starts
+    spans: list[Span]  # by body
     headers: dict[str, Header] = field(default_factory=dict)  # by file; none for a message file
 
     @property
     def source(self) -> Source:
-        return (_LocalFiles if self.folder.is_local else _Files)(self.folder, self.spans)
+        return _Files(self.folder, self.spans)
 
     @property
     def metadata(self) -> dict[str, str]:
-        """Without what tensorpost added."""
+        """The files' metadata, without what tensorpost added."""
         pairs = (pair for header in self.headers.values() for pair in header.metadata.items())
         return {key: value for key, value in pairs if not key.startswith(MESSAGE)}
+
+    @property
+    def has_digests(self) -> bool:
+        return all(body.algorithm != UNCHECKED for body in self.message.table.bodies)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Where a message starts and stops in its file."""
+        body_start = self.spans[0][1]
+        return body_start - self.message.head_size, body_start + self.message.table.attached_size()
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether this is a message with more bytes after it in its file."""
+        return not self.headers and bool(self.spans) and self.extent[1] < self.spans[0][0].size
 
     def refuse_lone_shard(self) -> None:
         if len(self.headers) == 1 and not self.has_digests:
@@ -89,9 +98,22 @@ class Checkpoint:
                     f"{printable(name)} is one shard, not to be checked alone; name its folder"
                 )
 
-    @property
-    def has_digests(self) -> bool:
-        return all(body.algorithm != UNCHECKED for body in self.message.table.bodies)
+    def refuse_part(self) -> None:
+        """Raise unless this is all that its file holds, and its files are all of it."""
+        self.refuse_lone_shard()
+        if self.is_followed:
+            raise CorruptError(
+                "bytes follow the file's first message; read several with tensorpost.read"
+            )
+
+    def messages(self, limits: Limits) -> Iterator[Checkpoint]:
+        """This, and the messages after it in its file. A torn one raises `DecodeError`."""
+        current = self
+        yield current
+        while current.is_followed:
+            with file_errors("read the file", READ_ADVICE):
+                current = _message_at(self.folder, (self.spans[0][0], current.extent[1]), limits)
+            yield current
 
 
 def open_checkpoint(
@@ -99,150 +121,124 @@ def open_checkpoint(
     limits: Limits,
     key: bytes | None = None,
     options: Mapping[str, Any] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Checkpoint:
+    """Open one version of a checkpoint, even while a save replaces it.
+
+    A save removes the old shards only after the old index. So if the index is still in place when
+    its shards are open, they are the right ones. If not, the opening starts again.
+    """
     with file_errors(f"read {show_location(path)}", READ_ADVICE):
-        for _ in range(_RACES):  # a save may remove the shards of the index that was just read
-            with contextlib.suppress(_MissingShardError):
-                return _open(*_locate(path, options), limits, key)
-        return _open(*_locate(path, options), limits, key)
+        for attempt in range(1, 1000):
+            found = locate(path, options, timeout)
+            try:
+                checkpoint = _open(found, limits, key)
+            except Exception:
+                if found.reader.is_current():
+                    raise
+            else:
+                if checkpoint is not None:
+                    for reader, _ in checkpoint.spans:
+                        reader.watch(has_digests=checkpoint.has_digests)
+                    return checkpoint
+            if attempt == 5 and not found.folder.is_local:
+                break
+        raise replaced()
 
 
-class _MissingShardError(MissingFileError):
-    pass
-
-
-def _locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Folder, str, Reader]:
-    parent, name = split_location(path)
-    folder = open_folder(parent, options)
-    for candidate in (name, name + INDEX_SUFFIX) if name else ():
-        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-            return folder, candidate, folder.reader(candidate)
-    if not folder.is_folder(name):
-        raise MissingFileError(f"{show_location(path)} does not exist; check the path")
-    folder = open_folder(path, options)
-    names = sorted(file.name for file in folder.files())
-    for found in (
-        [name for name in (DEFAULT_NAME, DEFAULT_NAME + INDEX_SUFFIX) if name in names][:1],
-        [name for name in names if name.endswith(SUFFIX + INDEX_SUFFIX)],
-        [name for name in names if name.endswith(SUFFIX)],
-    ):
-        if len(found) == 1 and "-of-" not in found[0]:
-            return folder, found[0], folder.reader(found[0])
-        if found:
-            raise DecodeError(
-                f"{show_location(path)} holds several checkpoints, or shards without their index "
-                f"({printable(', '.join(found))}); name the file to load"
-            )
-    raise MissingFileError(
-        f"{show_location(path)} holds no safetensors file or index; check the path"
-    )
-
-
-def _open(
-    folder: Folder, name: str, reader: Reader, limits: Limits, key: bytes | None
-) -> Checkpoint:
-    if reader.read(0, len(MAGIC)) == MAGIC:
-        return _open_message_file(folder, reader, limits, key)
-    weight_map = None
-    if name.endswith(".json"):
-        metadata, weight_map, files = _read_index(reader, printable(name), limits)
-        readers = {file: _shard_reader(folder, file) for file in files}
-    else:
-        readers = {name: reader}
+def _open(found: Found, limits: Limits, key: bytes | None) -> Checkpoint | None:
+    """None if the index has been replaced meanwhile."""
+    folder, name, reader = found
+    start = bytes(reader.read(0, _SNIFFED))
+    if start.startswith(MAGIC):
+        return _message_at(folder, (reader, 0), limits, key)
+    index = read_index(reader, name, limits) if is_index(start, name) else None
+    readers = {file: _open_shard(folder, file) for file in index.files} if index else {name: reader}
+    if index and not reader.is_current():
+        return None
     headers = {file: read_header(shard, printable(file), limits) for file, shard in readers.items()}
-    if weight_map is None:
-        metadata = headers[name].metadata
+    metadata = index.metadata if index else headers[name].metadata
     spans = [(readers[file], header.size) for file, header in headers.items()]
-    sizes = [shard.size - start for shard, start in spans]
-    if MESSAGE not in metadata:
-        if key is not None:
-            raise DecodeError(
-                f"key= was given and {printable(name)} is unsigned; save it with key="
-            )
-        for shard in readers.values():
-            shard.watched = True  # no digest would notice
-        return Checkpoint(_flat_message(headers, sizes, weight_map, limits), folder, spans, headers)
-    try:
-        head = base64.b64decode(metadata[MESSAGE], validate=True)
-    except (ValueError, TypeError):
-        raise CorruptError(f"{printable(name)} is damaged: its message is not base64") from None
-    message = open_message(head, limits, key)
-    if [(b.ref, b.size) for b in message.table.bodies] != [
-        (body_ref(i), n) for i, n in enumerate(sizes)
-    ]:
-        raise CorruptError(
-            f"the data of {printable(name)} is of another save; get all its files again"
-        )
+    sizes = [shard.size - offset for shard, offset in spans]
+    if MESSAGE in metadata:
+        message = _saved_message(metadata[MESSAGE], printable(name), sizes, limits, key)
+    elif key is None:
+        message = _flat_message(headers, sizes, index.weight_map if index else {}, limits)
+    else:
+        raise DecodeError(f"key= was given and {printable(name)} is unsigned; save it with key=")
     return Checkpoint(message, folder, spans, headers)
 
 
-def _shard_reader(folder: Folder, name: str) -> Reader:
+def _open_shard(folder: Folder, name: str) -> Reader:
     try:
-        return folder.reader(name)
+        reader = folder.reader(folder.quoted(name.removeprefix("./")))
     except FileNotFoundError:
-        raise _MissingShardError(
+        raise MissingFileError(
             f"the shard {printable(name)} is missing; get all the files"
         ) from None
+    reader.spare_descriptor()
+    return reader
 
 
-def _open_message_file(
-    folder: Folder, reader: Reader, limits: Limits, key: bytes | None
+class _HeadStream:
+    """A file from some offset on, with no byte read before it is asked for."""
+
+    def __init__(self, reader: Reader, offset: int) -> None:
+        self._reader, self._offset = reader, offset
+
+    def readinto(self, buffer: Any, /) -> int:
+        data = self._reader.read(self._offset, len(buffer))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
+
+
+def _message_at(
+    folder: Folder, place: Span, limits: Limits, key: bytes | None = None
 ) -> Checkpoint:
-    message = read_head(reader.open(0, reader.size), limits, key)
+    reader, offset = place
+    message = read_head(_HeadStream(reader, offset), limits, key)
     size = message.head_size + message.table.attached_size()
-    if reader.size < size:
-        raise truncated(reader.size, size)
-    if reader.size > size:
-        raise CorruptError(
-            "bytes follow the file's first message; read several with tensorpost.read"
-        )
-    checkpoint = Checkpoint(message, folder, [(reader, message.head_size)])
+    if reader.size - offset < size:
+        raise truncated(reader.size - offset, size)
+    checkpoint = Checkpoint(message, folder, [(reader, offset + message.head_size)])
     message.attached = checkpoint.source
     return checkpoint
 
 
-def _read_index(
-    reader: Reader, name: str, limits: Limits
-) -> tuple[dict[str, Any], dict[str, str], list[str]]:
-    if reader.size > limits.max_tree_bytes:
-        raise exceeded(limits, "max_tree_bytes", reader.size)
-    index = parse_json(reader.read(0, reader.size), name)
-    metadata, weight_map = index.get("metadata") or {}, index.get("weight_map")
-    if not isinstance(metadata, dict) or not isinstance(weight_map, dict):
-        raise CorruptError(
-            f"{name} is not an index of shards: it has no weight_map; name its folder"
-        )
-    if any(
-        isinstance(value, dict) and MESSAGE in value
-        for value in index.values()
-        if value is not metadata and value is not weight_map
-    ):
-        raise CorruptError(f"{name} is damaged: its metadata is misplaced; get it again")
-    check_seal(index, "metadata", name)
-    files = metadata.get(SHARDS, list(weight_map.values()))
-    if not isinstance(files, list) or not all(map(is_plain_name, files)):
-        raise CorruptError(
-            f"{name} names a shard outside its own folder; such an index is not followed"
-        )
-    return metadata, weight_map, list(dict.fromkeys(files))
+def _saved_message(
+    text: Any, name: str, sizes: list[int], limits: Limits, key: bytes | None
+) -> Message:
+    """The message that `save` left in the metadata, whose bodies are the files' data."""
+    try:
+        head = base64.b64decode(text, validate=True)
+    except (ValueError, TypeError):
+        raise CorruptError(f"{name} is damaged: its message is not base64") from None
+    message = open_message(head, limits, key)
+    expected = [(body_ref(number), size) for number, size in enumerate(sizes)]
+    if [(body.ref, body.size) for body in message.table.bodies] != expected:
+        raise CorruptError(f"the data of {name} is of another save; get all its files again")
+    return message
 
 
 def _flat_message(
-    headers: dict[str, Header], sizes: list[int], weight_map: dict[str, str] | None, limits: Limits
+    headers: dict[str, Header], sizes: list[int], listed: dict[str, str], limits: Limits
 ) -> Message:
     """Someone else's tensors, as a flat dict with no digests."""
     files = {file: position for position, file in enumerate(headers)}
-    if weight_map is None:
-        weight_map = {name: file for file, header in headers.items() for name in header.tensors}
+    # transformers also loads the tensors that a shard has and the index leaves out.
+    held = {name: file for file, header in headers.items() for name in header.tensors}
+    weight_map = listed | {name: file for name, file in held.items() if name not in listed}
     entries = []
     for name, file in weight_map.items():
-        if not is_plain_name(file) or file not in headers or name not in headers[file].tensors:
+        if not isinstance(file, str) or file not in headers or name not in headers[file].tensors:
             raise CorruptError(
                 f"the index lists {printable(repr(name))}, and its shard lacks it; "
                 "get all the files again"
             )
         spec, offset = headers[file].tensors[name]
-        if headers[file].metadata.get("format") in ("np", "numpy"):
+        is_numpy = headers[file].metadata.get("format") in ("np", "numpy")
+        if is_numpy and spec.dtype != "float4_e2m1fn_x2":  # only torch has that one
             spec = make_spec("numpy", spec.dtype, spec.shape)
         entries.append(Entry(spec, files[file], offset, spec.nbytes, None))
     for limit, needed in (

@@ -7,6 +7,7 @@ memory, so the header is read and written here.
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,24 +31,27 @@ _WRITTEN = {
     "bfloat16": "BF16",
     "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
+    "float4_e2m1fn_x2": "F4",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e8m0fnu": "F8_E8M0",
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_READ = {theirs: ours for ours, theirs in _WRITTEN.items()} | {
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F4": "float4_e2m1fn_x2",
-}
+_READ = {theirs: ours for ours, theirs in _WRITTEN.items()}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 @dataclass
 class Header:
+    """A checked header: its tensors fill the rest of the file exactly."""
+
     size: int  # where the data starts
     metadata: dict[str, str]
     tensors: dict[str, tuple[ArraySpec, int]]  # with their offsets in the data
+    as_bytes: list[str]  # the tensors whose packed elements no array can hold
 
 
 def sealed(document: dict[str, Any], metadata_key: str) -> dict[str, Any]:
@@ -73,10 +77,9 @@ def pack_header(tensors: dict[str, ArraySpec], metadata: dict[str, str]) -> byte
     document: dict[str, Any] = {METADATA: metadata}
     offset = 0
     for name, spec in tensors.items():
-        dtype = _WRITTEN.get(spec.dtype) if isinstance(spec.dtype, str) else None
-        shape = list(spec.shape) if dtype else [spec.nbytes]
+        dtype, shape = _describe(spec)
         document[name] = {
-            "dtype": dtype or "U8",
+            "dtype": dtype,
             "shape": shape,
             "data_offsets": [offset, offset + spec.nbytes],
         }
@@ -91,14 +94,23 @@ def pack_header(tensors: dict[str, ArraySpec], metadata: dict[str, str]) -> byte
     return len(text).to_bytes(_LENGTH, "little") + text
 
 
+def _describe(spec: ArraySpec) -> tuple[str, list[int]]:
+    dtype = _WRITTEN.get(spec.dtype) if isinstance(spec.dtype, str) else None
+    if dtype == "F4" and spec.shape:  # torch counts pairs, and safetensors elements
+        return dtype, [*spec.shape[:-1], 2 * spec.shape[-1]]
+    return ("U8", [spec.nbytes]) if dtype in (None, "F4") else (str(dtype), list(spec.shape))
+
+
 def parse_json(data: bytes | bytearray, name: str) -> dict[str, Any]:
+    """A JSON object, in any Unicode encoding."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             raise _damaged(name, "the names in its JSON are not unique")
         return found
 
     try:
-        document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=without_repeats)
+        document = json.loads(data, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise _damaged(name, f"its JSON is not valid ({error})") from None
     except (ValueError, RecursionError):
@@ -109,6 +121,7 @@ def parse_json(data: bytes | bytearray, name: str) -> dict[str, Any]:
 
 
 def read_header(reader: Reader, name: str, limits: Limits) -> Header:
+    """Read and check a file's header. `name` is for errors."""
     start = bytes(reader.read(0, 32))
     length = int.from_bytes(start[:_LENGTH], "little")
     if start[_LENGTH : _LENGTH + 1] != b"{" or length > MAX_HEADER_SIZE:
@@ -137,7 +150,12 @@ def read_header(reader: Reader, name: str, limits: Limits) -> Header:
         raise _cut_off(name, reader.size, _LENGTH + length + end)
     if reader.size > _LENGTH + length + end:
         raise _damaged(name, "bytes follow its last tensor")
-    return Header(_LENGTH + length, metadata, tensors)
+    as_bytes = [
+        key
+        for key, (spec, _) in tensors.items()
+        if spec.dtype == "uint8" and document[key]["dtype"] != "U8"
+    ]
+    return Header(_LENGTH + length, metadata, tensors, as_bytes)
 
 
 def _tensor(description: Any, key: str, name: str) -> tuple[ArraySpec, int]:
@@ -145,17 +163,26 @@ def _tensor(description: Any, key: str, name: str) -> tuple[ArraySpec, int]:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(stop)]} if (
             is_shape(shape)
         ):
-            if dtype not in _READ:
+            if dtype not in _READ and dtype not in _PACKED_BITS:
                 raise DecodeError(
                     f"the tensor {printable(repr(key))} in {name} has the unknown dtype "
                     f"{printable(dtype, 20)}; upgrade tensorpost"
                 )
-            if dtype == "F4" and shape and shape[-1] % 2 == 0:
-                shape[-1] //= 2  # torch counts pairs
-            spec = make_spec("torch", _READ[dtype], tuple(shape))
-            if stop - start == spec.nbytes:
+            spec = _spec(dtype, shape)
+            if spec is not None and stop - start == spec.nbytes:
                 return spec, int(start)
     raise _damaged(name, f"the description of the tensor {printable(repr(key))} is not valid")
+
+
+def _spec(dtype: str, shape: list[int]) -> ArraySpec | None:
+    """Elements under 8 bits wide are counted by the byte, in rows if each row is whole bytes."""
+    bits = _PACKED_BITS.get(dtype)
+    if bits is None:
+        return make_spec("torch", _READ[dtype], tuple(shape))
+    if shape and shape[-1] * bits % 8 == 0:
+        return make_spec("torch", _READ.get(dtype, "uint8"), (*shape[:-1], shape[-1] * bits // 8))
+    nbytes, spare_bits = divmod(math.prod(shape) * bits, 8)
+    return None if spare_bits else make_spec("torch", "uint8", (nbytes,))
 
 
 def _damaged(name: str, detail: str) -> CorruptError:

@@ -6,9 +6,10 @@ import contextlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tensorpost.buffers.digests import digest
 from tensorpost.buffers.memory import Bytes
 from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import (
@@ -20,43 +21,83 @@ from tensorpost.errors import (
     show_error,
     show_type,
 )
+from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import Stream
 
 Location = str | os.PathLike[str]
 
 _REMOTE_STREAMS = 4
-PARTIAL = re.compile(r"\.tensorpost-[0-9a-f]{16}\.partial")
+HUB_REPOSITORY = re.compile(
+    r"hf://(?:(?:datasets|spaces|models|buckets)/)?[^/]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?"
+)
+
+# A file that is still being written. The first release put no machine's ID in the name.
+PARTIAL = re.compile(r"\.tensorpost-(?:(?P<machine>[0-9a-f]{8})-)?[0-9a-f]{16}\.partial")
 
 
 class Listed(NamedTuple):
+    """A file in a folder's listing."""
+
     name: str
     size: int
     modified: float
 
 
+class Permissions(NamedTuple):
+    """Who may use a file on a disk."""
+
+    mode: int
+    group: int
+
+
+class ReplacedError(FileError):
+    """A file was replaced or removed while it was being read."""
+
+
+def replaced() -> ReplacedError:
+    return ReplacedError("the file was replaced or removed while it was being read; load it again")
+
+
 class Reader(ABC):
-    """A file as it was when it was opened, where the file system allows that."""
+    """One version of a file.
+
+    An open file on a disk keeps its content. Any other can be replaced under its reader, and
+    then reads raise `ReplacedError` once `watch` has been called.
+    """
 
     size: int
-    watched = False  # whether a read must fail if the file has been replaced
 
     @abstractmethod
-    def open(self, start: int, stop: int) -> Stream: ...
+    def open(self, start: int, stop: int) -> Stream:
+        """A stream of these bytes, for a caller that tries again after a fault."""
 
+    @abstractmethod
     def read(self, start: int, n: int) -> bytearray:
-        """Short only at the end of the file."""
-        data = bytearray(max(0, min(n, self.size - start)))
-        stream, done = self.open(start, start + len(data)), 0
-        while done < len(data) and (count := stream.readinto(memoryview(data)[done:])):
-            done += count
-        del data[done:]
-        return data
+        """These bytes, or fewer at the end of the file."""
+
+    @abstractmethod
+    def is_current(self) -> bool:
+        """Whether the file's name still leads to this version."""
+
+    def watch(self, *, has_digests: bool) -> None:  # noqa: B027 - optional
+        """From now on, tell a replaced file from a damaged or an intact one."""
+
+    def spare_descriptor(self) -> None:  # noqa: B027 - optional
+        """This is one of many files: close it between reads if descriptors are scarce."""
+
+    def map(self) -> memoryview:
+        """The whole file as copy-on-write memory."""
+        raise UsageError("mmap=True needs a file on this machine; leave it out")
 
 
 class Folder(ABC):
+    """A folder whose files are replaced atomically."""
+
     is_local: bool
+    can_rewrite_start: bool  # whether `write` takes `final_start`
 
     def stream_count(self, nbytes: int) -> int:
+        """How many streams to read at once."""
         return thread_count(nbytes) if self.is_local else min(nbytes >> 24, _REMOTE_STREAMS)
 
     @abstractmethod
@@ -70,8 +111,25 @@ class Folder(ABC):
     def is_folder(self, name: str) -> bool: ...
 
     @abstractmethod
-    def write(self, name: str, pieces: Iterable[Bytes], size: int) -> None:
-        """Replace the file, or on any failure leave it as it was."""
+    def write(
+        self,
+        name: str,
+        pieces: Iterable[Bytes],
+        size: int,
+        *,
+        final_start: Callable[[], bytes] | None = None,
+        permissions: Permissions | None = None,
+    ) -> None:
+        """Replace the file, or on any failure leave it as it was.
+
+        Args:
+            name: The file's name.
+            pieces: Its content. Each piece is valid only until the next one is taken.
+            size: About how many bytes there are.
+            final_start: Called after the last piece, for the bytes that replace the first piece.
+                This lets a header hold the digests of what follows it.
+            permissions: For the new file. By default, those of the file that it replaces.
+        """
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -80,17 +138,54 @@ class Folder(ABC):
     @abstractmethod
     def files(self) -> list[Listed]: ...
 
+    @abstractmethod
+    def drop_abandoned(self, before: float, *, grace: float = 0) -> int:
+        """Remove unfinished writes that have been idle since `before`. Return how many.
+
+        One whose writer cannot be proved dead must have been idle for `grace` seconds more.
+        """
+
+    def pinned(self) -> Folder:
+        """This folder as it is now, for reading, where the file system keeps old versions."""
+        return self
+
+    def quoted(self, name: str) -> str:
+        """A name that was read from a file, as `reader` takes it."""
+        return name
+
+    def link_target(self, name: str) -> str | None:
+        """The path that this name leads to, if it is a symbolic link."""
+        return None
+
+    def permissions(self, names: Iterable[str]) -> Permissions | None:
+        """What all of these files allow, or None if none exists or files have no permissions."""
+        return None
+
     def sole_writer(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Refuse a second writer of several files under this name, where locks exist."""
         return contextlib.nullcontext()
 
-    @abstractmethod
-    def drop_abandoned(self, before: float) -> int:
-        """Remove writes that were begun before this time and never finished."""
+    def writers(self, name: str) -> set[str]:
+        """The IDs of the machines that are inside `sole_writer` for this name, or died there."""
+        return set()
+
+
+def machine_id() -> str:
+    """Processes with the same ID see each other's locks, even where locks are local to a node."""
+    import socket
+
+    boot = b""  # containers on different machines may have the same host name
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        boot = file.read()
+    return short_hash(f"{socket.gethostname()} {boot!r}")
+
+
+def short_hash(text: str) -> str:
+    return digest(text.encode(errors="surrogatepass")).hex()[:8]
 
 
 def partial_name() -> str:
-    return f".tensorpost-{os.urandom(8).hex()}.partial"
+    return f".tensorpost-{machine_id()}-{os.urandom(8).hex()}.partial"
 
 
 def is_plain_name(name: object) -> bool:
@@ -114,26 +209,66 @@ def is_url(text: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", text) is not None
 
 
-def open_folder(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
+def absolute(location: Location) -> str:
+    """The same place, whatever the working directory is later."""
+    text = os.path.expanduser(as_text(location))
+    # The working directory may have been deleted, so it is asked for only if it matters.
+    if is_url(text) or os.path.isabs(text):
+        return text
+    with file_errors("find the working directory", "it may be deleted, so give an absolute path"):
+        return os.path.join(os.getcwd(), text)
+
+
+def is_web_url(text: str) -> bool:
+    return re.match(r"([^/]*::)?https?://", text) is not None
+
+
+def split_query(text: str) -> tuple[str, str]:
+    """A web URL without its query, and the query with its `?`. Elsewhere, `?` is a letter."""
+    base, mark, query = text.partition("?") if is_web_url(text) else (text, "", "")
+    return base, mark + query
+
+
+def open_folder(
+    location: Location,
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Folder:
+    """`timeout` is for how long a remote folder tries again after faults that may pass."""
     text = as_text(location)
+    if not isinstance(storage_options, Mapping | None):
+        raise UsageError("storage_options must be a dict of the file system's options")
     if is_url(text):
         from tensorpost.storage.remote_folder import RemoteFolder
 
-        return RemoteFolder(text, storage_options or {})
+        return RemoteFolder(text, storage_options or {}, timeout)
     from tensorpost.storage.local_folder import LocalFolder
 
     return LocalFolder(text)
 
 
 def split_location(location: Location) -> tuple[str, str]:
-    """The folder and the file's name."""
+    """The folder and the file's name, which is empty if the location can only be a folder."""
     text = as_text(location)
+    if HUB_REPOSITORY.fullmatch(text) or re.fullmatch("https?://[^/]+", text):
+        return text, ""  # nothing above these is a folder
     if is_url(text):
+        text, query = split_query(text)
         scheme, _, rest = text.partition("://")
         folder, _, name = rest.rpartition("/")
-        return f"{scheme}://{folder}", name
+        return f"{scheme}://{folder}{query}", name
     folder, name = os.path.split(text)
     return folder or os.curdir, name
+
+
+def open_parent(
+    location: Location, storage_options: Mapping[str, Any] | None = None
+) -> tuple[Folder, str]:
+    """The folder and the name under which to write a file, so that a link to it stays a link."""
+    parent, name = split_location(location)
+    folder = open_folder(parent, storage_options)
+    target = folder.link_target(name)
+    return (folder, name) if target is None else open_parent(target)
 
 
 def show_location(location: Location) -> str:
@@ -151,7 +286,7 @@ class CallbackError(Exception):
 
 @contextlib.contextmanager
 def file_errors(doing: str, advice: str) -> Iterator[None]:
-    """File systems raise errors of many kinds; users get one."""
+    """File systems raise errors of many kinds; users get one, with no URL's secrets in it."""
     try:
         yield
     except TensorpostError:
@@ -160,6 +295,7 @@ def file_errors(doing: str, advice: str) -> Iterator[None]:
         raise wrapped.error from None
     except Exception as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        failure = kind(f"cannot {doing}: {show_error(error)}; {advice}")
+        cause = re.sub(r"(https?://)(?:[^/\s]*@)?([^?\s]*)(\?\S*)?", r"\1\2", show_error(error))
+        failure = kind(f"cannot {doing}: {cause}; {advice}")
         failure.errno = getattr(error, "errno", None)
         raise failure from error

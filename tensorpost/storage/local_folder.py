@@ -1,4 +1,10 @@
-"""A folder on a disk."""
+"""A folder on a disk, which several machines may share.
+
+A file is written under a temporary name, flushed to the disk, and renamed. Its writer holds a lock
+on it, so a temporary file that can be locked was abandoned. On GPFS, Lustre and NFS a lock may be
+seen by one machine only, so temporary names hold the ID of their machine, and another machine's
+files are judged by their age too.
+"""
 
 from __future__ import annotations
 
@@ -8,60 +14,36 @@ import io
 import os
 import stat
 import sys
-import threading
-import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import FileError, printable
-from tensorpost.storage.folders import PARTIAL, Folder, Listed, Reader, partial_name
-from tensorpost.transfer.source import Stream
+from tensorpost.storage.folders import (
+    PARTIAL,
+    Folder,
+    Listed,
+    Permissions,
+    absolute,
+    machine_id,
+    partial_name,
+    short_hash,
+)
+from tensorpost.storage.local_file import LocalReader
+from tensorpost.storage.locks import try_lock
 
 _WRITE_BEHIND = 16 << 20
-
-
-class LocalReader(Reader):
-    def __init__(self, path: str) -> None:
-        mode = os.stat(path).st_mode
-        if stat.S_ISDIR(mode):
-            raise IsADirectoryError(errno.EISDIR, "it is a folder", path)
-        if not stat.S_ISREG(mode):  # opening a pipe would block
-            raise OSError(errno.ESPIPE, "it is not a regular file, so use tensorpost.read", path)
-        self.file = io.FileIO(path)
-        weakref.finalize(self, self.file.close)
-        self.size = os.fstat(self.file.fileno()).st_size
-        self._seeking = threading.Lock()
-
-    def open(self, start: int, stop: int) -> Stream:
-        return _Range(self, start, stop)
-
-    def read_at(self, offset: int, buffer: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.file.fileno(), [buffer], offset)
-        with self._seeking:
-            self.file.seek(offset)
-            return self.file.readinto(buffer) or 0
-
-
-class _Range:
-    def __init__(self, reader: LocalReader, start: int, stop: int) -> None:
-        self._reader, self._offset, self._stop = reader, start, stop
-
-    def wait_readable(self) -> None:
-        """A file always is. Having this method lets a download read it in place."""
-
-    def readinto(self, buffer: Any, /) -> int:
-        n = self._reader.read_at(self._offset, memoryview(buffer)[: self._stop - self._offset])
-        self._offset += n
-        return n
+_LONGEST_SAVE = 24 * 3600  # seconds, after which a writer is taken to have died
 
 
 class LocalFolder(Folder):
+    """A directory, which is created by the first write."""
+
     is_local = True
+    can_rewrite_start = True
 
     def __init__(self, root: str) -> None:
-        self._root = os.path.join(os.getcwd(), os.path.expanduser(root))
+        self._root = absolute(root)
 
     def path(self, name: str) -> str:
         return os.path.join(self._root, name)
@@ -72,17 +54,49 @@ class LocalFolder(Folder):
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(self.path(name))
 
-    def write(self, name: str, pieces: Iterable[Bytes], size: int) -> None:
+    def link_target(self, name: str) -> str | None:
+        if not name or not os.path.islink(self.path(name)):
+            return None
+        with contextlib.suppress(FileNotFoundError):
+            os.stat(self.path(name))  # raises for a loop of links
+        return os.path.realpath(self.path(name))
+
+    def permissions(self, names: Iterable[str]) -> Permissions | None:
+        found = None
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(self.path(name))
+                mode, group = found or (0o7777, status.st_gid)
+                found = Permissions(mode & stat.S_IMODE(status.st_mode), group)
+        return found
+
+    def write(
+        self,
+        name: str,
+        pieces: Iterable[Bytes],
+        size: int,
+        *,
+        final_start: Callable[[], bytes] | None = None,
+        permissions: Permissions | None = None,
+    ) -> None:
         os.makedirs(self._root, exist_ok=True)
         partial, final = self.path(partial_name()), self.path(name)
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISREG(os.stat(final).st_mode):
+                raise OSError(errno.EEXIST, "it is not a regular file", final)
+        permissions = permissions or self.permissions([name])
+        mode = 0o666 if permissions is None else 0o600  # private until it is complete
         try:
-            with open(partial, "xb") as file:
-                _try_lock(file.fileno())
-                with contextlib.suppress(FileNotFoundError):
-                    if not stat.S_ISREG(mode := os.stat(final).st_mode):
-                        raise OSError(errno.EEXIST, "it is not a regular file", final)
-                    os.chmod(partial, stat.S_IMODE(mode))
-                _write_durably(file, pieces)
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+                try_lock(file.fileno())
+                _write_behind(file, pieces)
+                if final_start is not None:
+                    file.seek(0)
+                    file.write(final_start())
+                file.flush()
+                if permissions is not None:
+                    _set_permissions(partial, permissions)
+                flush_to_disk(file.fileno())
                 if sys.platform == "win32":  # pragma: no cover - it renames no open file
                     file.close()
                 os.replace(partial, final)
@@ -95,25 +109,37 @@ class LocalFolder(Folder):
     @contextlib.contextmanager
     def sole_writer(self, name: str) -> Iterator[None]:
         os.makedirs(self._root, exist_ok=True)
-        path = self.path(f".{name}.lock")
-        with open(path, "ab") as file:
+        lock, marker = self.path(f".{name}.lock"), self.path(_marker_prefix(name) + machine_id())
+        with open(lock, "ab") as file:
             # The holder removes the file, so a lock on one that is gone counts for nothing.
-            if not _try_lock(file.fileno()) or not os.fstat(file.fileno()).st_nlink:
+            if try_lock(file.fileno()) is False or not os.fstat(file.fileno()).st_nlink:
                 raise FileError(
                     f"another save to {printable(name)} is running; let one process save at a time"
                 )
             try:
+                open(marker, "wb").close()  # for machines that do not see the lock
                 yield
             finally:
-                with contextlib.suppress(OSError):
-                    os.remove(path)
+                for path in (marker, lock):
+                    with contextlib.suppress(OSError):
+                        os.remove(path)
+
+    def writers(self, name: str) -> set[str]:
+        prefix, machines = _marker_prefix(name), set()
+        for marker in (file for file in os.listdir(self._root) if file.startswith(prefix)):
+            with contextlib.suppress(OSError):
+                if os.stat(self.path(marker)).st_mtime > time.time() - _LONGEST_SAVE:
+                    machines.add(marker.removeprefix(prefix))
+                else:
+                    os.remove(self.path(marker))
+        return machines
 
     def sync(self) -> None:
         """Make renames and removals outlast a power cut, where the system can."""
         with contextlib.suppress(OSError):
             descriptor = os.open(self._root, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                flush_to_disk(descriptor)
             finally:
                 os.close(descriptor)
 
@@ -125,28 +151,46 @@ class LocalFolder(Folder):
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self._root) as entries:
             for entry in entries:
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(OSError):  # it has just gone, or is a broken link
                     if entry.is_file():
-                        found.append(
-                            Listed(entry.name, entry.stat().st_size, entry.stat().st_mtime)
-                        )
+                        status = entry.stat()
+                        found.append(Listed(entry.name, status.st_size, status.st_mtime))
         return found
 
-    def drop_abandoned(self, before: float) -> int:
-        dropped = 0
+    def drop_abandoned(self, before: float, *, grace: float = 0) -> int:
+        dropped, here = 0, machine_id()
         for name, size, modified in self.files():
+            partial = PARTIAL.fullmatch(name)
             # An empty one may belong to a writer that has not locked it yet.
-            if PARTIAL.fullmatch(name) and modified < (before if size else before - 60):
-                with contextlib.suppress(OSError):
-                    with open(self.path(name), "rb") as file:
-                        abandoned = _try_lock(file.fileno(), without_locks=False)
-                    if abandoned:
-                        os.remove(self.path(name))
-                        dropped += 1
+            if partial is None or modified >= (before if size else before - 60):
+                continue
+            with contextlib.suppress(OSError):
+                with open(self.path(name), "r+b") as file:
+                    locked = try_lock(file.fileno())
+                is_dead = locked and partial["machine"] == here
+                if is_dead or (locked is not False and modified < before - grace):
+                    os.remove(self.path(name))
+                    dropped += 1
         return dropped
 
 
-def _write_durably(file: io.BufferedWriter, pieces: Iterable[Bytes]) -> None:
+def _marker_prefix(name: str) -> str:
+    return f".tensorpost-{short_hash(name)}.saving-"
+
+
+def _set_permissions(path: str, permissions: Permissions) -> None:
+    """Some file systems refuse, since their files all have the same permissions."""
+    mode = permissions.mode
+    if os.stat(path).st_gid != permissions.group:
+        try:
+            os.chown(path, -1, permissions.group)
+        except OSError:  # our own group must not gain what the old one had
+            mode &= ~0o070 | (mode & 0o007) << 3
+    with contextlib.suppress(OSError):
+        os.chmod(path, mode)
+
+
+def _write_behind(file: io.BufferedWriter, pieces: Iterable[Bytes]) -> None:
     started = written = 0
     for piece in pieces:
         written += file.write(piece)
@@ -154,18 +198,14 @@ def _write_durably(file: io.BufferedWriter, pieces: Iterable[Bytes]) -> None:
             # On dirty pages this only starts the write to disk, which leaves fsync little to do.
             os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
             started = written
-    file.flush()
-    os.fsync(file.fileno())
 
 
-def _try_lock(descriptor: int, without_locks: bool = True) -> bool:
-    """A writer holds this lock for as long as it lives."""
-    if sys.platform == "win32":  # pragma: no cover - there an open file cannot be removed anyway
-        return True
-    import fcntl
+def flush_to_disk(descriptor: int) -> None:
+    """Return when the data would outlast a power cut."""
+    if sys.platform == "darwin":  # its fsync leaves the data in the drive's cache
+        import fcntl
 
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # some network file systems have no locks
-        return without_locks and not isinstance(error, BlockingIOError)
-    return True
+        with contextlib.suppress(OSError):  # network file systems have only fsync
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)

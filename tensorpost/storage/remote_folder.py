@@ -3,160 +3,301 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import MissingExtraError, TransferError, UsageError, require, show_error
-from tensorpost.storage.folders import PARTIAL, Folder, Listed, Reader, partial_name, show_location
+from tensorpost.storage import s3
+from tensorpost.storage.folders import (
+    HUB_REPOSITORY,
+    PARTIAL,
+    Folder,
+    Listed,
+    Permissions,
+    Reader,
+    is_web_url,
+    partial_name,
+    replaced,
+    show_location,
+    split_query,
+)
+from tensorpost.transfer.retry import Retry
 from tensorpost.transfer.source import PieceStream, Stream
-from tensorpost.wire.table import is_ref
+
+T = TypeVar("T")
 
 _REQUEST_SIZE = 8 << 20
-_MAX_PARTS = 9000  # S3 takes 10,000
-
-
-def _version(info: dict[str, Any]) -> list[Any]:
-    return [info.get(key) for key in ("size", "ETag", "etag", "mtime", "created")]
-
-
-class _RemoteReader(Reader):
-    def __init__(self, fs: Any, path: str) -> None:
-        fs.invalidate_cache()
-        info = fs.info(path)
-        if info["type"] == "directory":
-            raise IsADirectoryError(path)
-        self._fs, self._path, self.size = fs, path, info["size"] or 0
-        self._version = _version(info)
-
-    def open(self, start: int, stop: int) -> Stream:
-        return PieceStream(self._pieces(start, min(stop, self.size)))
-
-    def _pieces(self, start: int, stop: int) -> Iterator[Bytes]:
-        for offset in range(start, stop, _REQUEST_SIZE):
-            n = min(_REQUEST_SIZE, stop - offset)
-            data = self._fs.cat_file(self._path, start=offset, end=offset + n)
-            if len(data) > n:  # fsspec's HTTP reader never checks for a 206
-                raise TransferError("the server ignores Range requests; download the file first")
-            if self.watched:
-                self._fs.invalidate_cache()
-                if _version(self._fs.info(self._path)) != self._version:
-                    raise TransferError(
-                        "the file was replaced while it was being read; load it again"
-                    )
-            yield data
-            if len(data) < n:
-                return
+_HUB_REQUEST_SIZE = 32 << 20  # the hub limits the number of requests
+_AZURE_BLOCKS = 45_000  # it takes 50,000
+_VERSION_KEYS = "size", "ETag", "etag", "generation", "mtime", "created", "Last-Modified"
 
 
 class RemoteFolder(Folder):
+    """A prefix in a bucket, a directory on a web server, or whatever else fsspec reaches."""
+
     is_local = False
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
-        core = require("fsspec.core", "remote", "a URL")
+    def __init__(self, url: str, storage_options: Mapping[str, Any], timeout: float) -> None:
+        self._url, self._query = split_query(url)
+        self._options, self._timeout = dict(storage_options), timeout
+        self._connect()
+        protocols = self.fs.protocol
+        self._protocols = {protocols} if isinstance(protocols, str) else set(protocols)
+        self.can_rewrite_start = "s3" in self._protocols
+        self.is_hub = "hf" in self._protocols
+        self.is_immutable = False
+
+    def _connect(self) -> None:
+        core, shown = require("fsspec.core", "remote", "a URL"), show_location(self._url)
         try:
-            self._fs, root = core.url_to_fs(url, **storage_options)
+            self._fs, root = core.url_to_fs(self._url, **self._options)
         except ImportError as error:
             raise MissingExtraError(
-                f"{show_location(url)} needs fsspec's package for its scheme, such as "
+                f"{shown} needs fsspec's package for its scheme, such as "
                 f"`pip install s3fs` or `pip install gcsfs` ({show_error(error)})"
             ) from error
         except (ValueError, TypeError) as error:
-            raise UsageError(f"cannot open {show_location(url)}: {show_error(error)}") from error
+            raise UsageError(f"cannot open {shown}: {show_error(error)}") from error
         self._root: str = root.rstrip("/")
-        protocols = self._fs.protocol
-        self._is_s3 = "s3" in ([protocols] if isinstance(protocols, str) else protocols)
+        self._pid = os.getpid()
+
+    @property
+    def fs(self) -> Any:
+        """This process's own file system object: a forked one has no thread to run its loop."""
+        if self._pid != os.getpid():
+            self._connect()
+        return self._fs
+
+    def pinned(self) -> Folder:
+        """A hub repository is read at one commit, so no read has to ask whether it has changed."""
+        if not HUB_REPOSITORY.match(self._url) or self._url.startswith("hf://buckets/"):
+            return self
+        from huggingface_hub import HfApi
+
+        self.fs.invalidate_cache()
+        place = self.retried(lambda: self.fs.resolve_path(self._root))
+        api, kind = HfApi(self.fs.endpoint, token=self.fs.token), place.repo_type
+        commit = self.retried(
+            lambda: api.repo_info(place.repo_id, repo_type=kind, revision=place.revision).sha
+        )
+        repository = place.repo_id if kind == "model" else f"{kind}s/{place.repo_id}"
+        url = f"hf://{repository}@{commit}/{place.path_in_repo}"
+        folder = RemoteFolder(url, self._options, self._timeout)
+        folder.is_immutable = True
+        return folder
 
     def path(self, name: str) -> str:
-        return f"{self._root}/{name}"
+        return f"{self._root}/{name}{self._query}"
+
+    def quoted(self, name: str) -> str:
+        return quote(name) if is_web_url(self._url) else name
+
+    def retried(self, request: Callable[[], T]) -> T:
+        """Make a request, again and again while it fails in a way that may pass."""
+        retry = Retry(f"reading {show_location(self._url)}", self._timeout)
+        while True:
+            try:
+                with _plain_faults():
+                    return request()
+            except (ConnectionError, TimeoutError) as error:
+                retry.pause(error)
+
+    def info(self, name: str) -> dict[str, Any]:
+        """What the file system says now, not what it has cached."""
+        if not self.is_immutable:
+            self.fs.invalidate_cache()
+        return self.retried(lambda: dict(self.fs.info(self.path(name))))
 
     def reader(self, name: str) -> Reader:
-        return _RemoteReader(self._fs, self.path(name))
+        return _RemoteReader(self, name)
 
     def is_folder(self, name: str) -> bool:
-        self._fs.invalidate_cache()
-        return bool(self._fs.isdir(self.path(name)) and not self._fs.isfile(self.path(name)))
-
-    def write(self, name: str, pieces: Iterable[Bytes], size: int) -> None:
-        # Leaving `with fs.open(..., "wb")` by an exception would publish the partial file.
-        if self._is_s3:
-            block_size = max(_REQUEST_SIZE, size // _MAX_PARTS)
-            file = self._fs.open(self.path(name), "wb", block_size=block_size, autocommit=False)
-            try:
-                _write_all(file, pieces)
-                file.commit()
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    file.discard()
-                file.closed = True  # or its finalizer would try to flush it
-                raise
-            return
-        self._fs.makedirs(self._root, exist_ok=True)
-        partial = partial_name()
         try:
-            with self._fs.open(self.path(partial), "wb") as file:
-                _write_all(file, pieces)
-            self._fs.mv(self.path(partial), self.path(name))
-        except BaseException:
+            return bool(self.info(name)["type"] == "directory")
+        except (FileNotFoundError, PermissionError):  # a writer may have no right to read
+            return False
+
+    def write(
+        self,
+        name: str,
+        pieces: Iterable[Bytes],
+        size: int,
+        *,
+        final_start: Callable[[], bytes] | None = None,
+        permissions: Permissions | None = None,
+    ) -> None:
+        if "s3" in self._protocols:
+            s3.upload(self.fs, self.path(name), pieces, size, final_start)
+        elif "abfs" in self._protocols:
+            self._write_blob(name, pieces, size)
+        else:
+            self._write_and_move(name, pieces)
+
+    def _write_blob(self, name: str, pieces: Iterable[Bytes], size: int) -> None:
+        """Azure shows a blob when it is closed. Its `mv` only starts a copy, so it is not used."""
+        block_size = max(_REQUEST_SIZE, 2 * size // _AZURE_BLOCKS)
+        file = self.fs.open(self.path(name), "wb", block_size=block_size)
+        try:
+            for piece in pieces:
+                file.write(bytes(piece))
+            file.close()
+        finally:
+            file.closed = True  # or its finalizer would publish a part of the file
+
+    def _write_and_move(self, name: str, pieces: Iterable[Bytes]) -> None:
+        """Leaving `with fs.open(...)` by an exception publishes the file, so use another name."""
+        from fsspec import AbstractFileSystem
+
+        fs, partial = self.fs, partial_name()
+        fs.makedirs(self._root, exist_ok=True)
+        try:
+            with fs.open(self.path(partial), "wb") as file:
+                for piece in pieces:
+                    file.write(bytes(piece))
+            if (
+                type(fs).mv is AbstractFileSystem.mv
+            ):  # that one takes `[`, `*` and `?` for a pattern
+                fs.cp_file(self.path(partial), self.path(name))
+            else:
+                fs.mv(self.path(partial), self.path(name))
+        finally:
             with contextlib.suppress(Exception):
                 self.remove(partial)
-            raise
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._fs.rm_file(self.path(name))
+            self.fs.rm_file(self.path(name))
 
     def files(self) -> list[Listed]:
-        self._fs.invalidate_cache()
+        if not self.is_immutable:
+            self.fs.invalidate_cache()
         try:
-            listing = self._fs.ls(self._root, detail=True)
+            listing = self.retried(lambda: self.fs.ls(self._root, detail=True))
         except FileNotFoundError:
             return []
         files = [info for info in listing if info["type"] == "file"]
-        return [Listed(f["name"].rpartition("/")[2], f["size"], self._modified(f)) for f in files]
+        return [Listed(f["name"].rpartition("/")[2], f["size"], _modified(f)) for f in files]
 
-    def _modified(self, info: dict[str, Any]) -> float:
-        """File systems name it differently. A file of unknown age is never old."""
-        for key in ("LastModified", "mtime", "last_modified", "created"):
-            if isinstance(when := info.get(key), (datetime, int, float)):
-                return when.timestamp() if isinstance(when, datetime) else when
-        return float("inf")
-
-    def drop_abandoned(self, before: float) -> int:
-        if self._is_s3:
-            return self._abort_uploads(before)
+    def drop_abandoned(self, before: float, *, grace: float = 0) -> int:
+        before -= grace
+        if "s3" in self._protocols:
+            return s3.abort_uploads(self.fs, self._root, before)
         old = [f.name for f in self.files() if PARTIAL.fullmatch(f.name) and f.modified < before]
         for name in old:
             self.remove(name)
         return len(old)
 
-    def _abort_uploads(self, before: float) -> int:
-        """S3 keeps, and bills, the parts of an upload that was never completed."""
-        bucket, _, prefix = f"{self._root}/".partition("/")
-        query, aborted = {"Bucket": bucket, "Prefix": prefix}, 0
-        while True:
-            page = self._fs.call_s3("list_multipart_uploads", **query)
-            for upload in page.get("Uploads", []):
-                which = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
-                if is_ref(upload["Key"][len(prefix) :]) and self._last_part(upload, which) < before:
-                    self._fs.call_s3("abort_multipart_upload", **which)
-                    aborted += 1
-            if not page.get("IsTruncated"):
-                return aborted
-            query["KeyMarker"] = page.get("NextKeyMarker", "")
-            query["UploadIdMarker"] = page.get("NextUploadIdMarker", "")
 
-    def _last_part(self, upload: dict[str, Any], which: dict[str, str]) -> float:
-        times = [
-            part["LastModified"]
-            for part in self._fs.call_s3("list_parts", **which).get("Parts", [])
-        ]
-        times += [upload["Initiated"]] if "Initiated" in upload else []
-        return float(max((when.timestamp() for when in times), default="inf"))
+class _RemoteReader(Reader):
+    """Ranges of a file that can be replaced between any two requests."""
+
+    def __init__(self, folder: RemoteFolder, name: str) -> None:
+        info = folder.info(name)
+        if info["type"] == "directory":
+            raise IsADirectoryError(name)
+        self._folder, self._name, self.size = folder, name, info["size"] or 0
+        self._version = [info.get(key) for key in _VERSION_KEYS]
+        self._is_watched = self._has_digests = False
+        self._stops: set[int] = set()
+
+    def is_current(self) -> bool:
+        try:
+            info = self._folder.info(self._name)
+        except FileNotFoundError:
+            return False
+        return [info.get(key) for key in _VERSION_KEYS] == self._version
+
+    def watch(self, *, has_digests: bool) -> None:
+        self._is_watched, self._has_digests = True, has_digests
+
+    def open(self, start: int, stop: int) -> Stream:
+        return PieceStream(self._pieces(start, min(stop, self.size)))
+
+    def read(self, start: int, n: int) -> bytearray:
+        stop = min(start + n, self.size)
+        return bytearray(
+            self._folder.retried(lambda: self._get(start, stop)) if start < stop else 0
+        )
+
+    def _pieces(self, start: int, stop: int) -> Iterator[Bytes]:
+        """Asking for the file's version costs a request, so it is done only where it tells."""
+        if stop in self._stops:  # a second try, perhaps after bytes that failed their digest
+            self._check_version()
+        if self._is_watched and self._has_digests:
+            self._stops.add(stop)
+        step = _HUB_REQUEST_SIZE if self._folder.is_hub else _REQUEST_SIZE
+        for offset in range(start, stop, step):
+            end = min(offset + step, stop)
+            data = self._get(offset, end)
+            if end == stop and not self._has_digests:  # this vouches for the earlier pieces too
+                self._check_version()
+            yield data
+            if len(data) < end - offset:
+                return
+
+    def _get(self, start: int, stop: int) -> bytes:
+        folder = self._folder
+        options = {"cache_type": "none"} if folder.is_hub else {}  # or it would read ahead
+        try:
+            with _plain_faults():
+                data: bytes = folder.fs.cat_file(
+                    folder.path(self._name), start=start, end=stop, **options
+                )
+        except (ConnectionError, TimeoutError):
+            raise
+        except Exception:
+            self._check_version()
+            raise
+        if len(data) > stop - start:  # fsspec's HTTP reader never checks for a 206
+            raise TransferError("the server ignores Range requests; download the file first")
+        if len(data) < stop - start:
+            self._check_version()
+        return data
+
+    def _check_version(self) -> None:
+        if self._is_watched and not self.is_current():
+            raise replaced()
 
 
-def _write_all(file: Any, pieces: Iterable[Bytes]) -> None:
-    for piece in pieces:
-        file.write(piece)
-    file.close()
+@contextlib.contextmanager
+def _plain_faults() -> Iterator[None]:
+    """Raise a fault that may pass as a ConnectionError or a TimeoutError.
+
+    fsspec's HTTP file system calls any failure to reach a file a FileNotFoundError.
+    """
+    try:
+        yield
+    except Exception as error:
+        fault = error.__cause__ if isinstance(error, FileNotFoundError) else error
+        fault = getattr(fault, "os_error", fault)  # how aiohttp wraps a failure to connect
+        status = getattr(fault, "status", None)
+        kinds = {kind.__name__ for kind in type(fault).__mro__}
+        if isinstance(status, int):
+            if status in (408, 429) or status >= 500:
+                raise ConnectionError(f"the server answered {status}") from error
+            if isinstance(error, FileNotFoundError) and status != 404:  # S3 hides a 404 as a 403
+                raise FileNotFoundError(f"the server answered {status}") from error
+        elif fault and isinstance(fault, (ConnectionError, TimeoutError)):
+            raise fault from None
+        elif kinds & {
+            "ServerConnectionError",
+            "ClientOSError",
+            "ClientPayloadError",
+            "TimeoutError",
+        }:
+            raise ConnectionError(str(fault) or type(fault).__name__) from error
+        elif fault and kinds & {"gaierror", "SSLError", "ClientConnectionError"}:
+            raise fault from None
+        raise
+
+
+def _modified(info: dict[str, Any]) -> float:
+    """File systems name it differently. A file of unknown age is never old."""
+    for key in ("LastModified", "mtime", "last_modified", "created"):
+        if isinstance(when := info.get(key), (datetime, int, float)):
+            return when.timestamp() if isinstance(when, datetime) else when
+    return float("inf")

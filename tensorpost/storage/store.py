@@ -20,13 +20,33 @@ _ADVICE = "check the location, its free space and your access to it"
 
 
 class Store(Provider, Source):
-    """A folder or an fsspec URL. Each body is one file, named by its reference ID."""
+    """A provider and a source on a folder or a bucket, whose arrays outlive their sender.
+
+    Each body is one file, named by its reference ID, which appears whole or not at all. It stays
+    until `release` or `expire`. A store keeps working in a forked process.
+
+    Args:
+        url: A folder's path, or an fsspec URL such as `s3://bucket/bodies`.
+        storage_options: Options for fsspec's file system, such as credentials.
+
+    Raises:
+        MissingExtraError: The URL's scheme needs a package that is not installed.
+
+    Example:
+        ```python
+        store = tp.Store("bodies")
+        message = tp.encode(state, provider=store)
+        state = tp.decode(message, source=store)
+        store.release(message)
+        ```
+    """
 
     def __init__(self, url: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
         self._folder = open_folder(url, storage_options)
         self._shown = show_location(url)
 
     def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
+        """Write a body. `encode` calls this."""
         if receivers is not None:
             raise EncodeError(
                 "a Store cannot count receivers; leave out receivers=, and call release or expire"
@@ -35,10 +55,12 @@ class Store(Provider, Source):
             self._folder.write(_name(ref), views_of(body, 0, body.size), body.size)
 
     def withdraw(self, ref: str) -> None:
+        """Remove a body, if it is there."""
         with file_errors(f"remove from {self._shown}", _ADVICE):
             self._folder.remove(_name(ref))
 
     def open(self, ref: str, start: int, stop: int) -> Stream:
+        """A stream of a body's bytes. `decode` calls this."""
         try:
             return self._folder.reader(_name(ref)).open(start, stop)
         except FileNotFoundError:
@@ -51,7 +73,14 @@ class Store(Provider, Source):
         """Return at once: `encode` has written a copy, so the arrays may change already."""
 
     def expire(self, older_than: float | timedelta) -> int:
-        """Remove bodies and abandoned uploads of this age in seconds. Return how many."""
+        """Remove old bodies, and uploads that were abandoned. Other files are left alone.
+
+        Args:
+            older_than: The least age, in seconds or as a `timedelta`.
+
+        Returns:
+            How many were removed.
+        """
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         if not isinstance(seconds, (int, float)) or not seconds >= 0:
             raise UsageError("older_than must be a timedelta, or a number of seconds of at least 0")

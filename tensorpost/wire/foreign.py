@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 _SIGNATURES = {
-    b"\x93NUMPY": "an .npy file; read it with numpy.load",
+    b"\x93NUMPY": "an .npy file; read it with numpy.load, or run `tensorpost convert`",
     b"GGUF": "a GGUF file; read it with the gguf package",
     b"\x89HDF": "an HDF5 file; read it with h5py",
     b"\x1f\x8b": "gzip data; decompress it first",
@@ -13,8 +13,14 @@ _SIGNATURES = {
 }
 
 
+def is_safetensors(start: bytes) -> bool:
+    """Such a file starts with the length of its JSON header, in eight bytes."""
+    return start[4:9] == b"\0\0\0\0{"
+
+
 def recognise(start: bytes) -> str | None:
-    if start[8:9] == b"{" and start[4:8] == bytes(4):
+    """What this file is and how to read it, as the end of a sentence."""
+    if is_safetensors(start):
         return "a safetensors file; read it with tensorpost.load"
     for signature, description in _SIGNATURES.items():
         if start.startswith(signature):
@@ -22,7 +28,7 @@ def recognise(start: bytes) -> str | None:
     if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         return (
             "a pickle, which can run code; if you trust it, load it with pickle or torch.load "
-            "and encode the result"
+            "and encode the result, or run `tensorpost convert` if torch.save wrote it"
         )
     if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         return "a web page, probably an error from a download; download it again"

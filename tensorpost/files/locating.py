@@ -1,0 +1,135 @@
+"""From what a user names to the file at which a checkpoint starts: its only file, or its index."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tensorpost.errors import DecodeError, MissingFileError, printable
+from tensorpost.files.index import read_index
+from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX
+from tensorpost.storage.folders import (
+    Folder,
+    Location,
+    Reader,
+    open_folder,
+    show_location,
+    split_location,
+)
+from tensorpost.wire.foreign import is_safetensors
+from tensorpost.wire.header import MAGIC
+from tensorpost.wire.limits import DEFAULT_LIMITS
+
+_SHARD = re.compile(r"(?!.*-0*1-of-0*1\b).*-\d+-of-\d+\b")  # the only one of one is whole
+_VARIANT_INDEX = re.compile(r"\.safetensors\.index\.[^.]+\.json$", re.IGNORECASE)
+_MOST_SNIFFED = 64
+
+
+class Found(NamedTuple):
+    """An open file, and where it is."""
+
+    folder: Folder
+    name: str
+    reader: Reader
+
+
+def locate(path: Location, options: Mapping[str, Any] | None, timeout: float) -> Found:
+    """`path` is a file, the name that `save` was given for shards, or a folder."""
+    parent, name = split_location(path)
+    above = open_folder(parent, options, timeout).pinned()
+
+    def look() -> Found:
+        refusals: list[str] = []
+        if name and (found := _by_name(above, name, refusals)):
+            return found
+        folder = open_folder(path, options, timeout).pinned() if name else above
+        with contextlib.suppress(NotADirectoryError):
+            if found := _by_name(folder, DEFAULT_NAME, refusals):
+                return _preferred(found, found.name.removesuffix(INDEX_SUFFIX))
+        if above.is_folder(name) and (found := _in_listing(folder, show_location(path))):
+            return found
+        reason = f" ({refusals[0]})" if refusals else ""
+        raise MissingFileError(f"{show_location(path)} does not exist{reason}; check the path")
+
+    # While a save turns shards into one file, a look can miss the file and then the index.
+    for _ in range(8 if above.is_local else 2):
+        with contextlib.suppress(MissingFileError, DecodeError):
+            return look()
+    return look()
+
+
+def _open(folder: Folder, name: str, refusals: list[str] | None = None) -> Found | None:
+    try:
+        return Found(folder, name, folder.reader(name))
+    except (FileNotFoundError, IsADirectoryError) as error:
+        if refusals is not None:
+            refusals += re.findall(r"^the server answered \d+$", str(error))
+        return None
+
+
+def _by_name(folder: Folder, name: str, refusals: list[str]) -> Found | None:
+    """A single file goes before an index of the same name. `save` relies on that."""
+    found = _open(folder, name, refusals) or _open(folder, name + INDEX_SUFFIX)
+    if found is None and (target := folder.link_target(name)):  # its target has become shards
+        parent, name = split_location(target)
+        return _open(open_folder(parent), name + INDEX_SUFFIX)
+    return found
+
+
+def _preferred(found: Found, single: str) -> Found:
+    """Warn if the folder also holds the checkpoint `single` in its other layout."""
+    folder = found.folder
+    other = _open(folder, single + INDEX_SUFFIX if found.name == single else single)
+    # A running save has both for a moment.
+    if (
+        other
+        and not folder.writers(single)
+        and found.reader.is_current()
+        and other.reader.is_current()
+    ):
+        warnings.warn(
+            f"the folder holds both {printable(found.name)} and {printable(other.name)}, and the "
+            "first is read; remove the one that is out of date, or name the file to load",
+            stacklevel=6,
+        )
+    return found
+
+
+def _in_listing(folder: Folder, shown: str) -> Found | None:
+    # macOS leaves a `._name` beside each file on a foreign disk.
+    names = sorted(file.name for file in folder.files() if not file.name.startswith("._"))
+    found = next(filter(None, _candidates(folder, names)), [])
+    if not found:
+        raise MissingFileError(f"{shown} holds no safetensors file or index; check the path")
+    if len(found) > 1 or (_SHARD.match(found[0]) and not found[0].lower().endswith(".json")):
+        raise DecodeError(
+            f"{shown} holds several checkpoints, or shards without their index "
+            f"({printable(', '.join(found))}); name the file to load"
+        )
+    opened = _open(folder, found[0])
+    if opened and opened.name.endswith(INDEX_SUFFIX):
+        return _preferred(opened, opened.name.removesuffix(INDEX_SUFFIX))
+    return opened
+
+
+def _candidates(folder: Folder, names: list[str]) -> Iterator[list[str]]:
+    """Groups of files that may be the checkpoint, the likeliest group first."""
+    yield [name for name in names if name.lower().endswith(SUFFIX + INDEX_SUFFIX)]
+    variants = [name for name in names if _VARIANT_INDEX.search(name)]
+    shards: set[str] = set()
+    if len(variants) == 1 and (index := _open(folder, variants[0])):
+        shards.update(read_index(index.reader, index.name, DEFAULT_LIMITS).files)
+    yield variants + [n for n in names if n.lower().endswith(SUFFIX) and n not in shards]
+    visible = [name for name in names if not name.startswith(".")]
+    if len(visible) <= _MOST_SNIFFED:
+        yield [name for name in visible if _has_tensors(folder, name)]
+
+
+def _has_tensors(folder: Folder, name: str) -> bool:
+    with contextlib.suppress(OSError):
+        start = bytes(folder.reader(name).read(0, 16))
+        return is_safetensors(start) or start.startswith(MAGIC)
+    return False

@@ -1,0 +1,27 @@
+"""Advisory locks on open files, which end with the process that holds them."""
+
+from __future__ import annotations
+
+import sys
+
+
+def try_lock(descriptor: int) -> bool | None:
+    """True if the lock was taken, False if another holds it, and None if there are no locks here.
+
+    The descriptor must be open for writing, or NFS refuses.
+    """
+    if sys.platform == "win32":  # pragma: no cover
+        import msvcrt
+
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except OSError as error:
+            return False if isinstance(error, PermissionError) else None
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
