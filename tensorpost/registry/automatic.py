@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-from tensorpost.errors import UsageError, show_type
+import numpy as np
+
+from tensorpost.errors import UsageError
+from tensorpost.registry.array_subclasses import NumpySubclassDecomposer, TensorSubclassDecomposer
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.derived import derive_value_type
 from tensorpost.registry.exceptions import ExceptionDecomposer
+from tensorpost.registry.instances import InstanceDecomposer
+from tensorpost.registry.models import derive_model
+from tensorpost.registry.reduced import ReduceDecomposer, reduces
+from tensorpost.registry.torch_modules import ModuleDecomposer
 
 
 def derive(cls: type) -> Decomposer[Any]:
-    found = derive_value_type(cls)
+    """Any class gets one, so that it can travel as a value. It may refuse the instances."""
+    found = derive_value_type(cls) or derive_model(cls)
     if found is not None:
         return found
+    torch = sys.modules.get("torch")
+    if issubclass(cls, np.ndarray):
+        return NumpySubclassDecomposer(cls)
+    if torch is not None and issubclass(cls, torch.Tensor):
+        return TensorSubclassDecomposer(cls)
     if issubclass(cls, BaseException):
-        return ExceptionDecomposer(cls)
-    raise UsageError(
-        f"{show_type(cls)} is not a plain dataclass, an Enum or a NamedTuple; "
-        f"register a subclass of tensorpost.Decomposer[{cls.__name__}] for it"
-    )
+        try:
+            return ExceptionDecomposer(cls)
+        except UsageError:  # it has hidden state, which only a reduction can reach
+            pass
+    if reduces(cls):
+        return ReduceDecomposer(cls)
+    if torch is not None and issubclass(cls, torch.nn.Module):
+        return ModuleDecomposer(cls)
+    return InstanceDecomposer(cls)

@@ -11,9 +11,10 @@ import datetime as dt
 import enum
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Hashable, Iterator
+from contextlib import closing
 from decimal import Decimal
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,29 +28,152 @@ _SPARSE_PARTS = {
     **dict.fromkeys(("csc", "bsc"), ("ccol_indices", "row_indices", "values")),
 }
 _PER_CHANNEL = "q_per_channel_scales", "q_per_channel_zero_points", "q_per_channel_axis"
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ATOMS = (type(None), bool, int, str, bytes, bytearray, type, enum.Enum)
 
 
-def differences(sent: Any, got: Any, path: Path = ()) -> Iterator[str]:
-    if type(sent) is not type(got):
-        yield f"{show_path(path)}: a {show_type(type(sent))} became a {show_type(type(got))}"
-        return
-    if isinstance(sent, (set, frozenset)):
-        lost = [a for a in sent if all(any(differences(a, b)) for b in got)]
-        if lost or len(sent) != len(got):
-            yield _changed(path, sent, got)
-        return
-    ours, theirs = _facts(sent), _facts(got)
-    if ours is None or theirs is None:
-        if not _equal(sent, got):
-            yield from _by_state(sent, got, path)
+def differences(sent: Any, got: Any, *, ties: bool = False, shared: bool = False) -> Iterator[str]:
+    """Each way in which `got` is not a copy of `sent`, with its path. See `assert_same`."""
+    return _Comparison(ties or shared, shared).run(sent, got, ())
+
+
+class _Comparison:
+    """Walks two values side by side. Each pair of objects is compared once, so cycles end."""
+
+    def __init__(self, ties: bool, shared: bool) -> None:
+        self._ties, self._shared = ties, shared
+        # One dict, so that a trial can be undone. It keeps temporaries, and so their ids, alive.
+        self._seen: dict[Hashable, tuple[Any, Any]] = {}
+        self._sets: list[tuple[Any, Any, Path]] = []
+
+    def run(self, sent: Any, got: Any, path: Path) -> Generator[str, None, None]:
+        # Sets come last, when the rest of the value has told apart members that look alike.
+        outer, self._sets = self._sets, []
+        try:
+            yield from self._compare(sent, got, path)
+            while self._sets:
+                yield from self._members(*self._sets.pop())
+        finally:
+            self._sets = outer
+
+    def _compare(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+        if type(sent) is not type(got):
+            yield f"{show_path(path)}: a {show_type(type(sent))} became a {show_type(type(got))}"
             return
-        for name, item in getattr(sent, "__dict__", {}).items():  # `==` overlooks their dtypes
-            if (is_tensor(item) or isinstance(item, np.ndarray)) and name in vars(got):
-                yield from differences(item, vars(got)[name], (*path, Attribute(name)))
-    else:
-        for (step, a), (_, b) in zip(ours, theirs, strict=False):
-            yield from differences(a, b, (*path, step))
+        if type(sent) not in _SCALARS:
+            if (id(sent), id(got)) in self._seen:
+                return
+            self._seen[id(sent), id(got)] = sent, got
+            yield from self._identities(sent, got, path)
+        if isinstance(sent, (set, frozenset)):
+            self._sets.append((sent, got, path))
+        elif (ours := _facts(sent)) is not None and (theirs := _facts(got)) is not None:
+            for (step, a), (_, b) in zip(ours, theirs, strict=False):
+                yield from self._compare(a, b, (*path, step))
+        else:
+            yield from self._opaque(sent, got, path)
+            return
+        if _adds_attributes(type(sent)):
+            added = _attributes(sent), _attributes(got)
+            yield from self._compare(*added, (*path, Aside("attributes")))
+
+    def _identities(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+        if self._ties and (ours := _memory(sent)) and (theirs := _memory(got)):
+            keys, relation = (ours, theirs), "tied to"
+        elif self._shared and _has_identity(sent):
+            keys, relation = (id(sent), id(got)), "the same object as"
+        else:
+            return
+        for side, when in enumerate(("no longer", "now")):
+            partner, first = self._seen.setdefault((when, keys[side]), (keys[1 - side], path))
+            if partner != keys[1 - side]:
+                yield f"{show_path(path)}: it is {when} {relation} {show_path(first)}"
+
+    def _members(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+        left = list(got)
+        for member in sent:
+            found = (i for i, other in enumerate(left) if self._fits(member, other, path))
+            index = next(found, None)
+            if index is None:
+                break
+            del left[index]
+        if left or len(sent) != len(got):
+            yield _changed(path, sent, got)
+
+    def _fits(self, sent: Any, got: Any, path: Path) -> bool:
+        size = len(self._seen)
+        with closing(self.run(sent, got, (*path, Aside("member")))) as trial:
+            differs = any(trial)
+        while differs and len(self._seen) > size:
+            self._seen.popitem()
+        return not differs
+
+    def _opaque(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+        if not _equal(sent, got):
+            yield from self._by_state(sent, got, path)
+        elif sent is not got:
+            theirs = _attributes(got)
+            for name, item in _attributes(sent).items():
+                # `==` overlooks the dtypes of arrays, and sharing.
+                is_array = is_tensor(item) or isinstance(item, np.ndarray)
+                is_followed = is_array or (self._ties and not name.startswith("_"))
+                if is_followed and name in theirs:
+                    yield from self._compare(item, theirs[name], (*path, Attribute(name)))
+
+    def _by_state(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+        """For what has no usable `==`: compare what pickle would save."""
+        try:
+            if isinstance(sent, _ATOMS):
+                raise TypeError
+            states = [
+                [list(p) if isinstance(p, Iterator) else p for p in v.__reduce_ex__(4)[1:]]
+                for v in (sent, got)
+            ]
+        except Exception:
+            yield _changed(path, sent, got)
+        else:
+            yield from self._compare(states[0], states[1], (*path, Aside("state")))
+
+
+def _has_identity(value: Any) -> bool:
+    """Whether its sharing counts. That of numbers, dates and the like does not."""
+    if isinstance(value, (tuple, frozenset)):
+        return len(value) > 0
+    if isinstance(value, (type, enum.Enum, np.generic, dt.tzinfo)):
+        return False
+    hash_: Any = type(value).__hash__
+    is_array = is_tensor(value) or isinstance(value, np.ndarray)
+    has_state = hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
+    return not is_array and (hash_ is None or hash_ is object.__hash__ or has_state)
+
+
+def _memory(value: Any) -> Hashable:
+    """What two tied arrays have in common, or None for anything but a dense array with data."""
+    if isinstance(value, np.ndarray) and value.nbytes and not value.dtype.hasobject:
+        return value.ctypes.data, value.shape, value.strides, value.dtype
+    if is_tensor(value) and str(value.layout) == "torch.strided" and not value.is_nested:
+        view = value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
+        return (value.device, value.data_ptr(), *view) if value.data_ptr() else None
+    return None
+
+
+def _adds_attributes(cls: type) -> bool:
+    """Whether it is a user's subclass of a container or an array."""
+    library = cls.__module__.partition(".")[0]
+    bases = (list, tuple, set, frozenset, deque, dict, np.ndarray)
+    is_subclass = issubclass(cls, bases) or hasattr(cls, "__torch_function__")
+    return is_subclass and library not in ("builtins", "collections", "numpy", "torch")
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = [
+        name
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(value, name)
+    ]
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots}}
 
 
 def _changed(path: Path, sent: Any, got: Any) -> str:
@@ -61,21 +185,6 @@ def _equal(sent: Any, got: Any) -> bool:
         return bool(sent.equals(got) if hasattr(type(sent), "equals") else sent == got)
     except Exception:  # as `==` on what holds arrays often does
         return False
-
-
-def _by_state(sent: Any, got: Any, path: Path) -> Iterator[str]:
-    """For what has no usable `==`: compare what pickle would save."""
-    try:
-        if isinstance(sent, _ATOMS):
-            raise TypeError
-        states = [
-            [list(p) if isinstance(p, Iterator) else p for p in v.__reduce_ex__(4)[1:]]
-            for v in (sent, got)
-        ]
-    except Exception:
-        yield _changed(path, sent, got)
-    else:
-        yield from differences(states[0], states[1], (*path, Aside("state")))
 
 
 def _named(**facts: Any) -> list[tuple[Any, Any]]:
@@ -111,6 +220,11 @@ def _facts(value: Any) -> list[tuple[Any, Any]] | None:
         ]
     if isinstance(value, (SimpleNamespace, argparse.Namespace)):
         return _named(attributes=vars(value))
+    if isinstance(value, BaseException):  # the text of its traceback arrives as one more note
+        attributes = {
+            name: item for name, item in _attributes(value).items() if name != "__notes__"
+        }
+        return _named(args=list(value.args), attributes=attributes, cause=value.__cause__)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(Attribute(f.name), getattr(value, f.name, ...)) for f in dataclasses.fields(value)]
     return None
@@ -119,7 +233,7 @@ def _facts(value: Any) -> list[tuple[Any, Any]] | None:
 def _array_facts(array: np.ndarray[Any, Any]) -> list[tuple[Any, Any]]:
     facts = _named(dtype=array.dtype, shape=array.shape)
     if array.dtype.names is not None:
-        return facts + [(name, array[name]) for name in array.dtype.names]
+        return facts + [(name, array[name].copy()) for name in array.dtype.names]
     if array.dtype.hasobject:
         return facts + _named(items=list(array.flat))
     if array.dtype.type in (np.longdouble, np.clongdouble):  # their padding does not count
@@ -130,9 +244,15 @@ def _array_facts(array: np.ndarray[Any, Any]) -> list[tuple[Any, Any]]:
 def _tensor_facts(tensor: Any) -> list[tuple[Any, Any]]:
     import torch
 
+    if tensor.is_nested:
+        rows = [row.clone() for row in tensor.detach().unbind()]
+        return _named(layout=tensor.layout, requires_grad=tensor.requires_grad, rows=rows)
+    if torch.nn.parameter.is_lazy(tensor):
+        return _named(dtype=tensor.dtype, requires_grad=tensor.requires_grad)
     facts = _named(dtype=tensor.dtype, shape=tensor.shape, layout=tensor.layout)
     facts += _named(requires_grad=tensor.requires_grad, meta=tensor.is_meta)
-    tensor = tensor.detach()
+    with torch._C.DisableTorchFunctionSubclass():  # so that a subclass gives a plain tensor
+        tensor = tensor.detach()
     if tensor.is_meta or (tensor.layout is torch.strided and not tensor.numel()):
         return facts
     if tensor.is_quantized:

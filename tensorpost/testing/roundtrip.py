@@ -11,30 +11,60 @@ from tensorpost.testing.compare import differences
 from tensorpost.transfer.memory import MemoryProvider
 
 
-def assert_same(sent: Any, got: Any) -> None:
-    """Fail, with the path, unless `got` has the types, dtypes, shapes and bits of `sent`."""
-    for difference in differences(sent, got):
+def assert_same(sent: Any, got: Any, *, ties: bool = False, shared: bool = False) -> None:
+    """Fail unless `got` has the types, dtypes, shapes and bits of `sent`. Either may have cycles.
+
+    Args:
+        sent: The original.
+        got: Its copy.
+        ties: Also require that arrays are tied (the same view of the same memory) in `got` exactly
+            where they are in `sent`.
+        shared: Also require that, and that a container or an object is met twice in `got` exactly
+            where it is in `sent`.
+
+    Raises:
+        AssertionError: With the path of the first difference.
+    """
+    for difference in differences(sent, got, ties=ties, shared=shared):
         raise AssertionError(difference)
 
 
 def assert_roundtrip(
-    value: Any, *, registry: Registry | None = None, allow_pickle: bool = False
+    value: Any,
+    *,
+    registry: Registry | None = None,
+    allow_pickle: bool = False,
+    ties: bool = False,
+    shared: bool = False,
 ) -> None:
-    """Fail unless `value` comes back the same attached, by reference, and in frames."""
+    """Fail unless `value` comes back the same attached, by reference, and in frames.
+
+    Args:
+        value: What to send.
+        registry: The registry of both sides.
+        allow_pickle: Let what has no decomposer travel as a pickle.
+        ties: Check ties too, as `assert_same` does.
+        shared: Encode with `shared=True`, and check ties and sharing too.
+
+    Raises:
+        AssertionError: With the path of the first difference, and the way that it was sent.
+    """
     options: dict[str, Any] = {"registry": registry, "allow_pickle": allow_pickle}
     provider = MemoryProvider()
-    attached = encode(value, **options)
+    sending = {**options, "shared": True} if shared else options
+    attached = encode(value, **sending)
     odd_chunks = len(attached) // 7 % 100_003 + 13  # so that borders fall inside elements
     messages = {
         "attached": attached,
         "by reference": encode(
-            value, provider=provider, inline_limit=0, chunk_size=odd_chunks, **options
+            value, provider=provider, inline_limit=0, chunk_size=odd_chunks, **sending
         ),
-        "in frames": encode_frames(value, **options),
+        "in frames": encode_frames(value, **sending),
     }
     try:
         for way, message in messages.items():
-            for difference in differences(value, decode(message, source=provider, **options)):
+            got = decode(message, source=provider, **options)
+            for difference in differences(value, got, ties=ties, shared=shared):
                 raise AssertionError(f"{difference} (sent {way})")
     finally:
         provider.release(messages["by reference"])

@@ -102,11 +102,6 @@ class ForInt(tp.Decomposer[int]):
     decompose = recompose = id
 
 
-@dataclasses.dataclass
-class Listish(list):
-    size: int
-
-
 class Color(enum.Enum):
     RED = object()
     BLUE = 2
@@ -115,8 +110,6 @@ class Color(enum.Enum):
 @pytest.mark.parametrize(
     ("target", "settings", "said"),
     [
-        (Money, {}, r"Decomposer\[Money\]"),
-        (Listish, {}, "not a plain dataclass"),
         (3, {}, "takes a class"),
         (Unfinished, {}, "define decompose"),
         (Untyped, {}, "supported_type"),
