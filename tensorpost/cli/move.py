@@ -67,7 +67,7 @@ def _files_under(root: Path) -> dict[str, Path]:
 
 def serve_files(arguments: argparse.Namespace) -> int:
     from tensorpost.exchange.server import serve
-    from tensorpost.transfer.http.listener import is_loopback
+    from tensorpost.transfer.http.sockets import is_loopback
 
     if not (
         is_loopback(arguments.host) or arguments.token or arguments.cafile or arguments.insecure
@@ -109,8 +109,7 @@ def get_files(arguments: argparse.Namespace) -> int:
         with Call(client) as call:
             call.start("GET", _MANIFEST)
             call.expect(200)
-            size = min(call.response.length or 0, _MAX_MANIFEST)
-            data = b"".join(call.read(1 << 20) for _ in range(0, size, 1 << 20))
+            data = call.read_all(_MAX_MANIFEST)
         try:
             return _read_manifest(decode(data))
         except CorruptError as error:

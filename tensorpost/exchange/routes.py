@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import threading
+import time
+from dataclasses import dataclass, field
 
 from tensorpost.errors import DecodeError, EncodeError, ExpiredError, TransferError
 from tensorpost.exchange.inbox import Envelope, Inbox
-from tensorpost.exchange.outbox import DONE, FAILED, TAKEN, Outbox
+from tensorpost.exchange.outbox import DONE, FAILED, TAKEN, Mail, Outbox, State
 from tensorpost.exchange.tasks import MAX_TASK_ID
 from tensorpost.transfer.http.ranges import count_receiver, send_range
 from tensorpost.transfer.http.request import RefusalError, Request, whole_number
-from tensorpost.transfer.http.uploads import LEAST_CHARGE, Uploads, over_quota
+from tensorpost.transfer.http.sockets import HANG_UP_CHECK
+from tensorpost.transfer.http.uploads import Uploads
 from tensorpost.transfer.memory import MemoryProvider
 from tensorpost.transfer.retry import BusyError
 from tensorpost.wire.message import open_message
 from tensorpost.wire.table import is_ref
 
-LETTER_ID = "Tensorpost-Letter"
-MAX_LETTER_SIZE = 256 << 20
+MESSAGE_ID = "Tensorpost-Letter"
+TASK_TYPE = "Tensorpost-Task-Type"
+TASK_SIZE = "Tensorpost-Task-Size"
+MAX_MESSAGE_SIZE = 256 << 20
 MAX_REPORT_SIZE = 4096
 LONGEST_POLL = 10.0
+
+_REPORTS: dict[str, State] = {TAKEN: TAKEN, DONE: DONE, FAILED: FAILED}
+_COME_BACK = {"Retry-After": "1", "Connection": "close"}
 
 
 @dataclass
 class Routes:
+    """Answers a server's requests from its parts."""
+
     provider: MemoryProvider
     inbox: Inbox
     outbox: Outbox
     uploads: Uploads | None
+    # The connections that may just wait for mail. The rest are kept for peers that have work.
+    waiting_slots: threading.Semaphore = field(default_factory=threading.Semaphore)
 
     def __call__(self, request: Request) -> None:
         try:
@@ -48,17 +60,22 @@ class Routes:
             case "POST", ref, "done" if is_ref(ref):
                 count_receiver(self.provider, request, ref)
             case "POST", "uploads", ref if is_ref(ref):
+                if "task" in request.query:
+                    self.inbox.check_open(_task(request))
                 self._uploads().begin(request, ref)
             case "PUT", "uploads", ref if is_ref(ref):
                 self._uploads().take(request, ref)
             case "DELETE", "uploads", ref if is_ref(ref):
-                self._uploads().withdraw(request, ref)
-            case "PUT", "inbox", letter_id if is_ref(letter_id):
-                self._post(request, letter_id)
+                self._uploads().withdraw(request.peer, ref)
+                request.reply(204)
+            case "PUT", "inbox", message_id if is_ref(message_id):
+                self._post(request, message_id)
             case "GET", "outbox":
-                self._poll(request)
-            case "POST", "outbox", letter_id if is_ref(letter_id):
-                self._report(request, letter_id)
+                self._poll(request, _task(request))
+            case "GET", "outbox", "next":
+                self._poll(request, None)
+            case "POST", "outbox", message_id if is_ref(message_id):
+                self._report(request, message_id)
             case _:
                 raise RefusalError(404, "there is no such route")
 
@@ -69,45 +86,95 @@ class Routes:
             )
         return self.uploads
 
-    def _post(self, request: Request, letter_id: str) -> None:
-        uploads, size = self._uploads(), request.unread
-        letter = Envelope(_task_id(request), request.peer, b"")
-        if size > MAX_LETTER_SIZE:
-            raise RefusalError(
-                413, "a message may hold 256 MiB beside its arrays; send more as bytes"
-            )
-        if not uploads.quota.lend(max(size, LEAST_CHARGE), letter):
-            raise over_quota(size, uploads.quota)
-        letter.message = request.read(size)
-        if not self.inbox.has_seen(request.peer, letter_id):
-            try:
-                refs = open_message(letter.message).table.refs()
-            except DecodeError as error:
-                raise RefusalError(409, str(error)) from None
-            if any(uploads.owner(ref) != request.peer for ref in refs):
-                raise RefusalError(403, "a message may refer only to its sender's own uploads")
-            self.inbox.post(letter, letter_id)
+    def _post(self, request: Request, message_id: str) -> None:
+        uploads, envelope = self._uploads(), Envelope(_task(request), request.peer, b"")
+        _check_size(request.unread)
+        if self.inbox.has_seen(request.peer, message_id):  # our answer was lost
+            request.read(request.unread)
+            return request.reply(204)
+        self.inbox.check_open(envelope.task)
+        if request.query.get("uploaded") == "1":
+            envelope.message = self._uploaded_message(request.peer, message_id)
+            uploads.charge(request.peer, len(envelope.message), envelope)
+        else:
+            uploads.charge(request.peer, request.unread, envelope)
+            envelope.message = request.read(request.unread)
+        try:
+            refs = open_message(envelope.message).table.refs()
+        except DecodeError as error:
+            raise RefusalError(409, str(error)) from None
+        try:
+            uploads.claim(request.peer, refs)
+            self.inbox.post(envelope, message_id)
+        except (RefusalError, ExpiredError):
+            if not self.inbox.has_seen(request.peer, message_id):  # or a repeat overtook this one
+                for ref in refs:
+                    uploads.withdraw(request.peer, ref)
+                self.inbox.check_open(envelope.task)
+                raise
         request.reply(204)
 
-    def _poll(self, request: Request) -> None:
-        wait = min(whole_number(request.query.get("wait_ms"), "wait_ms") / 1000, LONGEST_POLL)
-        found = self.outbox.peek(_task_id(request), request.peer, wait)
-        if found is None:
-            request.reply(204)
-        else:
-            request.reply(200, [found[1]], len(found[1]), {LETTER_ID: found[0]})
+    def _uploaded_message(self, peer: str, ref: str) -> bytes:
+        """A message too large for one request through a proxy has come as an upload."""
+        uploads = self._uploads()
+        uploads.claim(peer, [ref])
+        try:
+            body = self.provider._find(ref).body
+            _check_size(body.size)
+            return bytes(body)
+        finally:
+            uploads.withdraw(peer, ref)
 
-    def _report(self, request: Request, letter_id: str) -> None:
-        state = request.query.get("state", "")
-        if state not in (TAKEN, DONE, FAILED) or request.unread > MAX_REPORT_SIZE:
+    def _poll(self, request: Request, task: str | None) -> None:
+        wait = min(whole_number(request.query.get("wait_ms"), "wait_ms") / 1000, LONGEST_POLL)
+        session, skipped = _session(request), request.query.get("skip", "").split(".")
+
+        def peek(seconds: float) -> Mail | None:
+            if task is not None:
+                self.inbox.check_open(task)
+            return self.outbox.peek(request.peer, task, session, skipped, seconds)
+
+        mail = peek(0)
+        if mail is None and wait:
+            if not self.waiting_slots.acquire(blocking=False):
+                if request.from_first_release:  # after a 204 it would ask again at once
+                    raise RefusalError(503, "too many peers are waiting for mail", _COME_BACK)
+                return request.reply(204, headers=_COME_BACK)
+            try:
+                deadline = time.monotonic() + wait
+                while mail is None and (left := deadline - time.monotonic()) > 0:
+                    request.check_connected()
+                    mail = peek(min(left, HANG_UP_CHECK))
+            finally:
+                self.waiting_slots.release()
+        if mail is None:
+            return request.reply(204)
+        headers, prefix = {MESSAGE_ID: mail.id}, b""
+        if task is None:  # in the body, since proxies limit the size of headers
+            prefix = mail.task.encode(errors="surrogatepass")
+            headers |= {TASK_TYPE: mail.task_type, TASK_SIZE: str(len(prefix))}
+        request.reply(200, [prefix, mail.message], len(prefix) + len(mail.message), headers)
+
+    def _report(self, request: Request, message_id: str) -> None:
+        state = _REPORTS.get(request.query.get("state", ""))
+        if state is None or request.unread > MAX_REPORT_SIZE:
             raise RefusalError(400, "the report is not valid")
         why = request.read(request.unread).decode(errors="replace")
-        self.outbox.report(letter_id, request.peer, state, why)
+        self.outbox.report(message_id, request.peer, _session(request), state, why)
         request.reply(204)
 
 
-def _task_id(request: Request) -> str:
-    task_id = request.query.get("task")
-    if task_id is None or len(task_id) > MAX_TASK_ID:
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE_SIZE:
+        raise RefusalError(413, "a message may hold 256 MiB beside its arrays; send more as bytes")
+
+
+def _task(request: Request) -> str:
+    task = request.query.get("task")
+    if task is None or len(task) > MAX_TASK_ID:
         raise RefusalError(400, "the task ID is missing or too long")
-    return task_id
+    return task
+
+
+def _session(request: Request) -> str:
+    return request.query.get("session", "")[:64]

@@ -4,42 +4,87 @@ from __future__ import annotations
 
 import copy
 import os
-from collections import deque
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
 
 from tensorpost.codecs.libraries import is_tensor
-from tensorpost.errors import DecodeError, EncodeError, TransferError, UsageError, check_seconds
+from tensorpost.errors import (
+    DecodeError,
+    EncodeError,
+    TransferError,
+    UsageError,
+    check_seconds,
+    printable,
+)
+from tensorpost.exchange.arguments import StreamerOptions, for_decode, for_encode
 from tensorpost.exchange.connection import Connection
 from tensorpost.exchange.outbox import Delivery
 from tensorpost.exchange.server import Server
+from tensorpost.exchange.snapshots import Snapshots
 from tensorpost.exchange.tasks import TaskId, task_text
+from tensorpost.options import (
+    DECODE_DEFAULTS,
+    DEFAULT_TIMEOUT,
+    ENCODE_DEFAULTS,
+    UnknownOptionError,
+    Unpack,
+)
 from tensorpost.registry.registry import default_registry
-from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 
 _PLACEHOLDER = "tensorpost:detached:"
-_REMEMBERED = 65536  # deliveries, for a caller who never waits
+_REMEMBERED = 65536  # tasks, for a caller who never waits
 
 
 class Streamer:
+    """Takes the arrays out of a framework's payloads, and moves them through the mailbox.
+
+    Args:
+        endpoint: What `serve` or `connect` returned.
+        arrays: The library in which `attach` returns arrays. None leaves each its own kind.
+        tasks: The names of the tasks to handle. Others pass through untouched.
+        timeout: The seconds that `attach` and `wait` go on without progress.
+        **options: Those of `encode`, for `detach`, and of `decode`, for `attach`. Set `limits=`
+            for peers that you do not trust. The arrays travel apart from their payload, so the
+            options that match its paths, such as `into=` and `base=`, are not taken.
+
+    Example:
+        ```python
+        light = tp.Streamer(connection).detach("train", 7, payload)  # on a site
+        payload = tp.Streamer(server).attach("train", 7, light, peer="north")
+        ```
+    """
+
     def __init__(
         self,
         endpoint: Server | Connection,
-        arrays: Literal["torch", "numpy"] = "torch",
+        arrays: Literal["torch", "numpy"] | None = "torch",
         tasks: Iterable[str] = ("train",),
         timeout: float = DEFAULT_TIMEOUT,
+        **options: Unpack[StreamerOptions],
     ) -> None:
-        """`arrays` is the library in which `attach` returns them."""
         if not isinstance(endpoint, (Server, Connection)):
             raise UsageError("a Streamer's endpoint is what serve() or connect() returned")
-        if arrays not in ("torch", "numpy"):
-            raise UsageError('arrays must be "torch" or "numpy"')
+        if arrays not in ("torch", "numpy", None):
+            raise UsageError('arrays must be "torch", "numpy", or None to keep each kind')
         check_seconds("timeout", timeout)
-        self._endpoint, self._arrays, self._timeout = endpoint, arrays, timeout
+        for name in options:
+            if name not in StreamerOptions.__annotations__:
+                raise UnknownOptionError(
+                    f"a Streamer has no option {printable(name, 60)}=; "
+                    f"it has {', '.join(StreamerOptions.__annotations__)}"
+                )
+        self._sending = for_encode({k: v for k, v in options.items() if k in ENCODE_DEFAULTS})
+        receiving = {k: v for k, v in options.items() if k in DECODE_DEFAULTS}
+        self._receiving = for_decode({**receiving, "arrays": arrays}, timeout)
+        self._endpoint, self._timeout = endpoint, timeout
         self._tasks = {tasks} if isinstance(tasks, str) else set(tasks)
-        self._deliveries: deque[tuple[tuple[str, str], Delivery]] = deque(maxlen=_REMEMBERED)
+        self._snapshots = Snapshots(self._sending)
+        self._deliveries: OrderedDict[tuple[str, str], list[Delivery]] = OrderedDict()
+        self._lock = threading.Lock()
 
     def detach(
         self,
@@ -51,7 +96,14 @@ class Streamer:
     ) -> Any:
         """Send the arrays of `payload`, and return a copy with a short string in place of each.
 
-        A server sends a snapshot to `peers`, so the arrays may change as soon as this returns.
+        The arrays may change as soon as this returns. A server keeps a snapshot, which later calls
+        with equal arrays share, whatever their task IDs.
+
+        Args:
+            task_name: One of `tasks`, or else `payload` is returned as it is.
+            task_id: The framework's ID for the task.
+            payload: Containers that hold arrays. It is not changed.
+            peers: On a server, who will attach. By default, all that have a token.
         """
         if task_name not in self._tasks:
             return payload
@@ -72,20 +124,25 @@ class Streamer:
                 "the payload contains itself, or nests too deeply; flatten it"
             ) from None
         if arrays and isinstance(self._endpoint, Server):
-            delivery = self._endpoint.send(
-                arrays, task_id=_mailbox(task_name, task_id, nonce), peers=peers, snapshot=True
-            )
-            self._deliveries.append(((task_name, task_text(task_id)), delivery))
+            mailbox = _mailbox(task_name, task_id, nonce)
+            delivery = self._snapshots.send(self._endpoint, arrays, mailbox, peers)
+            with self._lock:
+                self._deliveries.setdefault((task_name, task_text(task_id)), []).append(delivery)
+                if len(self._deliveries) > _REMEMBERED:
+                    self._deliveries.popitem(last=False)
         elif arrays:
-            self._endpoint.send(arrays, task_id=_mailbox(task_name, task_id, nonce))
+            self._endpoint.send(
+                arrays, task_id=_mailbox(task_name, task_id, nonce), **self._sending
+            )
         return stripped
 
     def wait(self, task_name: str, task_id: TaskId) -> dict[str, TransferError | None]:
         """`Delivery.wait` for what a server has detached for this task. It frees the snapshots."""
-        task, outcomes = (task_name, task_text(task_id)), {}
-        for sent in [sent for sent in tuple(self._deliveries) if sent[0] == task]:
-            self._deliveries.remove(sent)
-            outcomes.update(sent[1].wait(timeout=self._timeout))
+        with self._lock:
+            deliveries = self._deliveries.pop((task_name, task_text(task_id)), [])
+        outcomes = {}
+        for delivery in deliveries:
+            outcomes.update(delivery.wait(timeout=self._timeout))
         return outcomes
 
     def attach(
@@ -93,13 +150,21 @@ class Streamer:
     ) -> Any:
         """Wait for the arrays that were detached from `payload`, and return a copy that has them.
 
-        A server names the `peer` that `payload` came from.
+        Args:
+            task_name: The name that was given to `detach`.
+            task_id: The ID that was given to `detach`.
+            payload: What `detach` returned.
+            peer: On a server, who `payload` came from.
+
+        Raises:
+            TransferTimeoutError: The arrays did not come.
+            DecodeError: They break the `limits`, or are not those that `payload` names.
         """
         nonces = _nonces(payload) if task_name in self._tasks else ()
         if not nonces:
             return payload
         nonce = min(nonces)
-        options: dict[str, Any] = {"arrays": self._arrays, "timeout": self._timeout}
+        options = dict(self._receiving)
         if isinstance(self._endpoint, Server):
             known = self._endpoint._known_peers
             if peer is None and (known is None or len(known) > 1):

@@ -47,6 +47,7 @@ class _Held:
     receivers: int | None
     done: set[str] = field(default_factory=set)
     readers: int = 0
+    remote_readers: int = 0  # of `readers`; one that freezes keeps its stream open
     sent: int = 0
     failed_at: int | None = None
     active_at: float = field(default_factory=time.monotonic)
@@ -151,7 +152,7 @@ class MemoryProvider(Provider, Source):
         held = self._held.get(ref)
         if held is None:
             return 0.0
-        return time.monotonic() if held.readers else held.active_at
+        return time.monotonic() if held.readers > held.remote_readers else held.active_at
 
     def _end_if_served(self, ref: str, held: _Held) -> None:
         if not held.readers and len(held.done) == held.receivers and self._held.get(ref) is held:

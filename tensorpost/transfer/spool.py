@@ -1,4 +1,4 @@
-"""SpillPolicy for bodies that pass through: memory within a budget, and temporary files past it."""
+"""Space for bodies that pass through: memory within a budget, and temporary files past it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ class Budget:
         self._free = size
         self._lock = threading.RLock()  # a finalizer may run while it is held
 
+    def has_room(self, size: int) -> bool:
+        return size <= self._free
+
     def lend(self, size: int, borrower: object) -> bool:
+        """Take `size` bytes for as long as `borrower` lives. False if there are too few."""
         with self._lock:
             if size > self._free:
                 return False
@@ -55,14 +59,14 @@ class SpillPolicy:
 class Spool(Body):
     """A body that is written here, in any order. Only what was written may be read."""
 
-    def __init__(self, size: int, room: SpillPolicy) -> None:
+    def __init__(self, size: int, spill: SpillPolicy) -> None:
         self.size = size
-        self._memory = scratch(size) if room.memory.lend(size, self) else None
+        self._memory = scratch(size) if spill.memory.lend(size, self) else None
         if self._memory is None:
             import tempfile
 
             try:
-                self._file = tempfile.TemporaryFile(dir=room.folder)  # noqa: SIM115 - closed with us
+                self._file = tempfile.TemporaryFile(dir=spill.folder)  # noqa: SIM115 - closed with us
             except OSError as error:
                 raise _no_room(error) from error
             self._seeking = threading.Lock()

@@ -150,6 +150,8 @@ def forward_proxy(seen):
 
 @pytest.mark.parametrize("tls", [False, True])
 def test_proxy_settings_are_honoured(certs, monkeypatch, tls):
+    # The only servers that a test may reach are on loopback, which is never proxied.
+    monkeypatch.setattr("tensorpost.transfer.http.proxies.is_loopback", lambda host: False)
     seen, variable = [], "HTTPS_PROXY" if tls else "HTTP_PROXY"
     with (
         tp.serve(certfile=certs["server"] if tls else None) as server,

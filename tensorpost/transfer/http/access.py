@@ -18,6 +18,8 @@ def _fingerprint(token: str) -> bytes:
 
 
 class Access:
+    """Turns a request's token or certificate into a peer's name."""
+
     def __init__(self, token: str | Mapping[str, str] | None) -> None:
         self.peers = list(token) if isinstance(token, Mapping) else []
         self._names: dict[bytes, str] | None = None

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import http.client
 import os
 import socket
 import ssl
 import time
-import urllib.request
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
+from urllib.parse import quote, urlencode, urljoin, urlsplit
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import (
@@ -25,18 +24,36 @@ from tensorpost.errors import (
     printable,
     show_error,
 )
+from tensorpost.transfer.http.protocol import (
+    PROTOCOL,
+    PROTOCOL_VERSION,
+    SAFE_REQUEST_SIZE,
+    SERVER_NAME,
+)
+from tensorpost.transfer.http.proxies import Proxy, proxy_for
+from tensorpost.transfer.http.sockets import abort, send_all
 from tensorpost.transfer.http.tls import File, check_token, client_context
 from tensorpost.transfer.retry import BusyError
-
-SERVER_NAME = "tensorpost"
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 5
 _MAX_IDLE = 16
+_MAX_INTERIM = 16
+_MAX_REASON = 1000
+_MAX_UPLOAD_REQUEST = 64 << 20  # a proxy may hold a whole request before it passes any of it on
 _URL_SAFE = "/%:@!$&'()*+,;=?"
+_ADVICE = {  # for refusals that come with no reason of ours
+    401: "check token= and certfile=",
+    403: "check token= and certfile=",
+    407: "put the proxy's user and password in its setting, as http://user:password@host:port",
+    413: "a proxy refused the request's size; let it pass 1 MiB (client_max_body_size in nginx)",
+    414: "a proxy refused the URL's length; use a shorter task ID",
+}
 
 
 class Origin(NamedTuple):
+    """The part of a URL that says which server is meant."""
+
     scheme: str
     host: str
     port: int
@@ -56,9 +73,23 @@ def _split(url: str) -> tuple[Origin, str]:
 
 
 class Link(NamedTuple):
+    """An open connection, and the way that it takes."""
+
     origin: Origin
     connection: http.client.HTTPConnection
-    proxy_headers: dict[str, str] | None  # set if requests go to a proxy in the clear
+    proxy: Proxy | None
+
+
+class _FinalResponse(http.client.HTTPResponse):
+    """Skips interim responses such as 103, of which `http.client` knows only 100."""
+
+    def begin(self) -> None:
+        for _ in range(_MAX_INTERIM):
+            super().begin()
+            if not 102 <= self.status < 200:
+                return
+            self.headers = None  # type: ignore[assignment]  # which lets `begin` run again
+        raise http.client.HTTPException
 
 
 def _close_all(links: list[Link]) -> None:
@@ -68,6 +99,8 @@ def _close_all(links: list[Link]) -> None:
 
 
 class Client:
+    """A server's URL and credentials, with a pool of connections. Any thread may use it."""
+
     def __init__(
         self,
         url: str,
@@ -91,6 +124,8 @@ class Client:
         self.path = path.rstrip("/")
         self.timeout = timeout
         self.round_trip: float | None = None  # the quickest connect so far
+        # The size of an upload's requests grows until a proxy refuses one.
+        self.request_size, self.request_limit = SAFE_REQUEST_SIZE, _MAX_UPLOAD_REQUEST
         self._token = None if token is None else check_token(token)
         self._tls: ssl.SSLContext | None = None
         if any(file is not None for file in (certfile, keyfile, cafile)):
@@ -105,6 +140,7 @@ class Client:
         _close_all(self._idle)
 
     def link(self, origin: Origin, timeout: float) -> Link:
+        """An idle connection to `origin`, or else a new one."""
         if self._pid != os.getpid():  # the parent of a fork still uses these sockets
             self._pid = os.getpid()
             self.close()
@@ -117,32 +153,35 @@ class Client:
         return self._connect(origin, timeout)
 
     def keep(self, link: Link) -> None:
+        """Put a connection whose response has been read back in the pool."""
         if link.connection.sock is None or len(self._idle) >= _MAX_IDLE:
             link.connection.close()
         else:
             self._idle.append(link)
 
     def _connect(self, origin: Origin, timeout: float) -> Link:
-        proxy = _proxy_for(origin)
-        host, port, proxy_headers = proxy or (origin.host, origin.port, None)
+        proxy = proxy_for(*origin)
+        host, port = (proxy.host, proxy.port) if proxy else (origin.host, origin.port)
         connection: http.client.HTTPConnection
         if origin.scheme == "https":
             self._tls = self._tls or client_context(None, None, None)
             connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
             if proxy:
-                connection.set_tunnel(origin.host, origin.port, proxy_headers)
-                proxy_headers = None
+                connection.set_tunnel(origin.host, origin.port, proxy.headers)
         else:
             connection = http.client.HTTPConnection(host, port, timeout=timeout)
+        connection.response_class = _FinalResponse
         began = time.monotonic()
         try:
             connection.connect()
-        except BaseException:
+        except BaseException as error:
             connection.close()
+            if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+                raise _connect_error(error, origin, proxy) from None
             raise
         took = float("inf") if proxy else time.monotonic() - began
         self.round_trip = min(took, self.round_trip or took)
-        return Link(origin, connection, proxy_headers)
+        return Link(origin, connection, proxy)
 
     def credentials(self, origin: Origin) -> dict[str, str]:
         if self._token is None or origin != self.origin:
@@ -153,25 +192,15 @@ class Client:
         return text.replace(self._token, "<token>") if self._token else text
 
 
-def _proxy_for(origin: Origin) -> tuple[str, int, dict[str, str]] | None:
-    proxies = urllib.request.getproxies()
-    url = proxies.get(origin.scheme) or proxies.get("all")
-    if not url or urllib.request.proxy_bypass(f"{origin.host}:{origin.port}"):
-        return None
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme != "http" or not parts.hostname:
-            raise ValueError
-        port = parts.port or 80
-    except ValueError:
-        raise TransferError(
-            "the proxy setting is not an http:// URL; correct it, or list this host in NO_PROXY"
-        ) from None
-    headers = {}
-    if parts.username is not None:
-        secret = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
-        headers["Proxy-Authorization"] = "Basic " + base64.b64encode(secret).decode()
-    return parts.hostname, port, headers
+def _route(origin: Origin, proxy: Proxy | None) -> str:
+    return f"{origin} (through {proxy})" if proxy else str(origin)
+
+
+def _connect_error(error: OSError, origin: Origin, proxy: Proxy | None) -> OSError:
+    """`error`, in a class that tells `Retry` whether it may pass, and naming the proxy."""
+    if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
+        error = ConnectionError(f"the name server failed for now: {error}")
+    return type(error)(f"cannot reach {_route(origin, proxy)}: {error}") if proxy else error
 
 
 class Call:
@@ -185,6 +214,8 @@ class Call:
         self._link: Link | None = None
         self._socket: socket.socket | None = None
         self._started = False
+        self._interrupted = False
+        self._route = str(client.origin)
 
     def __enter__(self) -> Call:
         return self
@@ -232,17 +263,18 @@ class Call:
         try:
             link = self._link = self._client.link(origin, self._timeout)
             connection = link.connection
-            self._socket = connection.sock
-            connection.putrequest(
-                method, target if link.proxy_headers is None else f"{origin}{target}"
-            )
-            every = {**headers, **self._client.credentials(origin), **(link.proxy_headers or {})}
+            self._socket, self._route = connection.sock, _route(origin, link.proxy)
+            if self._interrupted:  # while there was no socket to shut down
+                raise ConnectionAbortedError("the request was interrupted")
+            every = {**headers, PROTOCOL: PROTOCOL_VERSION, **self._client.credentials(origin)}
+            if link.proxy and origin.scheme == "http":  # HTTPS goes through a tunnel
+                target, every = f"{origin}{target}", every | link.proxy.headers
+            connection.putrequest(method, target)
             for name, value in every.items():
                 connection.putheader(name, value)
             connection.endheaders()
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # it may have said why
-                for piece in body:
-                    send_all(connection.sock, piece)
+                send_all(connection.sock, body)
             self.response = connection.getresponse()
             self._started = True
         except ssl.SSLError as error:
@@ -250,17 +282,19 @@ class Call:
                 word in str(error.reason) for word in ("CERTIFICATE", "UNKNOWN_CA", "WRONG_VERSION")
             ):
                 raise TransferError(
-                    f"TLS with {origin} failed ({show_error(error)}); check the URL's scheme, "
+                    f"TLS with {self._route} failed ({show_error(error)}); check the URL's scheme, "
                     "cafile=, and certfile= if the server asks for a client certificate"
                 ) from error
             raise
         except http.client.HTTPException as error:  # its text could quote anything that was sent
             self._client.close()
             raise ConnectionError(
-                f"{origin} gave no HTTP answer ({type(error).__name__})"
+                f"{self._route} gave no HTTP answer ({type(error).__name__})"
             ) from None
-        except OSError:
+        except OSError as error:
             self._client.close()  # the idle connections are likely dead too
+            if self._link is not None and self._link.proxy:
+                raise type(error)(f"{self._route}: {error}") from None
             raise
 
     def header(self, name: str) -> str:
@@ -271,20 +305,43 @@ class Call:
         status = self.response.status
         if status in statuses:
             return
-        text = f"{self._client.origin} answered {status}"
-        if self.header("Server") == SERVER_NAME:
-            said = self._client.without_token(self.read(1000).decode(errors="replace"))
-            text += f": {printable(said, 1000)}"
+        reason = self.reason()
+        text = f"{self._route} answered {status}" + (reason and f": {reason}")
         if status in (404, 410):
-            raise ExpiredError(text if ": " in text else f"{text}: it does not have the reference")
+            raise ExpiredError(text if reason else f"{text}: it does not have the reference")
         if status == 422:
             raise CorruptError(text)
         if status in (408, 429) or (status >= 500 and status not in (501, 507)):
-            pause = self.header("Retry-After")
-            raise BusyError(text, int(pause) if pause.isdecimal() and len(pause) < 9 else 0)
-        if status in (401, 403) and ": " not in text:
-            text += ": check token= and certfile="
-        raise TransferError(text)
+            raise BusyError(text, self.retry_after())
+        raise TransferError(
+            text if reason or status not in _ADVICE else f"{text}: {_ADVICE[status]}"
+        )
+
+    def reason(self) -> str:
+        """What a tensorpost server said with its refusal, made safe to show."""
+        # Behind a proxy, the first release is known only by its content type.
+        if self.header("Server") != SERVER_NAME and self.header("Content-Type") != "text/plain":
+            return ""
+        said = self._client.without_token(self.read(8 * _MAX_REASON).decode(errors="replace"))
+        return printable(said, _MAX_REASON)
+
+    def retry_after(self) -> float:
+        """The seconds that `Retry-After` asks for, be it a number or a date."""
+        text = self.header("Retry-After").strip()
+        if text.isdecimal():
+            return int(text[:9])
+        until, now = _timestamp(text), _timestamp(self.header("Date"))  # the clocks may differ
+        return max(0, until - (now or time.time())) if until else 0
+
+    def read_all(self, most: int) -> bytes:
+        """The body, with or without a stated length. Reading stops once it has passed `most`."""
+        pieces, size = [], 0
+        while size <= most and (piece := self.read(1 << 20)):
+            pieces.append(piece)
+            size += len(piece)
+        if size <= most and self.response.length:
+            raise ConnectionError("the response ended early")
+        return b"".join(pieces)
 
     def read(self, most: int) -> bytes:
         try:
@@ -309,27 +366,29 @@ class Call:
         return n
 
     def interrupt(self) -> None:
+        """Make the thread that uses this call fail with an `OSError`, now or at its next step."""
+        self._interrupted = True
         if (sock := self._socket) is not None:
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(
-                    sock, socket.SHUT_RDWR
-                )  # beneath TLS, which is not thread-safe
+            abort(sock)
 
     def close(self) -> None:
-        link, started = self._link, self._started
+        """Keep the connection if its response was read to the end, and else reset it."""
+        link, sock, started = self._link, self._socket, self._started
         self._link, self._socket, self._started = None, None, False
+        finished = started and self.response.length == 0 and not self._interrupted
+        if sock is not None and not finished:
+            abort(sock)
         if started:
             self.response.close()
         if link is not None:
-            if started and self.response.length == 0:
+            if finished:
                 self._client.keep(link)
             else:
                 link.connection.close()
 
 
-def send_all(sock: socket.socket, data: Bytes, moved: Callable[[], object] = lambda: None) -> None:
-    """Unlike `sendall`, whose timeout covers the whole call, this counts idle time."""
-    view = memoryview(data)
-    while len(view):
-        view = view[sock.send(view) :]
-        moved()
+def _timestamp(date: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        if parsed := parsedate_tz(date):
+            return mktime_tz(parsed)
+    return None

@@ -1,10 +1,13 @@
-"""A listening socket, with a thread for each connection and a bound on their number."""
+"""A listening socket, with a thread for each connection and a bound on their number.
+
+Connections that do no work must not keep out those that would. As the server fills up it stops
+keeping connections alive, and when it is full the one that has been stalled longest gives way.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import ipaddress
 import os
 import selectors
 import socket
@@ -13,10 +16,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tensorpost.errors import TensorpostError, TransferError, printable, show_error
 from tensorpost.transfer.http.request import Activity
+from tensorpost.transfer.http.sockets import abort
 from tensorpost.transfer.lease import send_outstanding
 from tensorpost.transfer.log import log
 
@@ -27,23 +31,15 @@ _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 @dataclass(eq=False)
 class _Client:
+    """An accepted connection."""
+
     sock: socket.socket
-    activity: Activity = field(default_factory=Activity)
-
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            socket.socket.shutdown(
-                self.sock, socket.SHUT_RDWR
-            )  # beneath TLS, which is not thread-safe
-
-
-def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+    activity: Activity
 
 
 class Listener:
+    """Accepts connections on a thread, calls `serve` for each, and `tick` twice a second."""
+
     def __init__(
         self,
         host: str,
@@ -86,7 +82,7 @@ class Listener:
         with self._changed:
             clients = dict(self._clients)
         for client in clients:
-            client.hang_up()
+            abort(client.sock)
         deadline = time.monotonic() + 2
         for thread in clients.values():
             thread.join(max(0, deadline - time.monotonic()))
@@ -108,12 +104,15 @@ class Listener:
                     ticked = time.monotonic()
                     self._tick()
 
+    def _is_crowded(self) -> bool:
+        return len(self._clients) > self._max_connections * 7 / 8
+
     def _make_room(self) -> bool:
         with self._changed:
             if len(self._clients) >= self._max_connections and not self.closed:
                 stalest = min(self._clients, key=lambda client: client.activity.at)
                 if time.monotonic() - stalest.activity.at >= _STALLED:
-                    stalest.hang_up()
+                    abort(stalest.sock)
                     stalest.activity.touch()
                 self._changed.wait(0.05)
             return len(self._clients) < self._max_connections and not self.closed
@@ -125,7 +124,7 @@ class Listener:
             log().debug("cannot accept a connection: %s", show_error(error))
             time.sleep(0.01)
             return
-        client = _Client(sock)
+        client = _Client(sock, Activity(self._is_crowded))
         thread = threading.Thread(
             target=self._attend, args=(client,), name="tensorpost-serve", daemon=True
         )

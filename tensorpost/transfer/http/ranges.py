@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
+from collections.abc import Iterator
 from itertools import chain
 
 from tensorpost.transfer.http.access import ANONYMOUS
+from tensorpost.transfer.http.protocol import RANGE_COPY
 from tensorpost.transfer.http.request import RefusalError, Request
-from tensorpost.transfer.memory import MemoryProvider
+from tensorpost.transfer.memory import HeldStream, MemoryProvider
 
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
 _MAX_RECEIVER_ID = 256
 
 
 def send_range(provider: MemoryProvider, request: Request, ref: str) -> None:
-    size = provider._find(ref).body.size
+    """Answer `GET /<ref>` with the body, or with the range that was asked for."""
+    held = provider._find(ref)
+    size = held.body.size
+
+    def moved() -> None:
+        held.active_at = time.monotonic()
+
     status, start, stop, headers = 200, 0, size, {"Accept-Ranges": "bytes"}
-    asked = _RANGE.fullmatch(str(request.headers.get("Range", "")))
+    asked = _RANGE.fullmatch(str(request.headers.get("Range") or request.headers.get(RANGE_COPY)))
     if asked and any(asked.groups()):
         first, last = asked.groups()
         start = int(first) if first else max(0, size - int(last))
@@ -27,16 +36,36 @@ def send_range(provider: MemoryProvider, request: Request, ref: str) -> None:
                 416, "the range is outside the body", {"Content-Range": f"bytes */{size}"}
             )
         status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{size}"
-    with contextlib.closing(provider.open(ref, start, stop)) as stream:
+    # A caching proxy removes the first release's Range, and can cut that range only from an answer
+    # that it may store. It then keeps one copy for each token.
+    cacheable = status == 200 and request.from_first_release
+    with _remote_reader(provider, ref, start, stop) as stream:
         # Read before the status goes out, so that a retry from a bad chunk learns what is wrong.
-        first_piece = next(stream.pieces, b"")
+        pieces = chain([next(stream.pieces, b"")], stream.pieces)
         try:
-            request.reply(status, chain([first_piece], stream.pieces), stop - start, headers)
+            request.reply(status, pieces, stop - start, headers, cacheable=cacheable, moved=moved)
         except Exception as error:
             raise ConnectionAbortedError("the response was broken off") from error
 
 
+@contextlib.contextmanager
+def _remote_reader(
+    provider: MemoryProvider, ref: str, start: int, stop: int
+) -> Iterator[HeldStream]:
+    """A stream that counts as activity only while its bytes move."""
+    held = provider._find(ref)
+    with contextlib.closing(provider.open(ref, start, stop)) as stream:
+        with provider._changed:
+            held.remote_readers += 1
+        try:
+            yield stream
+        finally:
+            with provider._changed:
+                held.remote_readers -= 1
+
+
 def count_receiver(provider: MemoryProvider, request: Request, ref: str) -> None:
+    """Answer `POST /<ref>/done`."""
     receiver = request.query.get("receiver", "")
     if not 0 < len(receiver) <= _MAX_RECEIVER_ID:
         raise RefusalError(400, "the receiver's ID is missing or too long")

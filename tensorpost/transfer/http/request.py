@@ -15,13 +15,20 @@ from urllib.parse import parse_qsl
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import printable
 from tensorpost.transfer.http.access import Access
-from tensorpost.transfer.http.client import SERVER_NAME, send_all
+from tensorpost.transfer.http.protocol import PROTOCOL, PROTOCOL_VERSION, SERVER_NAME
+from tensorpost.transfer.http.sockets import abort, has_hung_up, send_all
 from tensorpost.transfer.log import log
 
-_DRAINED = 1 << 20
+_STEP = 1 << 20
+_LINGER = 2.0  # seconds for which the body of a refused request is still read
+
+# Answers depend on who asks, and when. Buffering would hide a slow receiver's progress from us.
+_PASS_THROUGH = {"Cache-Control": "private, no-store", "X-Accel-Buffering": "no"}
 
 
 class RefusalError(Exception):
+    """Raised by a route, to answer with an error status and a reason."""
+
     def __init__(self, status: int, text: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(text)
         self.status, self.headers = status, headers
@@ -30,7 +37,8 @@ class RefusalError(Exception):
 class Activity:
     """When a connection last got anywhere. Half a request's headers do not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, server_is_crowded: Callable[[], bool] = lambda: False) -> None:
+        self.server_is_crowded = server_is_crowded
         self.touch()
 
     def touch(self) -> None:
@@ -44,14 +52,16 @@ def whole_number(text: str | None, what: str) -> int:
 
 
 class Request(BaseHTTPRequestHandler):
+    """Serves a connection: each request is authenticated, parsed, and handed to `route`."""
+
     protocol_version = "HTTP/1.1"
     error_message_format = "%(code)d\n"
     error_content_type = "text/plain"
 
     peer: str
-    steps: list[str]
+    steps: list[str]  # the path, split at its slashes
     query: dict[str, str]
-    unread: int
+    unread: int  # the bytes of the body that have not been read
 
     def __init__(
         self,
@@ -79,11 +89,30 @@ class Request(BaseHTTPRequestHandler):
         except RefusalError as refusal:
             log().debug("refused a request with %d: %s", refusal.status, printable(str(refusal)))
             text = str(refusal).encode(errors="replace")
-            # Closing on unread data resets the connection, and the client would miss the reason.
-            if self.unread <= _DRAINED:
+            if self.unread <= _STEP:  # so that the connection can be kept
                 with contextlib.suppress(OSError):
                     self.read(self.unread)
             self.reply(refusal.status, [text], len(text), refusal.headers)
+            self._discard_body()
+
+    def _discard_body(self) -> None:
+        """Closing on unread data resets the connection, and a proxy would miss the reason."""
+        deadline = time.monotonic() + _LINGER
+        with contextlib.suppress(OSError):
+            while self.unread and (left := deadline - time.monotonic()) > 0:
+                self.connection.settimeout(left)
+                self.read(min(self.unread, _STEP))
+
+    @property
+    def from_first_release(self) -> bool:
+        """Whether the client is the first release, or another program altogether."""
+        return PROTOCOL not in self.headers
+
+    def check_connected(self) -> None:
+        """For a route that waits: raise if the client has gone, and else count as active."""
+        if has_hung_up(self.connection):
+            raise ConnectionAbortedError("the client hung up")
+        self._activity.touch()
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _serve  # noqa: N815
 
@@ -108,6 +137,7 @@ class Request(BaseHTTPRequestHandler):
         self.close_connection = not keep_alive
 
     def readinto(self, view: memoryview) -> None:
+        """Fill `view` from the request's body."""
         if len(view) > self.unread:
             raise RefusalError(400, "the request's body is too short")
         self.unread -= len(view)
@@ -121,8 +151,8 @@ class Request(BaseHTTPRequestHandler):
     def read(self, size: int) -> bytes:
         """Memory is taken as the bytes come, not as they are announced."""
         pieces = []
-        for offset in range(0, size, _DRAINED):
-            pieces.append(bytearray(min(_DRAINED, size - offset)))
+        for offset in range(0, size, _STEP):
+            pieces.append(bytearray(min(_STEP, size - offset)))
             self.readinto(memoryview(pieces[-1]))
         return b"".join(pieces)
 
@@ -132,17 +162,32 @@ class Request(BaseHTTPRequestHandler):
         pieces: Iterable[Bytes] = (),
         size: int = 0,
         headers: Mapping[str, str] | None = None,
+        *,
+        cacheable: bool = False,
+        moved: Callable[[], None] = lambda: None,
     ) -> None:
+        """Answer with a body of `size` bytes. `moved` is called whenever some have gone out."""
+
+        def note_progress() -> None:
+            self._activity.touch()
+            moved()
+
         self.send_response(status)
+        self.send_header(PROTOCOL, PROTOCOL_VERSION)
         if status != 204:
             self.send_header("Content-Length", str(size))
             self.send_header(
                 "Content-Type", "text/plain" if status >= 400 else "application/octet-stream"
             )
-        for name, value in (headers or {}).items():
+        caching = {"Vary": f"Authorization, {PROTOCOL}"} if cacheable else _PASS_THROUGH
+        for name, value in {**caching, **(headers or {})}.items():
             self.send_header(name, value)
-        if self.unread or self.close_connection:
+        if self.unread or self.close_connection or self._activity.server_is_crowded():
             self.send_header("Connection", "close")
         self.end_headers()
-        for piece in pieces if self.command != "HEAD" else ():
-            send_all(self.connection, piece, self._activity.touch)
+        if size and self.command != "HEAD":
+            try:
+                send_all(self.connection, pieces, note_progress)
+            except (BrokenPipeError, TimeoutError):  # nobody will read what is still queued
+                abort(self.connection)
+                raise

@@ -1,142 +1,171 @@
-"""Uploads, at both ends. A body goes up in pieces, each followed by its digest.
+"""The server's end of an upload. A body comes in pieces, each followed by its digest.
 
-`POST uploads/<ref>` opens an upload, or finds it again, and answers with the bytes so far.
-`PUT uploads/<ref>` carries the rest. After any fault the sender starts again at the POST.
+`POST uploads/<ref>` opens an upload, or finds it again, and answers with the bytes so far. One or
+more `PUT uploads/<ref>` carry the rest. After any fault the sender starts again at the POST.
+
+An upload is charged to the quotas in full when it opens, and until its spool is freed. A sender
+that fails withdraws its upload. One that was killed cannot, so its upload is dropped after a while,
+or as soon as another needs the room.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorpost.buffers.body import views_of
-from tensorpost.buffers.buffer import Buffer
-from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest, new_hasher
-from tensorpost.buffers.memory import Bytes, scratch
-from tensorpost.errors import ExpiredError, TransferError
-from tensorpost.transfer.http.client import Call, Client
+from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest
+from tensorpost.buffers.memory import scratch
+from tensorpost.transfer.http.protocol import OFFSET, PIECE_SIZE
 from tensorpost.transfer.http.request import RefusalError, Request, whole_number
-from tensorpost.transfer.log import log
 from tensorpost.transfer.memory import MemoryProvider
-from tensorpost.transfer.retry import COURTESY_TIMEOUT, Retry
 from tensorpost.transfer.spool import Budget, SpillPolicy, Spool
 
-PIECE_SIZE = 256 << 10
-LEAST_CHARGE = 64 << 10  # so that the quota also bounds the number of uploads
-
+_LEAST_CHARGE = 64 << 10  # so that a quota also bounds the number of uploads and messages
 _DIGEST_SIZE = DIGEST_SIZES[XXH3]
-_OFFSET = "Tensorpost-Offset"
-
-
-def upload(client: Client, ref: str, body: Buffer, receivers: int | None) -> None:
-    began, reached = time.monotonic(), 0
-    retry = Retry("the upload", client.timeout, awaits_server=True)
-
-    def ask_offset(timeout: float | None = None) -> int:
-        nonlocal reached
-        with Call(client, timeout) as call:
-            query = {"size": body.size, "receivers": receivers or 0}
-            call.start("POST", f"uploads/{ref}", query, {"Content-Length": "0"})
-            call.expect(204)
-            if not call.header(_OFFSET).isdecimal():
-                raise ConnectionError("the server did not say how much it has")
-            offset = int(call.header(_OFFSET))
-        if offset > reached:
-            reached = offset
-            retry.progressed()
-        return offset
-
-    def attempt() -> None:
-        offset = ask_offset()
-        left = body.size - offset
-        headers = {"Content-Length": str(left + -(-left // PIECE_SIZE) * _DIGEST_SIZE)}
-        with Call(client) as call:
-            try:
-                call.start(
-                    "PUT",
-                    f"uploads/{ref}",
-                    {"offset": offset},
-                    headers,
-                    _with_digests(body, offset),
-                )
-            except TimeoutError:
-                ask_offset(COURTESY_TIMEOUT)  # a slow link may have been emptying its buffers
-                raise
-            if call.response.status == 409:
-                raise ConnectionError("a piece was damaged or out of place")
-            call.expect(204)
-
-    try:
-        retry.call(attempt)
-    except ExpiredError as error:
-        raise TransferError(f"{error}; only a tensorpost server takes uploads") from None
-    log().info("uploaded %d bytes in %.3f s", body.size, time.monotonic() - began)
-
-
-def _with_digests(body: Buffer, offset: int) -> Iterator[Bytes]:
-    for start in range(offset, body.size, PIECE_SIZE):
-        hasher = new_hasher(XXH3)
-        for view in views_of(body, start, min(start + PIECE_SIZE, body.size)):
-            hasher.update(view)
-            yield view
-        yield hasher.digest()
+_RESUME_WITHIN = 2.0  # seconds in which a living sender comes back after a fault
 
 
 @dataclass(eq=False)
 class _Upload:
+    """An upload, from its first request until a while after its reference has ended."""
+
     peer: str
     size: int
     receivers: int | None
-    spool: Spool | None  # None once it is whole and belongs to the provider
+    task: str | None  # the mailbox task that it is for
+    any_task: bool  # the first release does not say which task an upload is for
+    spool: Spool | None  # None once it belongs to the provider, or has been dropped
     offset: int = 0
+    requests: int = 0  # that are being read now
+    broken_off: bool = False
     active_at: float = field(default_factory=time.monotonic)
     writing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Uploads:
-    """The server's end. A body is offered to `provider` only once it is whole."""
+    """A server's uploads and quotas. A body is offered to `provider` only once it is whole."""
 
     def __init__(
-        self, provider: MemoryProvider, quota: Budget, room: SpillPolicy, patience: float
+        self,
+        provider: MemoryProvider,
+        quota: Budget,
+        spill: SpillPolicy,
+        patience: float,
+        peer_quota: int | Mapping[str, int] | None = None,
     ) -> None:
-        self._provider, self.quota, self._spill, self._patience = provider, quota, room, patience
+        self._provider, self._quota, self._spill, self._patience = provider, quota, spill, patience
+        self._peer_quota = dict(peer_quota) if isinstance(peer_quota, Mapping) else peer_quota
+        self._peer_budgets: dict[str, Budget] = {}
         self._uploads: dict[str, _Upload] = {}
-        self._lock = threading.Lock()
+        self._unfinished: dict[str, _Upload] = {}  # not whole yet, or still without their message
+        self._lock = threading.RLock()
+
+    def charge(self, peer: str, size: int, holder: object) -> None:
+        """Count `size` bytes against the quotas for as long as `holder` lives, or refuse."""
+        charge = max(size, _LEAST_CHARGE)
+        with self._lock:
+            budgets = {"the server's upload_quota": self._quota, **self._own_budget(peer)}
+            for name, budget in budgets.items():
+                if not self._make_room(budget, charge, peer):
+                    raise RefusalError(
+                        413,
+                        f"{size:,} more bytes do not fit in {name} of {budget.size:,}; "
+                        "raise it, or send again when earlier uploads have been received",
+                    )
+            for budget in budgets.values():
+                budget.lend(charge, holder)
+
+    def _own_budget(self, peer: str) -> dict[str, Budget]:
+        quota = self._peer_quota
+        size = quota.get(peer) if isinstance(quota, dict) else quota
+        if size is None:
+            return {}
+        return {"this peer's peer_quota": self._peer_budgets.setdefault(peer, Budget(size))}
+
+    def _make_room(self, budget: Budget, size: int, peer: str) -> bool:
+        """Drop uploads whose senders have gone, until `size` bytes fit."""
+        if budget.has_room(size) or size > budget.size:
+            return budget.has_room(size)
+        may_come_back = False
+        for ref, found in tuple(self._unfinished.items()):
+            idle = time.monotonic() - found.active_at
+            # A peer that starts anew has likely restarted. Another may only be behind a slow proxy.
+            broken = found.spool is not None and (found.broken_off or found.peer == peer)
+            frees_room = budget is self._quota or found.peer == peer
+            if found.requests or not frees_room or not (broken or idle > self._patience / 4):
+                continue
+            if idle < _RESUME_WITHIN:
+                may_come_back = True
+                continue
+            self._drop(ref)
+            if budget.has_room(size):
+                return True
+        if may_come_back:
+            text = "an unfinished upload holds the upload_quota or peer_quota for now"
+            raise RefusalError(503, text, {"Retry-After": "1"})
+        return False
 
     def owner(self, ref: str) -> str | None:
         found = self._uploads.get(ref)
         return found.peer if found else None
 
-    def active_at(self, peer: str | None) -> float:
-        found = tuple(self._uploads.values())
-        return max((u.active_at for u in found if peer in (None, u.peer)), default=0.0)
+    def active_at(self, task: str, peer: str | None) -> float:
+        """When data for this task last came from `peer`, or from anyone."""
+        with self._lock:
+            return max(
+                (
+                    found.active_at
+                    for found in self._unfinished.values()
+                    if (found.task == task or found.any_task) and peer in (None, found.peer)
+                ),
+                default=0.0,
+            )
 
     def begin(self, request: Request, ref: str) -> None:
+        """Answer `POST uploads/<ref>`."""
         size = whole_number(request.query.get("size"), "size")
         receivers = whole_number(request.query.get("receivers"), "receivers") or None
         with self._lock:
             found = self._uploads.get(ref)
             if found is None and ref not in self._provider._held:
-                found = _Upload(request.peer, size, receivers, self._spool(size))
-                self._uploads[ref] = found
+                task, any_task = request.query.get("task"), request.from_first_release
+                found = _Upload(
+                    request.peer, size, receivers, task, any_task, self._spool(request.peer, size)
+                )
+                self._uploads[ref] = self._unfinished[ref] = found
         if found is None or (found.peer, found.size) != (request.peer, size):
             raise RefusalError(403, "this reference is taken")
-        found.active_at = time.monotonic()
-        request.reply(204, headers={_OFFSET: str(found.offset)})
+        found.active_at, found.broken_off = time.monotonic(), False
+        request.reply(204, headers={OFFSET: str(found.offset)})
 
-    def _spool(self, size: int) -> Spool:
+    def _spool(self, peer: str, size: int) -> Spool:
         spool = Spool(size, self._spill)
-        if not self.quota.lend(max(size, LEAST_CHARGE), spool):
-            raise over_quota(size, self.quota)
+        self.charge(peer, size, spool)
         return spool
 
     def take(self, request: Request, ref: str) -> None:
-        found = self._uploads.get(ref)
-        if found is None or found.peer != request.peer:
-            raise RefusalError(409, "no such upload is open")
+        """Answer `PUT uploads/<ref>`."""
         offset = whole_number(request.query.get("offset"), "offset")
+        with self._lock:
+            found = self._uploads.get(ref)
+            if found is None or found.peer != request.peer:
+                raise RefusalError(409, "no such upload is open")
+            found.requests += 1
+        try:
+            self._read_pieces(request, ref, found, offset)
+        except OSError:
+            found.broken_off = True
+            raise
+        finally:
+            with self._lock:
+                found.requests -= 1
+        if request.query.get("more") != "1":
+            self._finish(ref, found)
+        request.reply(204)
+
+    def _read_pieces(self, request: Request, ref: str, found: _Upload, offset: int) -> None:
         memory = scratch(PIECE_SIZE + _DIGEST_SIZE)
         while request.unread:
             size = min(PIECE_SIZE, found.size - offset)
@@ -145,42 +174,64 @@ class Uploads:
             request.readinto(memory[: size + _DIGEST_SIZE])
             if digest(memory[:size]) != memory[size : size + _DIGEST_SIZE]:
                 raise RefusalError(409, "a piece does not match its digest")
-            self._append(found, offset, memory[:size])
+            with found.writing:  # a connection that its sender gave up on may still be delivering
+                if self._uploads.get(ref) is not found:
+                    raise RefusalError(409, "the upload was dropped")
+                if offset > found.offset or offset % PIECE_SIZE:
+                    raise RefusalError(409, "the piece is out of place")
+                if offset == found.offset and found.spool is not None:
+                    found.spool.write(offset, memory[:size])
+                    found.offset += size
+                found.active_at = time.monotonic()
             offset += size
-        with found.writing:
+
+    def _finish(self, ref: str, found: _Upload) -> None:
+        with self._lock, found.writing:
             if found.offset < found.size or self._uploads.get(ref) is not found:
                 raise RefusalError(409, "the upload is not whole")
             if found.spool is not None:
                 self._provider.offer(ref, found.spool, found.receivers)
                 found.spool = None
-        request.reply(204)
+            if found.task is None:
+                self._unfinished.pop(ref, None)
 
-    def _append(self, found: _Upload, offset: int, piece: memoryview) -> None:
-        with found.writing:  # a connection that its sender gave up on may still be delivering
-            if offset > found.offset or offset % PIECE_SIZE:
-                raise RefusalError(409, "the piece is out of place")
-            if offset == found.offset and found.spool is not None:
-                found.spool.write(offset, piece)
-                found.offset += len(piece)
-            found.active_at = time.monotonic()
+    def claim(self, peer: str, refs: list[str]) -> None:
+        """Hand these uploads over to the message that refers to them, which is now their owner."""
+        with self._lock:
+            if any(self.owner(ref) != peer or ref not in self._provider._held for ref in refs):
+                raise RefusalError(
+                    403,
+                    "a message may refer only to its sender's own uploads; "
+                    "if the server has restarted, send the value again",
+                )
+            for ref in refs:
+                self._unfinished.pop(ref, None)
 
-    def withdraw(self, request: Request, ref: str) -> None:
-        if self.owner(ref) == request.peer:
-            self._uploads.pop(ref, None)
-            self._provider.withdraw(ref)
-        request.reply(204)
+    def withdraw(self, peer: str, ref: str) -> None:
+        """Drop an upload, whole or not, if it is this peer's."""
+        with self._lock:
+            if self.owner(ref) == peer:
+                self._drop(ref)
+
+    def _drop(self, ref: str) -> None:
+        found = self._uploads.pop(ref)
+        self._unfinished.pop(ref, None)
+        with found.writing:
+            found.spool = None  # now, though a stalled request may still refer to the upload
+        self._provider.withdraw(ref)
+
+    def drop_task(self, task: str) -> None:
+        """Drop what is on its way for a task."""
+        with self._lock:
+            for ref, found in tuple(self._unfinished.items()):
+                if found.task == task:
+                    self._drop(ref)
 
     def forget_idle(self, everything: bool = False) -> None:
         """A finished upload is remembered for a while, so that a late retry is not a new one."""
         horizon = time.monotonic() - self._patience
-        for ref, found in tuple(self._uploads.items()):
-            if everything or (found.active_at < horizon and ref not in self._provider._held):
-                self._uploads.pop(ref, None)
-
-
-def over_quota(size: int, quota: Budget) -> RefusalError:
-    return RefusalError(
-        413,
-        f"{size:,} more bytes do not fit in the server's upload_quota of {quota.size:,}; "
-        "raise it, or send again when earlier uploads have been received",
-    )
+        with self._lock:
+            for ref, found in tuple(self._uploads.items()):
+                unwanted = ref in self._unfinished or ref not in self._provider._held
+                if everything or (unwanted and found.active_at < horizon):
+                    self._drop(ref)

@@ -1,0 +1,13 @@
+"""The header names and sizes on which both ends agree. docs/format.md describes them."""
+
+SERVER_NAME = "tensorpost"
+
+# Both ends send this header, except in the first release. Unlike `Server`, proxies pass it on.
+PROTOCOL = "Tensorpost-Protocol"
+PROTOCOL_VERSION = "2"
+
+RANGE_COPY = "Tensorpost-Range"  # a caching proxy removes `Range` itself
+OFFSET = "Tensorpost-Offset"
+
+PIECE_SIZE = 256 << 10  # the bytes of an upload under one digest
+SAFE_REQUEST_SIZE = 3 * PIECE_SIZE  # with its digests, below nginx's default limit of 1 MiB
