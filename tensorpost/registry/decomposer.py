@@ -23,7 +23,28 @@ class Constructed:
 
 
 class Decomposer(ABC, Generic[T]):
-    """Turns a `T` into encodable data, and back. Any thread may call it."""
+    """Turns a `T` into encodable data, and back. Any thread may call it.
+
+    `register(SomeClass)` derives one. Write your own to choose what travels, to check what
+    arrives, or for a class with state that Python cannot see. Arrays in the data get references,
+    chunks, deltas and `into=` like any others. An exception in a method comes out chained to an
+    `EncodeError` or a `DecodeError`, with the path.
+
+    Example:
+        ```python
+        @tensorpost.register
+        class MoneyDecomposer(tensorpost.Decomposer[Money]):
+            name = "shop.Money"
+
+            def decompose(self, value):
+                return value.cents
+
+            def recompose(self, data):
+                if type(data) is not int:
+                    raise ValueError("cents must be an int")
+                return Money(data)
+        ```
+    """
 
     name: str | None = None
     """The type's name in messages; by default its module and qualified name."""
@@ -47,6 +68,7 @@ class Decomposer(ABC, Generic[T]):
     """Keep the sharing of these values, and of all that they hold, even without `shared=True`."""
 
     def supported_type(self) -> type[T]:
+        """The class that it takes: by default the `T` of `Decomposer[T]`."""
         found = _argument(type(self))
         found = typing.get_origin(found) or found
         if not isinstance(found, type) or found is Any:

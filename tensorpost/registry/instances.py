@@ -272,6 +272,8 @@ class InstanceDecomposer(StateDecomposer):
         if contents is not None:
             self._store(value, contents, extra_of(data))
         self._restore(value, state)
+        if self.base is defaultdict:  # last, so that its `__setstate__` cannot call the factory
+            defaultdict.__init__(value, extra_of(data).get("factory"))
 
     def _store(self, value: Any, contents: Any, extra: dict[str, Any]) -> None:
         """Through the base's own methods: an override may need attributes that are not set yet."""
@@ -281,8 +283,6 @@ class InstanceDecomposer(StateDecomposer):
         if type(contents) is dict:
             for key, item in contents.items():
                 base.__setitem__(value, key, item)
-            if base is defaultdict:
-                defaultdict.__init__(value, extra.get("factory"))
         elif base is deque:
             deque.__init__(value, contents, extra.get("maxlen"))
         elif base is list:
