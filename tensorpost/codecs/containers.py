@@ -5,27 +5,20 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
-from tensorpost.codecs.simple import Fillable, check, exactly
-from tensorpost.errors import EncodeError
+from tensorpost.codecs.simple import Fillable, attributes_of, exactly, set_attributes
 
 
 def _with_attributes(cls: Any, name: str) -> Fillable:
     """A dict type whose instances take attributes, such as a state dict's `_metadata`."""
     update = dict.update if cls is Counter else cls.update  # a Counter's own would add counts
 
-    def allowed(attribute: str) -> bool:
-        return not attribute.startswith("__") and not hasattr(cls, attribute)
-
     def decompose(value: Any) -> Any:
-        if not all(map(allowed, vars(value))):
-            raise EncodeError("one of its attributes hides a method; delete that attribute")
-        return dict(value.items()), dict(vars(value)) or None
+        return dict(value.items()), attributes_of(value) or None
 
     def fill(value: Any, data: Any) -> None:
         update(value, exactly(dict, data[0]))
         if data[1] is not None:
-            check(all(map(allowed, exactly(dict, data[1]))), "an attribute would hide a method")
-            vars(value).update(data[1])
+            set_attributes(value, data[1])
 
     return Fillable(cls, name, decompose, fill)
 

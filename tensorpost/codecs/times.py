@@ -12,7 +12,7 @@ from tensorpost.errors import DecodeError, EncodeError, printable
 
 _DATE = ("year", "month", "day")
 _TIME = ("hour", "minute", "second", "microsecond")
-_zone_keys = cache(zoneinfo.available_timezones)
+zone_keys = cache(zoneinfo.available_timezones)
 
 
 def _counted(cls: type, fields: tuple[str, ...]) -> Simple:
@@ -34,16 +34,16 @@ def _zoned(cls: type, fields: tuple[str, ...]) -> Simple:
 
 
 def _zone_key(zone: zoneinfo.ZoneInfo) -> str:
-    if zone.key not in _zone_keys():
+    if zone.key not in zone_keys():
         raise EncodeError("this zone is not in the time zone database; use a datetime.timezone")
     return zone.key
 
 
-def _zone(key: Any) -> zoneinfo.ZoneInfo:
-    # ZoneInfo would open any file under its search path, so a message may only pick from a list.
-    if exactly(str, key) not in _zone_keys():
+def known_zone(key: Any) -> str:
+    """A zone's key would open any file under the search path, so it may only come from a list."""
+    if exactly(str, key) not in zone_keys():
         raise DecodeError(f"the time zone {printable(key, 60)!r} is unknown: pip install tzdata")
-    return zoneinfo.ZoneInfo(key)
+    return str(key)
 
 
 DECOMPOSERS = [
@@ -57,5 +57,10 @@ DECOMPOSERS = [
         lambda zone: list(zone.__getinitargs__()),  # the offset, and the name if one was given
         lambda data: dt.timezone(*exactly(list, data)),
     ),
-    Simple(zoneinfo.ZoneInfo, "zoneinfo.ZoneInfo", _zone_key, _zone),
+    Simple(
+        zoneinfo.ZoneInfo,
+        "zoneinfo.ZoneInfo",
+        _zone_key,
+        lambda key: zoneinfo.ZoneInfo(known_zone(key)),
+    ),
 ]

@@ -8,6 +8,7 @@ import torch
 
 from tensorpost.codecs.simple import check, exactly, list_of
 from tensorpost.codecs.torch_memory import TensorLeaf
+from tensorpost.codecs.torch_nested import Nested
 from tensorpost.codecs.torch_quantized import quantized_parts, quantized_tensor
 from tensorpost.codecs.torch_sparse import SPARSE_PARTS, sparse_parts, sparse_tensor
 from tensorpost.errors import EncodeError
@@ -25,13 +26,15 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 class TensorDecomposer(Decomposer[torch.Tensor]):
+    """A dense tensor is a leaf. Any other is a dict of its parts, or a `Nested`."""
+
     name = "torch.Tensor"
 
     def decompose(self, value: torch.Tensor) -> Any:
         if _is_dense(value):
             return TensorLeaf(value, REQUIRES_GRAD if value.requires_grad else PLAIN)
         if value.is_nested:
-            raise EncodeError("a nested tensor cannot travel; send list(tensor.unbind())")
+            return Nested(value)
         parts: dict[str, Any]
         if value.is_meta and value.layout is _STRIDED and not value.is_quantized:
             parts = {"layout": "meta", "dtype": value.dtype, "strides": list(value.stride())}
@@ -44,6 +47,8 @@ class TensorDecomposer(Decomposer[torch.Tensor]):
         return {**parts, "shape": list(value.shape), "requires_grad": value.requires_grad}
 
     def recompose(self, data: Any) -> torch.Tensor:
+        if type(data) is torch.Tensor and data.is_nested:
+            return data
         shape = list_of(int, exactly(dict, data)["shape"])
         check(is_shape(shape), "its shape is impossible")
         with torch.inference_mode(False):
@@ -59,6 +64,8 @@ class TensorDecomposer(Decomposer[torch.Tensor]):
 
 
 class ParameterDecomposer(Decomposer[torch.nn.Parameter]):
+    """A parameter's data is that of its tensor."""
+
     name = "torch.nn.Parameter"
 
     def decompose(self, value: torch.nn.Parameter) -> Any:
