@@ -73,7 +73,7 @@ def _messages(stream: memoryview) -> Iterator[tuple[_Table, int, int]]:
     """Each message, with the sizes of its metadata and of its body."""
     at = 0
     while at < len(stream):
-        check(stream[at : at + 4] == b"\xff\xff\xff\xff", _INVALID)
+        check(bytes(stream[at : at + 4]) == b"\xff\xff\xff\xff", _INVALID)
         size = int.from_bytes(stream[at + 4 : at + 8], "little")
         if not size:
             return
@@ -88,7 +88,7 @@ def _schema_parts(owner: _Table, fields: int, pairs: int, depth: int) -> Iterato
     """The size of each part of a schema or a field, as often as a reader would meet the part."""
     check(depth <= _MAX_DEPTH, f"its types nest deeper than {_MAX_DEPTH} levels")
     for pair in owner.tables(pairs):
-        if pair.raw(0) == b"ARROW:extension:name":
+        if bytes(pair.raw(0)) == b"ARROW:extension:name":
             name = bytes(pair.raw(1)).decode(errors="replace")
             check(name in _EXTENSIONS, f"the extension type {printable(name, 60)} cannot travel")
         yield 4 + len(pair.raw(0)) + len(pair.raw(1))

@@ -41,7 +41,7 @@ def _decompose(image: Any) -> Any:
     }
 
 
-def _plain_image(data: Any) -> Image.Image:
+def _plain_image(data: Any) -> Any:
     mode, (width, height) = exactly(str, data["mode"]), list_of(int, data["size"])
     pixels = content_of(data["pixels"])
     check(mode in Image.MODES and min(width, height) >= 0, "its mode or size is not valid")
@@ -79,7 +79,13 @@ def _opened(name: str) -> Simple:
 
 def _loaded_state(name: str) -> dict[str, Any]:
     """What the methods of each class look for, once there is nothing left to read."""
-    closed = {"tile": [], "fp": None, "_fp": None, "_exclusive_fp": False, "custom_mimetype": None}
+    closed: dict[str, Any] = {
+        "tile": [],
+        "fp": None,
+        "_fp": None,
+        "_exclusive_fp": False,
+        "custom_mimetype": None,
+    }
     one_frame = {"_min_frame": 0, f"_{name}ImageFile__frame": 0}
     own: dict[str, dict[str, Any]] = {
         "Gif": {"_n_frames": 1},

@@ -13,14 +13,14 @@ from tensorpost.codecs.simple import check, exactly, fallback
 from tensorpost.errors import EncodeError
 
 
-def _decompose(key: jax.Array) -> Any:
+def _decompose(key: Any) -> Any:
     algorithm = jax.random.key_impl(key)
     if type(algorithm) is not str:
         raise EncodeError("its algorithm is not one of JAX's own; send jax.random.key_data(key)")
     return {"impl": algorithm, "data": np.asarray(jax.random.key_data(key))}
 
 
-def _recompose(data: Any) -> jax.Array:
+def _recompose(data: Any) -> Any:
     words = as_numpy(data["data"])
     check(words.dtype == np.uint32, "its words are not uint32")
     charge(words)

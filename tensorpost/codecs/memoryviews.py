@@ -35,7 +35,7 @@ def _recompose(data: Any) -> Any:
     check(code in _FORMATS, "its format is unknown")
     flat = memoryview(content_of(data["data"]) if readonly else vector(data["data"], "u1").data)
     view = flat.cast(code) if len(shape) == 1 else flat.cast(code, shape)
-    check(list(view.shape) == shape, "its bytes do not fill its shape")
+    check(list(view.shape or ()) == shape, "its bytes do not fill its shape")
     return view.toreadonly() if readonly else view
 
 

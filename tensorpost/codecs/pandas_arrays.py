@@ -54,7 +54,7 @@ def _masked(cls: Any) -> Simple:
     )
 
 
-def _times(cls: Any, kind: str, own_dtype: type | None) -> Simple:
+def _times(cls: Any, kind: str, own_dtype: Any) -> Simple:
     """As int64, which every array library and every file format has."""
 
     def recompose(data: Any) -> Any:
@@ -62,7 +62,7 @@ def _times(cls: Any, kind: str, own_dtype: type | None) -> Simple:
         check(ticks.dtype == np.int64 and ticks.ndim in (1, 2), "its ticks are not int64")
         if cls is _arrays.PeriodArray:
             return cls._simple_new(ticks, dtype=exactly(pd.PeriodDtype, dtype))
-        if type(dtype) is own_dtype:
+        if own_dtype and isinstance(dtype, own_dtype):
             plain = dtype.base
         else:
             check(isinstance(dtype, np.dtype), "its dtype is not valid")
@@ -154,7 +154,7 @@ DECOMPOSERS = [
     *map(_masked, (_arrays.IntegerArray, _arrays.FloatingArray, _arrays.BooleanArray)),
     _times(_arrays.DatetimeArray, "M", pd.DatetimeTZDtype),
     _times(_arrays.TimedeltaArray, "m", None),
-    _times(_arrays.PeriodArray, "", pd.PeriodDtype),
+    _times(_arrays.PeriodArray, "", None),
     fallback(
         "pandas",
         _arrays.IntervalArray,

@@ -44,7 +44,7 @@ def joined(pieces: Sequence[Any]) -> bytes | Buffer:
 def content_of(data: Any) -> Bytes:
     """The bytes of a `blob` that has arrived, counted as read."""
     charge(data if isinstance(data, Buffer) else exactly(bytes, data))
-    return data.read(0, data.size) if isinstance(data, Buffer) else data  # type: ignore[no-any-return]
+    return data.read(0, data.size) if isinstance(data, Buffer) else data
 
 
 def as_numpy(data: Any) -> Array:

@@ -32,11 +32,11 @@ def _decompose(tensor: Any) -> Any:
     return data
 
 
-def _recompose(data: Any) -> torch.Tensor:
+def _recompose(data: Any) -> Any:
     _check(data)
     requires_grad = exactly(bool, data["requires_grad"])
     with torch.inference_mode(False):
-        tensor = nested_view_from_values_offsets_lengths(
+        tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
             data["values"], data["offsets"], data["lengths"], data["jagged_dim"]
         ).detach()
         if exactly(bool, data["parameter"]):

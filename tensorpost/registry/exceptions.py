@@ -123,7 +123,7 @@ class ExceptionDecomposer(Decomposer[Any]):
         for base, holds in _UNICODE_OBJECTS.items():
             if issubclass(self.cls, base):
                 start, end = fields.get("start"), fields.get("end")
-                are_positions = type(start) is type(end) is int and min(start, end) >= 0  # type: ignore[type-var,operator]
+                are_positions = type(start) is type(end) is int and min(start, end) >= 0
                 return are_positions and type(fields.get("object", holds())) is holds
         return True
 
