@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tensorpost.codecs.pandas_scalars import check_label, offset_from, unit_of, zone_data, zone_from
+from tensorpost.codecs.pandas_scalars import offset_from, unit_of, zone_data, zone_from
 from tensorpost.codecs.scans import once
 from tensorpost.codecs.simple import (
     Simple,
@@ -28,16 +28,10 @@ def check_unique(labels: Any) -> None:
     """For categories and for the levels of a `MultiIndex`."""
     check(isinstance(labels, pd.Index), "its labels are not an index")
 
-    def is_unique() -> bool:
-        if labels.dtype == object and labels.nlevels == 1:
-            for label in labels:
-                check_label(label)
-        return bool(labels.is_unique)
-
-    # These two would build all their values to show them.
-    is_virtual = isinstance(labels, (pd.RangeIndex, pd.MultiIndex))
-    parts = [] if isinstance(labels, pd.RangeIndex) else [labels if is_virtual else labels._values]
-    check(not parts or once("unique", parts, is_unique), "its labels repeat")
+    if not isinstance(labels, pd.RangeIndex):
+        # A `MultiIndex` would build all its tuples to show its values.
+        parts = labels.codes if isinstance(labels, pd.MultiIndex) else [labels._values]
+        check(once("unique", parts, lambda: labels.is_unique), "its labels repeat")
 
 
 def _check_categories(categories: Any) -> None:

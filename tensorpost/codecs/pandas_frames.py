@@ -15,8 +15,6 @@ from pandas.core.internals.blocks import ensure_block_shape, maybe_coerce_values
 from pandas.core.internals.managers import BlockManager, SingleBlockManager
 
 from tensorpost.codecs.pandas_arrays import values_from
-from tensorpost.codecs.pandas_indexes import name_of
-from tensorpost.codecs.pandas_scalars import check_label
 from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import check, exactly, fallback, list_of
 
@@ -57,15 +55,14 @@ def _finished(cls: Any, manager: Any, data: Any) -> Any:
 
 
 def _series_data(series: Any) -> Any:
-    return {"values": series._values, "name": name_of(series), **_common(series)}
+    return {"values": series._values, "name": series.name, **_common(series)}
 
 
 def _series(data: Any) -> Any:
     index = _axis(data["index"])
     block = _block(data["values"], slice(0, len(index)), (len(index),))
     series = _finished(pd.Series, SingleBlockManager(block, index), data)
-    object.__setattr__(series, "_name", None)
-    series.name = check_label(data["name"])
+    series.name = data["name"]
     return series
 
 

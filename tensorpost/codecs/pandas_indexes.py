@@ -9,15 +9,9 @@ import pandas as pd
 
 from tensorpost.codecs.pandas_arrays import codes_from, values_from
 from tensorpost.codecs.pandas_dtypes import check_unique
-from tensorpost.codecs.pandas_scalars import check_label, offset_from
+from tensorpost.codecs.pandas_scalars import offset_from
 from tensorpost.codecs.scans import charge
-from tensorpost.codecs.simple import Simple, check, checked_by_sender, exactly, fallback, one_of
-
-
-def name_of(value: Any) -> Any:
-    """The name of an index or a series."""
-    with checked_by_sender("rename it"):
-        return check_label(value.name)
+from tensorpost.codecs.simple import Simple, check, exactly, fallback, one_of
 
 
 def _flat(cls: Any) -> Simple:
@@ -25,15 +19,14 @@ def _flat(cls: Any) -> Simple:
 
     def decompose(index: Any) -> Any:
         freq = index.freq if has_freq else None
-        return {"values": index._values, "name": name_of(index), "freq": freq}
+        return {"values": index._values, "name": index.name, "freq": freq}
 
     def recompose(data: Any) -> Any:
         values = values_from(data["values"])
         check(values.ndim == 1, "its values have more than one axis")
         check(values.dtype.type is not np.str_, "its dtype is not valid")  # pandas would copy it
         values = values.view() if has_freq else values  # which may take the frequency
-        name = check_label(data["name"])
-        index = pd.Index(values, values.dtype, copy=False, name=name, tupleize_cols=False)
+        index = pd.Index(values, values.dtype, copy=False, name=data["name"], tupleize_cols=False)
         exactly(cls, index)
         if has_freq and data["freq"] is not None:
             # The setter would generate the whole range again, a step at a time for some offsets.
@@ -45,16 +38,15 @@ def _flat(cls: Any) -> Simple:
 
 
 def _range_data(index: Any) -> Any:
-    return {"range": range(index.start, index.stop, index.step), "name": name_of(index)}
+    return {"range": range(index.start, index.stop, index.step), "name": index.name}
 
 
 def _range(data: Any) -> Any:
-    return pd.RangeIndex(exactly(range, data["range"]), name=check_label(data["name"]))
+    return pd.RangeIndex(exactly(range, data["range"]), name=data["name"])
 
 
 def _multi_data(index: Any) -> Any:
-    with checked_by_sender("rename its levels"):
-        names = [check_label(name) for name in index.names]
+    names = list(index.names)
     levels, codes = list(index._levels), list(index.codes)
     return {"levels": levels, "codes": codes, "names": names, "sortorder": index.sortorder}
 
@@ -67,7 +59,6 @@ def _multi(data: Any) -> Any:
         check_unique(level)
     codes = [codes_from(part, level) for part, level in zip(codes, levels, strict=True)]
     check(len({len(part) for part in codes}) == 1, "its levels have different lengths")
-    names = [check_label(name) for name in names]
     sortorder = one_of((int, type(None)), data["sortorder"])
     return pd.MultiIndex(levels, codes, sortorder, names, verify_integrity=False)
 

@@ -29,20 +29,6 @@ _SETTINGS = (
     *(type(None), bool, int, float, str, dt.time, dt.timedelta, pd.Timedelta),
     *(np.int64, np.datetime64, np.busdaycalendar),
 )
-_MAX_LABEL_PARTS = 1000
-
-
-def check_label(label: Any) -> Any:
-    """pandas hashes labels, and hashing a tuple that shares its parts can take for ever."""
-    pending = [label]
-    for _ in range(_MAX_LABEL_PARTS):
-        part = pending.pop()
-        if isinstance(part, tuple):
-            pending += part[:_MAX_LABEL_PARTS]
-        if not pending:
-            break
-    check(not pending, f"a name or a category has more than {_MAX_LABEL_PARTS:,} parts")
-    return label
 
 
 def unit_of(data: Any) -> str:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import LimitError
 
 T = TypeVar("T")
@@ -82,4 +83,4 @@ def _measure(part: Any) -> tuple[Hashable, int]:
         return (part.data_ptr(), part.shape, part.stride(), part.dtype, part.device), part.nbytes
     if isinstance(part, (list, tuple, dict)):
         return id(part), (1 + len(part)) * _OBJECT_BYTES
-    return id(part), part.size if hasattr(part, "read") else len(part)
+    return id(part), part.size if isinstance(part, Buffer) else len(part)
