@@ -13,6 +13,9 @@ nav:
   - Integrations:
       - torch.distributed: distributed.md
       - Queues and RPC: rpc.md
+      - Celery and kombu: celery.md
+      - Lightning: lightning.md
+      - Flower: flower.md
       - NVFlare: nvflare.md
       - CUDA: cuda.md
   - Security: security.md

@@ -2,6 +2,7 @@
 
 python run.py demo [FILE_OR_HUB_NAME]
 python run.py test [PYTEST_OPTIONS]
+python run.py ci [PYTEST_OPTIONS]    (the tests on heavy frameworks too; .ci/run calls it)
 python run.py lint
 python run.py benchmark [OPTIONS]
 """
@@ -17,13 +18,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
-PYTHON = str(ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+FLOWER_ENVIRONMENT = ROOT / ".venv-flower"
+INTERPRETER = "Scripts/python.exe" if os.name == "nt" else "bin/python"
+PYTHON = str(ENVIRONMENT / INTERPRETER)
 TORCH = "torch==2.13.0"
+PYTEST = ["-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
 
 # Each job has a dependency group of its name in pyproject.toml.
 JOBS = {
     "demo": [[str(ROOT / "examples" / "demo.py")]],
-    "test": [["-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]],
+    "test": [PYTEST],
+    "ci": [PYTEST],
     "lint": [
         ["-m", "ruff", "check"],
         ["-m", "ruff", "format", "--check"],
@@ -50,6 +55,21 @@ def install_cpu_torch() -> None:
     subprocess.run(pip(TORCH), check=True)
 
 
+def site_packages(python: str) -> Path:
+    code = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    return Path(subprocess.check_output([python, "-c", code], text=True).strip())
+
+
+def install_flower() -> None:
+    """Flower gets its own environment, which finds all else, torch too, in the main one."""
+    venv.create(FLOWER_ENVIRONMENT, clear=True)
+    python = str(FLOWER_ENVIRONMENT / INTERPRETER)
+    link = f"import site; site.addsitedir({str(site_packages(PYTHON))!a})\n"
+    (site_packages(python) / "main-environment.pth").write_text(link)
+    install = [python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+    subprocess.run([*install, "--group", "flower"], cwd=ROOT, check=True)
+
+
 def prepare(job: str) -> None:
     stamp = ENVIRONMENT / f"{job}.ready"
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
@@ -61,6 +81,8 @@ def prepare(job: str) -> None:
     subprocess.run(pip("pip>=25.1"), check=True)
     install_cpu_torch()
     subprocess.run(pip("--editable", ".", "--group", job, TORCH), cwd=ROOT, check=True)
+    if job == "ci":
+        install_flower()
     stamp.write_text(wanted)
 
 

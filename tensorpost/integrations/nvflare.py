@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,45 @@ try:
 except ImportError as error:
     raise ImportError('this module needs NVFlare: pip install "tensorpost[nvflare]"') from error
 
-__all__ = ["FobsAdapter", "Parcel", "ParcelDecomposer"]
+__all__ = ["FobsAdapter", "Parcel", "ParcelDecomposer", "enable"]
+
+
+def enable(recipe: Any, *, compress: bool = False, quantize: int | None = None) -> None:
+    """Make a recipe's job move its tasks and results with tensorpost, over NVFlare's own channel.
+
+    The training script, the workflow and the filters stay as they are. The server and every site
+    need tensorpost installed. `Shareable`, `DXO` and `FLModel` are registered there and here.
+
+    Args:
+        recipe: An NVFlare `Recipe`, after any call of its `set_per_site_config`.
+        compress: Compress the sites' results, without loss.
+        quantize: Send the floats of the sites' results in 8 or 4 bits each. This loses precision.
+
+    Raises:
+        TypeError: `recipe` is not a `Recipe`.
+        ValueError: An option is wrong, or the recipe is enabled already.
+
+    Example:
+        `enable(recipe); recipe.execute(SimEnv(num_clients=2))`
+    """
+    # Not at the top: importing NVFlare's recipes takes their flags out of `sys.argv`.
+    from nvflare.recipe.spec import Recipe
+
+    from tensorpost.integrations._nvflare_job import Transport
+
+    if not isinstance(recipe, Recipe):
+        raise TypeError("enable takes an NVFlare Recipe, such as FedAvgRecipe(...)")
+    if recipe in _enabled:
+        raise ValueError("this recipe is enabled already; call enable once, with all its options")
+    # A recipe has no public call that adds a component, but these let an object add itself.
+    recipe.add_client_output_filter(
+        Transport(on_server=False, compress=compress, quantize=quantize)
+    )
+    recipe.add_server_output_filter(Transport(on_server=True))
+    _enabled.add(recipe)
+
+
+_enabled: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class FobsAdapter(tp.Decomposer[Any]):
@@ -55,7 +94,12 @@ class Parcel:
 
 
 class ParcelDecomposer(fobs.Decomposer):  # type: ignore[misc]
-    """Register it with `fobs.register` on every side."""
+    """The FOBS decomposer of `Parcel`. Register it with `fobs.register` on every side.
+
+    Args:
+        encode_options: The options of `encode`, such as a provider.
+        decode_options: The options of `decode`, such as a source.
+    """
 
     def __init__(
         self,

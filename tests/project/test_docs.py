@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.support.frameworks import FLOWER, flower_settings, only_in_ci
 from tests.support.processes import ROOT, accepts, eventually, free_port, run, running
 from tests.support.services import s3_server
 
@@ -31,6 +32,10 @@ def test_the_examples_run(page, tmp_path, tmp_path_factory, certs):
     for name in ("server", "ca"):
         shutil.copy(certs[name], tmp_path / f"{name}.pem")
     launcher = [sys.executable]
+    if page in ("celery.md", "lightning.md"):
+        only_in_ci(page)
+    if page == "flower.md":
+        launcher, settings = [FLOWER / "python"], flower_settings(tmp_path)
     if "init_process_group" in program:
         launcher += ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

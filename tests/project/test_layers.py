@@ -82,6 +82,8 @@ def test_numpy_alone_loads_no_torch_and_no_network_library(monkeypatch):
         ("hypothesis", "testing", "tp.testing.arrays()"),
         ("torch", "torch", "tp.decode(tp.encode(ones), arrays='torch')"),
         ("torch", "torch", "import tensorpost.integrations.distributed"),
+        ("flwr", "flower", "import tensorpost.integrations.flower"),
+        ("lightning", "lightning", "import tensorpost.integrations.lightning"),
         ("nvflare", "nvflare", "import tensorpost.integrations.nvflare"),
     ],
 )
