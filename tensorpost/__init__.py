@@ -34,7 +34,7 @@ from tensorpost.transfer.spool import SpillPolicy
 from tensorpost.wire.limits import Limits
 
 if TYPE_CHECKING:
-    from tensorpost.asynchronous import decode_async
+    from tensorpost.asynchronous import decode_async, encode_async, read_async, write_async
     from tensorpost.deltas import DeltaEncoder
     from tensorpost.exchange.connection import Connection, connect
     from tensorpost.exchange.outbox import Delivery
@@ -85,22 +85,28 @@ __all__ = [
     "decode_async",
     "default_registry",
     "encode",
+    "encode_async",
     "encode_frames",
     "fetch",
     "inspect",
     "iter_fetch",
     "load",
     "read",
+    "read_async",
     "register",
     "save",
     "save_in_background",
     "serve",
     "write",
+    "write_async",
 ]
 
 # Imported on first use, so that `import tensorpost` is quick and loads no network library.
 _HOMES = {
     "decode_async": "asynchronous",
+    "encode_async": "asynchronous",
+    "read_async": "asynchronous",
+    "write_async": "asynchronous",
     "DeltaEncoder": "deltas",
     "inspect": "inspector",
     "fetch": "objects.fetching",

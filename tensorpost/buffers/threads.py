@@ -40,10 +40,14 @@ class Fence:
         # In this order, either the worker sees `closed` or the caller sees the worker.
         self._inside.add(threading.get_ident())
         if self.closed:
-            self.__exit__()
+            self.leave()
             raise FencedOff
 
     def __exit__(self, *_: object) -> None:
+        self.leave()
+
+    def leave(self) -> None:
+        """A failing worker calls this once more: `__exit__` itself may have run out of memory."""
         self._inside.discard(threading.get_ident())
 
     def check(self) -> None:
@@ -120,6 +124,7 @@ def map_threads(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list
                 drain()
         except BaseException as error:
             failures.append(error)
+            fence.leave()
 
     def lead() -> None:
         workers = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import io
 from typing import Any
 
@@ -10,6 +11,7 @@ from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.decoder import decode
 from tensorpost.encoder import prepare
 from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
+from tensorpost.options import DecodeOptions, EncodeOptions, Unpack, decode_options, encode_options
 from tensorpost.storage.folders import file_errors
 from tensorpost.transfer.provider import offer_all
 from tensorpost.transfer.source import LocalSource, Stream
@@ -18,24 +20,36 @@ from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
 from tensorpost.wire.message import Message, open_head
 
 _STEP = 1 << 20
-_ADVICE = "the stream may now be in the middle of a message, so open a new one"
+STREAM_ADVICE = "the stream may now be in the middle of a message, so open a new one"
 
 
-def write(obj: Any, stream: Any, **options: Any) -> None:
-    """Write one message, and flush. `options` are those of `encode`."""
-    _check_stream(stream, "write")
-    draft = prepare(obj, **options)
+def write(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
+    """Write one message, and flush. The message is never whole in memory.
+
+    Args:
+        obj: The value.
+        stream: A blocking binary stream, such as `open(path, "wb")` or `sock.makefile("wb")`.
+        **options: Those of `encode`.
+
+    Raises:
+        EncodeError: The value cannot travel. Nothing has been written.
+        TransferError: The stream failed.
+    """
+    encode_options(options)
+    _check_stream(stream, "write", "write")
+    given: Any = options
+    draft = prepare(obj, **given)
     if draft.offers:
-        offer_all(options["provider"], draft.offers, options.get("receivers"))
+        offer_all(given["provider"], draft.offers, options.get("receivers"))
     try:
-        with file_errors("write the message", _ADVICE):
+        with file_errors("write the message", STREAM_ADVICE):
             for piece in draft.pieces(snapshot=options.get("snapshot", False)):
                 _write_all(stream, piece)
             getattr(stream, "flush", lambda: None)()
     except BaseException:
         for ref in draft.offers:  # the caller has no message with which to release them
             with contextlib.suppress(Exception):
-                options["provider"].withdraw(ref)
+                given["provider"].withdraw(ref)
         raise
 
 
@@ -50,28 +64,39 @@ def _write_all(stream: Any, data: Bytes) -> None:
         view = view[n:]
 
 
-def read(stream: Any, **options: Any) -> Any:
-    """Read one message, and nothing after it. `options` are those of `decode`.
+def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
+    """Read one message, and nothing after it.
 
-    Raises EOFError at a clean end. A read that blocks ends only by the stream's own timeout.
+    A read that blocks ends only by the stream's own timeout.
+
+    Args:
+        stream: A blocking binary stream, such as `open(path, "rb")` or `sock.makefile("rb")`.
+        **options: Those of `decode`, apart from `lazy`.
+
+    Raises:
+        EOFError: The stream ended between two messages.
+        DecodeError: The message cannot be decoded, or the stream ended inside it.
+        TransferError: The stream failed.
     """
-    _check_stream(stream, "readinto", "read")
+    decode_options(options)
+    given: Any = options
+    _check_stream(stream, "read", "readinto", "read")
     if options.get("lazy"):
         raise UsageError("a stream cannot go back for a Lazy; use tensorpost.load on a file")
     source = _StreamSource(stream)
     try:
-        message = read_head(source, options.get("limits") or DEFAULT_LIMITS, options.get("key"))
+        message = read_head(source, given.get("limits") or DEFAULT_LIMITS, options.get("key"))
     except DecodeError as error:
         raise restate(error, f"{error}. The stream cannot be read further") from None
     source.position, message.attached = 0, source
     try:
-        value = decode(message, **options)
+        value = decode(message, **given)
     except (DecodeError, UsageError):
         with contextlib.suppress(DecodeError, FileError):  # so that the next message can be read
             source.skip_to(message.table.attached_size())
         raise
     except TransferCancelledError as error:
-        raise restate(error, f"{error}; {_ADVICE}") from None
+        raise restate(error, f"{error}; {STREAM_ADVICE}") from None
     source.skip_to(message.table.attached_size())
     return value
 
@@ -94,7 +119,16 @@ def _read_up_to(stream: Stream, data: bytearray, size: int) -> bytearray:
     return data
 
 
-def _check_stream(stream: Any, *methods: str) -> None:
+def _check_stream(stream: Any, verb: str, *methods: str) -> None:
+    if (
+        inspect.iscoroutinefunction(stream)
+        or any(inspect.iscoroutinefunction(getattr(stream, n, None)) for n in (*methods, "drain"))
+        or (hasattr(stream, "__aiter__") and not any(hasattr(stream, name) for name in methods))
+    ):
+        raise UsageError(
+            f"this is an asyncio stream, and tensorpost.{verb} blocks; "
+            f"use `await tensorpost.{verb}_async(...)`"
+        )
     if isinstance(stream, io.TextIOBase) or not any(hasattr(stream, name) for name in methods):
         raise UsageError(
             'expected a binary stream, such as open(path, "rb" or "wb") or sock.makefile("rwb")'
@@ -102,6 +136,8 @@ def _check_stream(stream: Any, *methods: str) -> None:
 
 
 class _StreamSource(LocalSource):
+    """The attached body, as it comes. It can only go forward."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.position = 0
@@ -119,7 +155,7 @@ class _StreamSource(LocalSource):
                 raise truncated(self.position, position)
 
     def readinto(self, buffer: Any, /) -> int:
-        with file_errors("read the message", _ADVICE):
+        with file_errors("read the message", STREAM_ADVICE):
             if hasattr(self._stream, "readinto"):
                 n: int | None = self._stream.readinto(buffer)
             elif (data := self._stream.read(len(buffer))) is None:

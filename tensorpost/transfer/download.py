@@ -20,7 +20,7 @@ from functools import partial
 from itertools import accumulate
 
 from tensorpost.buffers.digests import digest
-from tensorpost.buffers.threads import Fence, FencedOff, thread_count
+from tensorpost.buffers.threads import Fence, thread_count
 from tensorpost.errors import (
     TensorpostError,
     TransferCancelledError,
@@ -220,9 +220,8 @@ class _Download:
         def run() -> None:
             try:
                 self._run_worker(work)
-            except FencedOff:
-                pass
             except BaseException as error:
+                self._fence.leave()
                 self._outcomes.put(error)
             else:
                 self._outcomes.put(None)

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 
 import pytest
@@ -46,6 +47,32 @@ def test_a_layer_imports_only_from_those_above_it():
         and RANKS[found[1]] >= RANKS[layer(file)]
     ]
     assert len(FILES) > 100 and upward == []
+
+
+def dotted(file):
+    return ".".join(["tensorpost", *file.with_suffix("").parts]).removesuffix(".__init__")
+
+
+def find_ring(imported):
+    """`imported` has, for each module, the dotted names that it imports."""
+    graph = {
+        importer: {name if name in imported else name.rpartition(".")[0] for name in names}
+        for importer, names in imported.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+
+
+def test_no_two_files_import_each_other_directly_or_in_a_ring():
+    assert find_ring({dotted(file): list(imports(file)) for file in FILES}) is None
+
+
+def test_a_ring_is_found_however_it_is_spelled():
+    chain = {"p.a": ["p.b.Name"], "p.b": ["p.c", "os"], "p.c": []}
+    assert find_ring(chain) is None
+    assert set(find_ring({**chain, "p.c": ["p.a.function"]})) == set(chain)
 
 
 def test_the_format_needs_no_torch_and_no_network():

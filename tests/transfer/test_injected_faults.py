@@ -1,0 +1,154 @@
+"""An error at every step of a download, for each way to receive and each encoding.
+
+A step is a place where a function of the package is entered, or where a built-in that it called
+returns. A run without faults finds them. Each then fails once, at a seeded visit, with a seeded
+error. Ctrl-C strikes only the caller's thread, as the real one does.
+"""
+
+import contextlib
+import io
+import os
+import random
+import sys
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import tensorpost as tp
+from tests.support.network import Shelf
+
+PACKAGE = os.path.dirname(tp.__file__)
+ERRORS = [MemoryError, OSError, KeyboardInterrupt]
+OLD = np.random.default_rng(0).standard_normal((3, 500), np.float32).astype(np.float16)
+NEW = OLD.copy()
+NEW[:, ::3] *= 2
+
+
+class Injector:
+    """Counts steps from the first report of progress on, and raises at one of them."""
+
+    def __init__(self, step=None, visit=0, error=None):
+        self.step, self.visit, self.error = step, visit, error
+        self.visits, self.armed, self.struck = Counter(), False, False
+
+    def progress(self, done, total):
+        self.armed = True
+
+    def __call__(self, frame, event, argument):
+        code = frame.f_code
+        if self.armed and event in ("call", "c_return") and code.co_filename.startswith(PACKAGE):
+            thread = threading.current_thread()
+            if thread is threading.main_thread() or thread.name == "tensorpost-download":
+                step = code.co_filename, frame.f_lineno, event, thread is threading.main_thread()
+                self.visits[step] += 1
+                if step == self.step and self.visits[step] == self.visit and can_raise(frame):
+                    self.struck = True
+                    raise self.error("injected")
+
+    def __enter__(self):
+        threading.setprofile(self)
+        sys.setprofile(self)
+
+    def __exit__(self, *_):
+        self.armed = False
+        sys.setprofile(None)
+        threading.setprofile(None)
+
+
+def can_raise(frame):
+    """Python only prints an error from a finalizer."""
+    return frame is None or (frame.f_code.co_name != "__del__" and can_raise(frame.f_back))
+
+
+def join_workers():
+    for thread in threading.enumerate():
+        if thread.name in ("tensorpost-download", "tensorpost-work"):
+            thread.join(20)
+            assert not thread.is_alive()
+
+
+class TwoStreams(Shelf):
+    def stream_count(self, nbytes):
+        return 2
+
+
+def decoder(data, **fixed):
+    return lambda **options: tp.decode(data, **fixed, **options)
+
+
+def by_reference(provider, source, value, options):
+    message = tp.encode(value, provider=provider, inline_limit=0, **options)
+    return decoder(message, source=source)
+
+
+def receiver(way, value, options, stack, folder):
+    if way == "message":
+        return decoder(tp.encode(value, **options))
+    if way == "frames":
+        return decoder(tp.encode_frames(value, **options))
+    if way == "stream":
+        data = tp.encode(value, **options)
+        return lambda **options: tp.read(io.BytesIO(data), **options)
+    if way == "file":
+        (folder / "m.tp").write_bytes(tp.encode(value, **options))
+        return lambda **options: tp.load(folder / "m.tp", **options)
+    if way == "http":
+        server = stack.enter_context(tp.serve())
+        return by_reference(server, stack.enter_context(tp.connect(server.url)), value, options)
+    provider = {"store": tp.Store(folder), "own source": TwoStreams()}.get(way, tp.MemoryProvider())
+    receive = by_reference(provider, provider, value, options)
+    if way == "lazy":
+        return lambda into, **options: tp.fetch(receive(lazy=True, **options))
+    return receive
+
+
+def target_for(encoding):
+    """The base, as tensors whose memory is contiguous or not."""
+    memory = torch.zeros(3, 1000, dtype=torch.float16)
+    target = memory[:, ::2] if "strided" in encoding else memory.view(-1)[:1500].view(3, 500)
+    return memory, {"w": target.copy_(torch.from_numpy(OLD))}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("encoding", ["plain", "strided", "compressed", "delta", "strided delta"])
+@pytest.mark.parametrize(
+    "way", ["message", "frames", "stream", "file", "memory", "own source", "store", "http", "lazy"]
+)
+def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(way, encoding, tmp_path):
+    rng, value = random.Random(way + encoding), {"w": torch.from_numpy(NEW)}
+    options = {"compress": encoding == "compressed"}
+    if "delta" in encoding:
+        options["base"] = target_for(encoding)[1]
+    stored = tp.inspect(tp.encode(value, **options))["size"]
+    assert (stored < NEW.nbytes) == (encoding not in ("plain", "strided"))
+    options["chunk_size"] = stored // 3
+
+    def attempt(receive, injector):
+        memory, target = target_for(encoding)
+        given = {"into": target, **({"base": target} if "delta" in encoding else {})}
+        try:
+            with injector:
+                got = receive(progress=injector.progress, timeout=0.3, **given)
+        except (tp.TensorpostError, *ERRORS):
+            assert injector.struck
+            at_the_end = memory.clone()
+            join_workers()
+            assert torch.equal(memory, at_the_end), "a later write"
+            got = receive(**given)
+        assert torch.equal(got["w"], value["w"]), (injector.step, injector.error)
+        assert way == "lazy" or got["w"] is target["w"]
+        return injector
+
+    with contextlib.ExitStack() as stack:
+        receive = receiver(way, value, options, stack, tmp_path)
+        receive(into=None, base=options.get("base"))  # imports, and connects
+        steps = sorted(attempt(receive, Injector()).visits.items())
+        struck = 0
+        for step, visits in steps:
+            error = rng.choice(ERRORS if step[-1] else ERRORS[:2])
+            struck += attempt(receive, Injector(step, rng.randint(1, visits), error)).struck
+    assert struck > 0.8 * len(steps) > 20
