@@ -18,14 +18,14 @@ ONES = np.ones(100_000)
 
 
 class Gated(io.BytesIO):
-    """Its second read blocks until the gate opens, and then writes."""
+    """After one chunk, a read blocks until the gate opens, and then writes."""
 
     def __init__(self, data):
         super().__init__(data)
         self.blocked, self.gate = threading.Event(), threading.Event()
 
     def readinto(self, buffer):
-        if self.tell():
+        if self.tell() >= 9000:
             self.blocked.set()
             self.gate.wait(20)
         return super().readinto(buffer[:9000])

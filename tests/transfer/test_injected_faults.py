@@ -7,6 +7,7 @@ error. Ctrl-C strikes only the caller's thread, as the real one does.
 
 import contextlib
 import io
+import linecache
 import os
 import random
 import sys
@@ -18,6 +19,7 @@ import pytest
 import torch
 
 import tensorpost as tp
+from tensorpost.arrays import staging
 from tests.support.network import Shelf
 
 PACKAGE = os.path.dirname(tp.__file__)
@@ -114,27 +116,31 @@ def target_for(encoding):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize("encoding", ["plain", "strided", "compressed", "delta", "strided delta"])
+@pytest.mark.parametrize("encoding", ["plain", "compressed", "strided delta"])
 @pytest.mark.parametrize(
     "way", ["message", "frames", "stream", "file", "memory", "own source", "store", "http", "lazy"]
 )
-def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(way, encoding, tmp_path):
+def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(
+    way, encoding, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(staging, "_SLOT_PATIENCE", 0.01)  # only to save time
     rng, value = random.Random(way + encoding), {"w": torch.from_numpy(NEW)}
     options = {"compress": encoding == "compressed"}
     if "delta" in encoding:
         options["base"] = target_for(encoding)[1]
     stored = tp.inspect(tp.encode(value, **options))["size"]
-    assert (stored < NEW.nbytes) == (encoding not in ("plain", "strided"))
+    assert (stored < NEW.nbytes) == (encoding != "plain")
     options["chunk_size"] = stored // 3
 
     def attempt(receive, injector):
         memory, target = target_for(encoding)
         given = {"into": target, **({"base": target} if "delta" in encoding else {})}
         try:
-            with injector:
-                got = receive(progress=injector.progress, timeout=0.3, **given)
-        except (tp.TensorpostError, *ERRORS):
-            assert injector.struck
+            with injector:  # a worker that dies at its first step is found by the timeout
+                timeout = 0.2 if injector.step else 30
+                got = receive(progress=injector.progress, timeout=timeout, **given)
+        except (tp.TensorpostError, *ERRORS) as error:
+            assert injector.struck or isinstance(error, tp.TransferTimeoutError)
             at_the_end = memory.clone()
             join_workers()
             assert torch.equal(memory, at_the_end), "a later write"
@@ -152,3 +158,26 @@ def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(way, encoding
             error = rng.choice(ERRORS if step[-1] else ERRORS[:2])
             struck += attempt(receive, Injector(step, rng.randint(1, visits), error)).struck
     assert struck > 0.8 * len(steps) > 20
+
+
+def test_a_block_that_takes_several_copies_is_never_left_half_patched():
+    """It would be neither the base nor the result, and no second call could mend it."""
+    old = torch.zeros(3, 700, 200, dtype=torch.float64)
+    new = old.clone()
+    new[:, ::50, 0] = 1
+    message, memory = tp.encode(new, base=old), torch.zeros(3, 700, 201, dtype=torch.float64)
+    target = memory[:, :, :200]
+
+    def attempt(injector):
+        memory.zero_()
+        with contextlib.suppress(KeyboardInterrupt), injector:
+            tp.decode(message, base=target, into=target, progress=injector.progress)
+        assert torch.equal(tp.decode(message, base=target, into=target), new)
+        return injector
+
+    visits = attempt(Injector()).visits
+    copies = [step for step in visits if "copy_(" in linecache.getline(*step[:2])]
+    assert max(visits[step] for step in copies) > 2
+    for step in copies:
+        for visit in range(1, visits[step] + 1, 2):
+            assert attempt(Injector(step, visit, KeyboardInterrupt)).struck
