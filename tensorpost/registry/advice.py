@@ -72,8 +72,11 @@ def unknown_types_error(names: list[str]) -> UnknownTypeError:
 
 def _is_registered_by_name(value: Any) -> bool:
     """A function, unlike a callable object that merely has a name among its attributes."""
+    cls = type(value)
     return is_function(value) and (
-        type(value).__module__ in ("builtins", "numpy") or hasattr(value, "__wrapped__")
+        cls.__module__ in ("builtins", "numpy")
+        or hasattr(cls, "__get__")  # as Cython's functions have
+        or hasattr(value, "__wrapped__")
     )
 
 

@@ -47,6 +47,13 @@ def slots_of(cls: type) -> dict[str, Any]:
     }
 
 
+def without_hint(items: dict[str, Any]) -> dict[str, Any]:
+    """`Box[int]()` leaves that alias on the instance. It is a type hint, and no state."""
+    if "__orig_class__" not in items:
+        return items
+    return {name: item for name, item in items.items() if name != "__orig_class__"}
+
+
 class Attributes:
     """The `__dict__` and the slots of the instances of one class, seen as one dict."""
 
@@ -58,10 +65,9 @@ class Attributes:
 
     def read(self, value: Any) -> dict[str, Any]:
         """This may be the instance's own `__dict__`. Raises EncodeError if `write` would fail."""
-        items: dict[str, Any] = self.dict_of(value)
-        if self.slots or "__orig_class__" in items:
-            # `Box[int]()` leaves that alias on the instance; it is a hint, and no state.
-            items = {name: item for name, item in items.items() if name != "__orig_class__"}
+        items = without_hint(self.dict_of(value))
+        if self.slots:
+            items = dict(items)
             for name, slot in self.slots.items():
                 try:
                     items[name] = slot.__get__(value)

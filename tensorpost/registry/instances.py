@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorpost.errors import DecodeError, EncodeError, printable, show_type
-from tensorpost.registry.attributes import Attributes, owner_of, slots_of
+from tensorpost.registry.attributes import Attributes, owner_of, slots_of, without_hint
 from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.derived import Derived
 
@@ -103,6 +103,8 @@ class StateDecomposer(Derived):
         """`state`, if the receiver would take it. Raises EncodeError otherwise."""
         if state is None:
             return None
+        if type(state) is dict:
+            state = without_hint(state)
         if not self.sets_state:
             state = _as_attributes(state)
             if state is None:

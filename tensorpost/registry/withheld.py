@@ -30,8 +30,9 @@ class _StandIn:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not self.released:
+            name = "a partial" if isinstance(self.function, partial) else label_of(self.function)
             raise DecodeError(
-                f"it would call {printable(label_of(self.function))}, and decoding calls no "
+                f"it would call {printable(name)}, and decoding calls no "
                 "function that a message names; make that call after decoding"
             )
         return self.function(*arguments, **keywords)
@@ -53,6 +54,8 @@ class Withheld:
 
     def hold(self, value: Any) -> None:
         cls = type(value)
+        if isinstance(value, partial):  # a function too, with arguments of the message's choosing
+            self._stand_ins[id(value)] = _StandIn(value)
         if cls not in self._slots:
             factory = [_FACTORY] if issubclass(cls, defaultdict) else []
             self._slots[cls] = [*slots_of(cls).values(), *factory]

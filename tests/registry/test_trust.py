@@ -3,6 +3,7 @@ class, or import a module. The sender here writes whatever data it likes under a
 
 import collections
 import dataclasses
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -211,6 +212,22 @@ def test_a_function_is_not_called_as_a_factory_or_as_another_objects_method(cls,
         receive(({"table": table}, None), cls, *more)
     got = receive(({"table": table}, None), Plain, *more).table
     assert (got.default_factory if cls is Looking else got.get) is alarm
+
+
+def test_a_partial_is_withheld_like_a_function():
+    table = SimpleNamespace(get=functools.partial(alarm, "chosen"))
+    with pytest.raises(tp.DecodeError, match="would call a partial"):
+        receive(({"table": table}, None), Getting, functools.partial)
+    assert receive(({"table": table}, None), Plain, functools.partial).table.get.func is alarm
+
+
+def test_a_namespace_cannot_pose_as_an_array_at_an_address():
+    items = {"__array_interface__": {"data": (8, False), "shape": (1,), "typestr": "u1"}}
+    with pytest.raises(tp.EncodeError, match="address"):
+        tp.encode(SimpleNamespace(**items))
+    sender = registry_of(Forger, name="types.SimpleNamespace", replace=True)
+    with pytest.raises(tp.DecodeError, match="address"):
+        tp.decode(tp.encode(Forged((items, None)), registry=sender))
 
 
 @dataclasses.dataclass(frozen=True)
