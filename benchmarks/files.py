@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,7 +15,7 @@ import safetensors.torch
 import torch
 
 import tensorpost as tp
-from benchmarks.harness import US, extra_memory, gpt2, race, standings, table
+from benchmarks.harness import US, Times, extra_memory, gpt2, race, standings, table
 
 
 def durably(save: Callable[[Any, Path], object], weights: Any, path: Path) -> None:
@@ -58,3 +60,49 @@ def files() -> Iterator[str]:
         )
         yield standings("load it from the page cache", race(loads, 11))
         yield table(["peak memory", "extra"], [("`save`", f"{extra_memory(runners[US]):.0f} MB")])
+        yield standings("training's stall in a repeated background save", stalls(weights, folder))
+    if shutil.which("weed"):
+        yield from to_s3(weights)
+
+
+def stalls(weights: dict[str, torch.Tensor], folder: str, rounds: int = 7) -> Times:
+    """The time until the call returns. Each save ends before the next, and the first is untimed."""
+    from torch.distributed.checkpoint import async_save
+
+    starts = {
+        US: lambda: tp.save_in_background(weights, f"{folder}/ours/"),
+        "`dcp.async_save`": lambda: async_save(weights, checkpoint_id=f"{folder}/dcp"),
+    }
+    times: Times = {name: [] for name in starts}
+    for _ in range(rounds + 1):
+        for name, start in starts.items():
+            began = time.perf_counter()
+            future = start()
+            times[name].append(time.perf_counter() - began)
+            future.result()
+    return {name: runs[1:] for name, runs in times.items()}
+
+
+def to_s3(weights: dict[str, torch.Tensor], rounds: int = 3) -> Iterator[str]:
+    """To a server on loopback. obstore is given the finished file, in memory."""
+    from obstore.store import S3Store
+
+    from tests.support.services import s3_server
+
+    data = safetensors.torch.save(weights)
+    with tempfile.TemporaryDirectory() as folder, s3_server(Path(folder)) as options:
+        bucket = S3Store(
+            "bucket",
+            endpoint=options["endpoint_url"],
+            access_key_id=options["key"],
+            secret_access_key=options["secret"],
+            region="us-east-1",
+            client_options={"allow_http": True},
+        )
+        runners = {
+            US: partial(tp.save, weights, "s3://bucket/a.safetensors", storage_options=options),
+            "obstore": partial(bucket.put, "b.safetensors", data),
+        }
+        yield standings("save GPT-2 to S3", race(runners, rounds))
+        memory = f"{extra_memory(runners[US]):.0f} MB"
+        yield table(["peak memory", "extra"], [("`save` to S3", memory)])

@@ -113,7 +113,7 @@ class BackgroundSaves:
     def _end(self, save: _Pending, error: BaseException | None) -> None:
         with self._changed:
             self._pending.remove(save)
-            self._free = [save.memory, *self._free][:_SNAPSHOTS]
+            self._free = sorted([save.memory, *self._free], key=len)[-_SNAPSHOTS:]
             self._changed.notify_all()
         if error is None:
             save.future.set_result(None)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
 from collections.abc import Iterator, Mapping
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from tensorpost.errors import DecodeError, MissingFileError, printable
 from tensorpost.files.index import read_index
-from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX
+from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX, shard_pattern
 from tensorpost.storage.folders import (
     Folder,
     Location,
@@ -34,6 +34,7 @@ class Found(NamedTuple):
     folder: Folder
     name: str
     reader: Reader
+    passed_over: str | None = None  # the same checkpoint in its other layout, if it is there too
 
 
 def locate(path: Location, options: Mapping[str, Any] | None, timeout: float) -> Found:
@@ -48,7 +49,7 @@ def locate(path: Location, options: Mapping[str, Any] | None, timeout: float) ->
         folder = open_folder(path, options, timeout).pinned() if name else above
         with contextlib.suppress(NotADirectoryError):
             if found := _by_name(folder, DEFAULT_NAME, refusals):
-                return _preferred(found, found.name.removesuffix(INDEX_SUFFIX))
+                return _with_other_layout(found)
         if above.is_folder(name) and (found := _in_listing(folder, show_location(path))):
             return found
         reason = f" ({refusals[0]})" if refusals else ""
@@ -79,23 +80,13 @@ def _by_name(folder: Folder, name: str, refusals: list[str]) -> Found | None:
     return found
 
 
-def _preferred(found: Found, single: str) -> Found:
-    """Warn if the folder also holds the checkpoint `single` in its other layout."""
-    folder = found.folder
+def _with_other_layout(found: Found) -> Found:
+    folder, single = found.folder, found.name.removesuffix(INDEX_SUFFIX)
     other = _open(folder, single + INDEX_SUFFIX if found.name == single else single)
-    # A running save has both for a moment.
-    if (
-        other
-        and not folder.writers(single)
-        and found.reader.is_current()
-        and other.reader.is_current()
-    ):
-        warnings.warn(
-            f"the folder holds both {printable(found.name)} and {printable(other.name)}, and the "
-            "first is read; remove the one that is out of date, or name the file to load",
-            stacklevel=6,
-        )
-    return found
+    if other is None or folder.writers(single):  # a running save has both for a moment
+        return found
+    has_both = found.reader.is_current() and other.reader.is_current()
+    return found._replace(passed_over=other.name) if has_both else found
 
 
 def _in_listing(folder: Folder, shown: str) -> Found | None:
@@ -110,9 +101,7 @@ def _in_listing(folder: Folder, shown: str) -> Found | None:
             f"({printable(', '.join(found))}); name the file to load"
         )
     opened = _open(folder, found[0])
-    if opened and opened.name.endswith(INDEX_SUFFIX):
-        return _preferred(opened, opened.name.removesuffix(INDEX_SUFFIX))
-    return opened
+    return opened and _with_other_layout(opened)
 
 
 def _candidates(folder: Folder, names: list[str]) -> Iterator[list[str]]:
@@ -122,7 +111,11 @@ def _candidates(folder: Folder, names: list[str]) -> Iterator[list[str]]:
     shards: set[str] = set()
     if len(variants) == 1 and (index := _open(folder, variants[0])):
         shards.update(read_index(index.reader, index.name, DEFAULT_LIMITS).files)
-    yield variants + [n for n in names if n.lower().endswith(SUFFIX) and n not in shards]
+    files = [name for name in names if name.lower().endswith(SUFFIX) and name not in shards]
+    whole = [name for name in files if not _SHARD.match(name)]
+    if len(whole) == 1:  # a save that is running, or was killed, may have put shards beside it
+        files = list(filterfalse(shard_pattern(whole[0]).fullmatch, files))
+    yield variants + files
     visible = [name for name in names if not name.startswith(".")]
     if len(visible) <= _MOST_SNIFFED:
         yield [name for name in visible if _has_tensors(folder, name)]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +40,7 @@ READ_ADVICE = "check the path and your access to it"
 Span = tuple[Reader, int]  # a body's file, and where in it the body starts
 
 _SNIFFED = 64
+_LOCAL_TRIES, _REMOTE_TRIES = 1000, 5
 
 
 class _Files(Source):
@@ -129,26 +132,42 @@ def open_checkpoint(
     its shards are open, they are the right ones. If not, the opening starts again.
     """
     with file_errors(f"read {show_location(path)}", READ_ADVICE):
-        for attempt in range(1, 1000):
-            found = locate(path, options, timeout)
-            try:
-                checkpoint = _open(found, limits, key)
-            except Exception:
-                if found.reader.is_current():
-                    raise
-            else:
-                if checkpoint is not None:
-                    for reader, _ in checkpoint.spans:
-                        reader.watch(has_digests=checkpoint.has_digests)
-                    return checkpoint
-            if attempt == 5 and not found.folder.is_local:
-                break
-        raise replaced()
+        found, checkpoint = _open_current(path, limits, key, options, timeout)
+    for reader, _ in checkpoint.spans:
+        reader.watch(has_digests=checkpoint.has_digests)
+    if found.passed_over:
+        warnings.warn(
+            f"{show_location(path)} holds both {printable(found.name)} and "
+            f"{printable(found.passed_over)}, and the first is read; "
+            "remove the one that is out of date, or name the file to load",
+            stacklevel=3,
+        )
+    return checkpoint
+
+
+def _open_current(
+    path: Location,
+    limits: Limits,
+    key: bytes | None,
+    options: Mapping[str, Any] | None,
+    timeout: float,
+) -> tuple[Found, Checkpoint]:
+    for tries in itertools.count(1):
+        found = locate(path, options, timeout)
+        try:
+            if checkpoint := _open(found, limits, key):
+                return found, checkpoint
+        except Exception:
+            if found.reader.is_current():
+                raise
+        if tries == (_LOCAL_TRIES if found.folder.is_local else _REMOTE_TRIES):
+            break
+    raise replaced()
 
 
 def _open(found: Found, limits: Limits, key: bytes | None) -> Checkpoint | None:
     """None if the index has been replaced meanwhile."""
-    folder, name, reader = found
+    folder, name, reader, _ = found
     start = bytes(reader.read(0, _SNIFFED))
     if start.startswith(MAGIC):
         return _message_at(folder, (reader, 0), limits, key)
