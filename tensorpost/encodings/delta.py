@@ -1,32 +1,91 @@
-"""The "delta" and "same" encodings: an array as its differences from a base."""
+"""The "delta" and "same" encodings: an array as its differences from a base.
+
+A block is read as unsigned words. Its delta is the number of changed words, the gaps between
+their positions, and each one's step from its old value, with the sign in the lowest bit.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tensorpost.buffers.digests import digest
+from tensorpost.buffers.access import ByteReader, ByteWriter
+from tensorpost.buffers.digests import XXH3, digest, new_hasher
 from tensorpost.buffers.memory import Bytes
-from tensorpost.encodings.planes import pack_planes, unpack_planes, words_of
+from tensorpost.encodings.planes import Words, pack_planes, unpack_planes, words_of
 from tensorpost.errors import BaseMismatchError
 from tensorpost.wire.encodings import BLOCK_DIGEST_SIZE, Encoding
 from tensorpost.wire.packing import malformed
 
 _COUNT = 4
 _GAP_WIDTH = 4
+_GROUP = 8  # the bytes that are compared at once
+_LEAST_GROUPED = 64 << 10
+_TILE = 512 << 10  # hashed right after it is compared, while it is still in cache
 
 
 def diff_block(base: Bytes, new: Bytes, width: int) -> bytes | None:
     """Empty if nothing changed, and None if the difference is no smaller than the block."""
-    old_words, new_words = words_of(base, width), words_of(new, width)
-    changed = np.flatnonzero(old_words != new_words)
+    return diff_with_digests(base, new, width)[0]
+
+
+def diff_with_digests(base: Bytes, new: Bytes, width: int) -> tuple[bytes | None, bytes, bytes]:
+    """`diff_block`, and the digests of `base` and of `new`, in one pass over their memory."""
+    unit = width if len(new) % _GROUP or len(new) < _LEAST_GROUPED else _GROUP
+    old_units, new_units = words_of(base, unit), words_of(new, unit)
+    count, before, after = len(new_units), new_hasher(XXH3), new_hasher(XXH3)
+    differs = np.empty(count + count // 8 + 1, bool)
+    for start in range(0, count, _TILE // unit):
+        tile = slice(start, min(start + _TILE // unit, count))
+        old_tile, new_tile = old_units[tile], new_units[tile]
+        np.not_equal(old_tile, new_tile, out=differs[tile])
+        before.update(old_tile.data)
+        after.update(new_tile.data)
+    changed = _positions(differs, count)
     if not len(changed):
-        return b""
-    gaps = changed.astype(np.uint32)
+        return b"", before.digest(), after.digest()
+    if unit > width and 3 * len(changed) > count:  # so many that groups save nothing
+        old_units, new_units, unit = words_of(base, width), words_of(new, width), width
+        changed = (old_units != new_units).nonzero()[0]
+    steps = new_units.take(changed).view(f"<u{width}")
+    steps -= old_units.take(changed).view(f"<u{width}")
+    if unit > width:
+        changed, steps = _ungrouped(changed, steps, unit // width)
+    pieces = _packed(changed, steps)
+    stored = b"".join(pieces) if sum(map(len, pieces)) < len(new) else None
+    return stored, before.digest(), after.digest()
+
+
+def _positions(mask: Words, count: int) -> Words:
+    """Where the first `count` items are true. The rest of `mask` is room for padding.
+
+    Below a tenth of true items, numpy's search branches on each, which pays only for very few.
+    """
+    found = np.count_nonzero(mask[:count])
+    if not count // 40 < found <= count // 10:
+        return mask[:count].nonzero()[0]
+    stop = count + (count - 10 * found) // 9 + 1
+    mask[count:stop] = True
+    return mask[:stop].nonzero()[0][:found]
+
+
+def _ungrouped(groups: Words, steps: Words, size: int) -> tuple[Words, Words]:
+    """From groups of `size` words, and the steps of all their words, to the changed words."""
+    kept = (steps != 0).nonzero()[0]
+    steps = steps.take(kept)
+    shift = size.bit_length() - 1
+    changed = groups.take(kept >> shift)
+    changed <<= shift
+    kept &= size - 1
+    changed |= kept
+    return changed, steps
+
+
+def _packed(changed: Words, steps: Words) -> list[Bytes]:
+    gaps = changed.astype("<u4")
     gaps[1:] -= gaps[:-1] + np.uint32(1)
-    steps = (new_words[changed] - old_words[changed]).view(f"<i{width}")
-    zigzag = ((steps << 1) ^ (steps >> (8 * width - 1))).view(f"<u{width}")
-    pieces = [len(changed).to_bytes(_COUNT, "little"), *pack_planes(gaps), *pack_planes(zigzag)]
-    return b"".join(pieces) if sum(map(len, pieces)) < len(new) else None
+    signed = steps.view(f"<i{steps.itemsize}")
+    zigzag = ((signed << 1) ^ (signed >> (8 * steps.itemsize - 1))).view(steps.dtype)
+    return [len(changed).to_bytes(_COUNT, "little"), *pack_planes(gaps), *pack_planes(zigzag)]
 
 
 def block_digests(encoding: Encoding, block: int) -> tuple[bytes, bytes]:
@@ -36,13 +95,24 @@ def block_digests(encoding: Encoding, block: int) -> tuple[bytes, bytes]:
     return encoding.digests[start:middle], encoding.digests[middle : middle + BLOCK_DIGEST_SIZE]
 
 
-def patch_block(base: Bytes, stored: Bytes, encoding: Encoding, block: int) -> Bytes:
-    """The block's result. It is `base` itself if that already holds the result."""
+def patch_block(
+    base: Bytes, stored: Bytes, encoding: Encoding, block: int, *, in_place: bool = False
+) -> Bytes:
+    """The block's result. It is `base` itself if that already holds the result.
+
+    With `in_place`, `base` is writable memory, and a delta is applied to it there, which spares two
+    copies. However this ends, `base` then holds either what it held or the result.
+    """
     before, after = block_digests(encoding, block)
-    if len(stored):  # a result with the right digest spares a pass over the base
-        result = stored if len(stored) == len(base) else _apply(base, stored, encoding.width)
-        if digest(result) == after:
-            return result
+    # A result with the right digest spares a pass over the base.
+    if len(stored) == len(base):
+        if digest(stored) == after:
+            return stored
+    elif len(stored):
+        words = words_of(base, encoding.width)
+        words = words if in_place else words.copy()
+        if _apply(words, stored, after):
+            return base if in_place else words.view("u1").data
     found = digest(base)
     if found == after:
         return base
@@ -53,16 +123,44 @@ def patch_block(base: Bytes, stored: Bytes, encoding: Encoding, block: int) -> B
     raise malformed("a delta does not give the result that it promises")
 
 
-def _apply(base: Bytes, stored: Bytes, width: int) -> Bytes:
-    words = words_of(base, width).copy()
+def patch_target(
+    base: ByteReader, target: ByteWriter, stored: Bytes, encoding: Encoding, block: int
+) -> None:
+    """Patch one block of an array that is both `base` and `target`, wholly or not at all.
+
+    A block that was half written would be neither the base nor the result, and no second
+    `decode` could complete it.
+    """
+    offset = block * encoding.block_size
+    size, memory = min(encoding.block_size, base.size - offset), target.memory
+    old = base.view(offset, size) if memory is None else memory[offset : offset + size]
+    result = patch_block(old, stored, encoding, block, in_place=memory is not None)
+    if result is not old:
+        try:
+            target.write(offset, result)
+        except BaseException:  # such as Ctrl-C between two of a strided block's copies
+            target.write(offset, result)
+            raise
+
+
+def _apply(words: Words, stored: Bytes, promised: bytes) -> bool:
+    """Patch `words` if that gives the promised digest, and otherwise leave them as they were."""
     count = int.from_bytes(stored[:_COUNT], "little")
     if not 0 < count <= len(words):
         raise malformed("a delta changes more elements than its block has, or none")
     gaps, rest = unpack_planes(memoryview(stored)[_COUNT:], count, _GAP_WIDTH)
-    zigzag, rest = unpack_planes(rest, count, width)
-    changed = np.cumsum(gaps, dtype=np.int64)
-    changed += np.arange(count)
+    zigzag, rest = unpack_planes(rest, count, words.itemsize)
+    changed = gaps.astype(np.int64)
+    changed[1:] += 1
+    changed.cumsum(out=changed)
     if len(rest) or changed[-1] >= len(words):
         raise malformed("a delta reaches outside its block")
-    words[changed] += (zigzag >> 1) ^ -(zigzag & 1)
-    return words.view("u1").data
+    old, is_right = words.take(changed), False
+    new = old + ((zigzag >> 1) ^ -(zigzag & 1))
+    try:
+        words[changed] = new
+        is_right = digest(words.view("u1").data) == promised
+    finally:
+        if not is_right:
+            words[changed] = old
+    return is_right

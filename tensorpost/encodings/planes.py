@@ -35,9 +35,10 @@ def _compress(data: Words) -> bytes:
 
 
 def _decompress(frame: Bytes, size: int) -> bytes:
-    zstd = zstandard()
     if not hasattr(_contexts, "decompressor"):
-        _contexts.decompressor = zstd.ZstdDecompressor()
+        _contexts.zstd = zstandard()  # even a repeated import is slow beside a small plane
+        _contexts.decompressor = _contexts.zstd.ZstdDecompressor()
+    zstd = _contexts.zstd
     try:
         # zstd believes the size that a frame declares, whatever max_output_size says.
         if zstd.frame_content_size(frame) == size:
@@ -82,6 +83,8 @@ def unpack_planes(data: memoryview, count: int, width: int) -> tuple[Words, memo
             raise malformed("a compressed block is cut short")
         stored, data = data[_LENGTH : _LENGTH + size], data[_LENGTH + size :]
         planes.append(words_of(stored if size == count else _decompress(stored, count), 1))
+    while len(planes) > 1 and count and not planes[-1][0] and not np.count_nonzero(planes[-1]):
+        planes.pop()  # a delta's numbers are small, so their high bytes are mostly all zero
     words = planes.pop().astype(f"<u{width}")
     while planes:
         words <<= 8

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import tensorpost as tp
+from tensorpost.buffers.digests import digest
+from tensorpost.encodings.delta import diff_block, diff_with_digests, patch_block
+from tensorpost.encodings.planes import unpack_planes
+from tensorpost.wire.encodings import DELTA, Encoding
+
+
+def pair(width, nbytes, share):
+    rng = np.random.default_rng(nbytes)
+    old = rng.integers(0, 256, nbytes, np.uint8).view(f"<u{width}")
+    new, changed = old.copy(), rng.random(len(old)) < share
+    changed[[0, -1]] = share > 0
+    new[changed] += rng.choice([1, -1, 3], changed.sum()).astype(old.dtype)
+    return old, new
+
+
+def raw(words):
+    return words.view("u1").data
+
+
+@pytest.mark.parametrize("share", [0, 0.0005, 0.008, 0.024, 0.06, 0.4])
+@pytest.mark.parametrize("extra_words", [0, 1])
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_every_density_names_exactly_the_changed_words(width, extra_words, share):
+    old, new = pair(width, 600_000 + extra_words * width, share)
+    stored, before, after = diff_with_digests(raw(old), raw(new), width)
+    assert (before, after) == (digest(raw(old)), digest(raw(new)))
+    count = int.from_bytes(stored[:4], "little")
+    if count:
+        gaps, _ = unpack_planes(memoryview(stored)[4:], count, 4)
+        assert np.array_equal(np.cumsum(gaps + 1) - 1, np.flatnonzero(old != new))
+    encoding = Encoding(DELTA, old.nbytes, width, False, (len(stored),), before + after)
+    assert patch_block(raw(old), stored, encoding, 0) == raw(new)
+    for _ in range(2):  # the second finds the result there already
+        base = raw(old)
+        assert patch_block(base, stored, encoding, 0, in_place=True) is base
+        assert np.array_equal(old, new)
+
+
+def test_a_patch_in_place_that_does_not_fit_changes_nothing():
+    old, new = pair(2, 100_000, 0.024)
+    stored = diff_block(raw(old), raw(new), 2)
+    encoding = Encoding(DELTA, old.nbytes, 2, digests=digest(raw(old)) + digest(raw(new)))
+    other = old + 1
+    with pytest.raises(tp.BaseMismatchError):
+        patch_block(raw(other), stored, encoding, 0, in_place=True)
+    assert np.array_equal(other, old + 1)
