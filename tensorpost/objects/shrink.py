@@ -10,7 +10,7 @@ from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings.compression import compress_block, rotates
-from tensorpost.encodings.delta import diff_block
+from tensorpost.encodings.delta import diff_with_digests
 from tensorpost.encodings.planes import zstandard
 from tensorpost.errors import Path
 from tensorpost.wire.encodings import (
@@ -102,8 +102,7 @@ def _joined(leaf: Leaf, blocks: list[bytes | None]) -> tuple[ByteReader, tuple[i
 def _deltas(leaves: Mapping[int, Leaf], bases: Mapping[int, ByteReader]) -> dict[int, Stored]:
     def diff(index: int, offset: int, n: int) -> tuple[bytes | None, bytes, bytes]:
         old, new = bases[index].view(offset, n), leaves[index].view(offset, n)
-        digests = digest(old), digest(new)
-        return diff_block(old, new, word_width(leaves[index].spec)), *digests
+        return diff_with_digests(old, new, word_width(leaves[index].spec))
 
     stored: dict[int, Stored] = {}
     for index, results in _each_block(leaves, diff).items():

@@ -15,7 +15,7 @@ from itertools import accumulate
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes, copy_into, scratch
 from tensorpost.encodings.compression import expand_block
-from tensorpost.encodings.delta import patch_block
+from tensorpost.encodings.delta import patch_block, patch_target
 from tensorpost.transfer.chunks import Target
 from tensorpost.wire.encodings import PLANES, Encoding, block_size_for
 from tensorpost.wire.table import Entry
@@ -77,11 +77,11 @@ def plan(
         if base is None:
             assert encoding.name == PLANES
             data = expand_block(stored, size, encoding)
+        elif base.in_place:  # which is only ever a whole array
+            patch_target(base.reader, window, stored, encoding, block)
+            return
         else:
-            old = base.reader.view(offset, size)
-            data = patch_block(old, stored, encoding, block)
-            if data is old and base.in_place:
-                return
+            data = patch_block(base.reader.view(offset, size), stored, encoding, block)
         skip = max(0, start - offset)
         window.write(offset + skip - start, memoryview(data)[skip : stop - offset])
 
