@@ -6,6 +6,7 @@ validation:
   anchors: warn
 nav:
   - Guide: index.md
+  - Built-in types: types.md
   - Custom types: custom-types.md
   - Transfer: transfer.md
   - Deltas and compression: deltas.md

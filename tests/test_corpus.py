@@ -25,7 +25,8 @@ def module(name):
     return loaded
 
 
-cases, difference = module("cases"), module("same").difference
+sys.modules["same"] = module("same")  # the name under which `everyday` imports it
+cases, everyday, difference = module("cases"), module("everyday"), sys.modules["same"].difference
 OPTIONS = {"registry": tp.Registry()}
 for cls in cases.USER_TYPES:
     OPTIONS["registry"].register(cls)
@@ -64,6 +65,32 @@ def test_every_case_every_way(name, server, tmp_path):
         "FOBS": fobs.loads(fobs.dumps(Parcel(value))).value,
     }
     assert {way: difference(value, got) for way, got in ways.items()} == dict.fromkeys(ways)
+
+
+@pytest.mark.parametrize("name", everyday.CASES)
+def test_everyday_values_need_no_pickle(name, server, tmp_path):
+    case, registry, path = everyday.CASES[name], tp.Registry(), tmp_path / "case.safetensors"
+    try:
+        case.build()
+        for target in case.register():
+            registry.register(target)
+    except ImportError as error:
+        if os.environ.get("TENSORPOST_REQUIRE_ALL"):
+            raise
+        pytest.skip(f"the value needs a library of the dependency group `ci`: {error}")
+
+    def attached(value):
+        return tp.decode(tp.encode(value, registry=registry), registry=registry)
+
+    def by_reference(value):
+        message = tp.encode(value, provider=server, inline_limit=0, registry=registry)
+        return tp.decode(message, source=server.url, registry=registry)
+
+    def saved(value):
+        tp.save(value, path, registry=registry)
+        return tp.load(path, registry=registry)
+
+    assert [everyday.check(case, trip) for trip in (attached, by_reference, saved)] == [None] * 3
 
 
 @pytest.mark.parametrize("name", cases.REFUSED)

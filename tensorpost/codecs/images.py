@@ -93,8 +93,6 @@ def _loaded_state(name: str) -> dict[str, Any]:
         "Tiff": {"_n_frames": 1, "is_animated": False, "use_load_libtiff": False},
         "WebP": {"n_frames": 1, "is_animated": False},
     }
-    if name == "Tiff":
-        own[name]["tag_v2"] = TiffImagePlugin.ImageFileDirectory_v2()
     return closed | one_frame | own.get(name, {})
 
 

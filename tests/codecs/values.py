@@ -17,6 +17,7 @@ import tempfile
 import warnings
 from functools import cache
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
@@ -240,7 +241,7 @@ def _pandas():
         *(pd.NA, pd.NaT, pd.Timedelta(1), pd.Timedelta(np.timedelta64(2**40, "s"))),
         *(pd.Timestamp("2024-01-01 00:00:00.000000001", tz=zone) for zone in zones),
         pd.Timestamp(np.datetime64("12024-01-01", "s")),
-        pd.Timestamp(dt.datetime(2024, 10, 27, 2, 30), tz="Europe/Paris", fold=1),
+        pd.Timestamp(dt.datetime(2024, 10, 27, 2, 30), tz=ZoneInfo("Europe/Paris"), fold=1),
         pd.Timestamp(dt.datetime(2024, 10, 27, 2, 30, fold=1)),
         *(pd.Period("2024-02", "3M"), pd.Interval(0.5, 2, "neither")),
         *(pd.CategoricalDtype(), pd.IntervalDtype(), pd.DateOffset(months=2, day=3)),

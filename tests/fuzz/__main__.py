@@ -16,7 +16,10 @@ with atheris.instrument_imports(include=["tensorpost"]):
         if not module.name.endswith("__main__"):
             __import__(module.name)
 
+from tests.fuzz.codec_target import Codecs
 from tests.fuzz.targets import TARGETS
+
+TARGETS["codecs"] = Codecs
 
 parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
 parser.add_argument("target", choices=TARGETS)
