@@ -11,6 +11,7 @@ A delivery ends when every peer is done, unless it is kept open. It is then offe
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
@@ -206,7 +207,13 @@ class Outbox:
                 self.end(delivery, "")
             self.changed.notify_all()
 
-    def end(self, delivery: Delivery, why: str, kind: type[TransferError] = TransferError) -> None:
+    def end(
+        self,
+        delivery: Delivery,
+        why: str,
+        kind: type[TransferError] = TransferError,
+        level: int = logging.WARNING,
+    ) -> None:
         """Fail the peers that are not done with `why`, and free the arrays."""
         with self._lock:
             if self._deliveries.pop(delivery._id, None) is None:
@@ -216,7 +223,7 @@ class Outbox:
                 if state in (WAITING, TAKEN):
                     delivery._fail(peer, why, kind)
                 if state != DONE:
-                    log().warning("%s", delivery._errors[peer])
+                    log().log(level, "%s", delivery._errors[peer])
             for ref in delivery._refs:
                 self._users[ref] -= 1
                 if not self._users[ref]:
@@ -227,8 +234,8 @@ class Outbox:
 
     def end_task(self, task: str) -> None:
         for delivery in self._open_deliveries():
-            if delivery._task == task:
-                self.end(delivery, "the task was closed")
+            if delivery._task == task:  # stragglers are expected here, so they get no warning
+                self.end(delivery, "the task was closed", level=logging.INFO)
 
     def end_idle(self, ttl: float) -> None:
         for delivery in self._open_deliveries():

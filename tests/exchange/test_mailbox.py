@@ -18,6 +18,8 @@ from tests.support.processes import eventually, free_port
 TOKENS = {"a": "token-a", "b": "token-b", "c": "token-c"}
 DATA = np.arange(100_000)
 
+pytestmark = pytest.mark.usefixtures("route")
+
 
 @pytest.fixture
 def hub():

@@ -28,7 +28,9 @@ def test_grpc_carries_a_model_of_gpt2s_size_even_offline(tmp_path):
 
 
 def test_federated_averaging_learns():
-    assert float(example("federated_averaging").split()[-1]) > 0.9
+    lines = example("federated_averaging").splitlines()
+    assert float(lines[-1].split()[-1]) > 0.9
+    assert "east north west," in lines[-1] and any("south" in line for line in lines)
 
 
 def test_weight_sync_on_a_small_model(tmp_path):
