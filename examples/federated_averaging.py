@@ -40,8 +40,8 @@ def spiral(arms: list[int], count: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def run_site(name: str, url: str, token: str, cafile: str, quantize: int | None) -> None:
-    model, (points, labels) = new_model(), spiral(ARMS[name], 450)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model, (points, labels) = new_model(), spiral(ARMS[name], 240)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     connection = tp.connect(url, token=token, cafile=cafile)
     options: dict[str, Any] = {"quantize": quantize} if quantize else {}
     while True:
@@ -58,14 +58,14 @@ def run_site(name: str, url: str, token: str, cafile: str, quantize: int | None)
 
 
 def run_server(server: tp.Server) -> float:
-    model, (points, labels) = new_model(), spiral(list(range(6)), 3000)
+    model, (points, labels) = new_model(), spiral(list(range(6)), 2000)
     for round_number in range(ROUNDS):
         server.send(model.state_dict(), task_id=round_number)
         updates = dict(server.collect(round_number, count=3, deadline=120))
         server.close_task(round_number)  # a late site is told, and goes on to the next round
         for key, weight in model.state_dict().items():
             weight.copy_(torch.stack([update[key] for update in updates.values()]).mean(0))
-        accuracy = (model(points).argmax(1) == labels).float().mean().item()
+        accuracy = float((model(points).argmax(1) == labels).float().mean())
         if round_number % 10 == 9:
             print(f"round {round_number}: {' '.join(sorted(updates))}, accuracy {accuracy:.3f}")
     return accuracy

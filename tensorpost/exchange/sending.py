@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorpost.buffers.buffer import Buffer, buffer_of
 from tensorpost.encoder import encode
+from tensorpost.errors import TransferError
 from tensorpost.transfer.http.client import Call, Client
 from tensorpost.transfer.http.protocol import PROTOCOL, SAFE_REQUEST_SIZE
 from tensorpost.transfer.http.uploader import abandon, upload
@@ -66,12 +67,17 @@ def command(
     timeout: float | None = None,
 ) -> None:
     """Make a request that is safe to repeat, and has no answer but its status."""
+    reasons: list[str] = []
 
     def attempt() -> None:
         with Call(client, timeout) as call:
             call.start(method, path, query, {"Content-Length": str(len(body))}, [body])
             if call.response.status == 409:
-                raise ConnectionError("the message was damaged on its way")
+                reasons.append(call.reason())
+                # Damage to the version could read like that once, but not twice.
+                if sum("upgrade" in reason for reason in reasons) > 1:
+                    raise TransferError(f"the server cannot read the message: {reasons[-1]}")
+                raise ConnectionError(f"the server could not read the message: {reasons[-1]}")
             call.expect(204)
 
     Retry(what, timeout or client.timeout, awaits_server=method == "PUT").call(attempt)

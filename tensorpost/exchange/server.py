@@ -16,10 +16,9 @@ from tensorpost.decoder import decode
 from tensorpost.encoder import encode
 from tensorpost.errors import (
     CorruptError,
-    DecodeError,
     ExpiredError,
-    MissingExtraError,
     TensorpostError,
+    TransferCancelledError,
     TransferError,
     TransferTimeoutError,
     UsageError,
@@ -354,7 +353,9 @@ class Server(MemoryProvider):
                 try:
                     # In a list, so that the value and its quota are not held while we wait again.
                     answer = [(peer, self._decode(envelope, options, failed.append))]
-                except (DecodeError, ExpiredError, MissingExtraError) as error:
+                except (TransferCancelledError, UsageError):  # not the peer's doing
+                    raise
+                except TensorpostError as error:
                     on_error(peer, error)
                     continue
                 finally:

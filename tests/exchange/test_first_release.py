@@ -55,6 +55,14 @@ def test_our_client_with_its_server(old_url, behind, setting):
         site.receive_next()
 
 
+def test_its_server_says_that_a_newer_message_needs_an_upgrade(old_url, monkeypatch):
+    newer = bytearray(tp.encode(1))
+    newer[6] = 9  # the format's version
+    monkeypatch.setattr("tensorpost.exchange.sending.encode", lambda *_, **__: bytes(newer))
+    with pytest.raises(tp.TransferError, match=r"cannot read the message.*upgrade"):
+        tp.connect(old_url, token="token-a").send(1, task_id="in")
+
+
 @pytest.mark.parametrize("setting", [None, "cache"])
 def test_its_clients_with_our_server(released, behind, setting):
     tokens = {"a": "token-a", "b": "token-b"}
@@ -64,7 +72,7 @@ def test_its_clients_with_our_server(released, behind, setting):
         server.send(LARGE, task_id="weights", keep_open=True)
         for name in "aba":  # the second "a" is a site that has restarted
             server.send(name, task_id="name", peers=name)
-            assert "closed the task" in python(SITE, url, tokens[name], **released)
+            assert "answered 410" in python(SITE, url, tokens[name], **released)
             assert_same((name, LARGE[-20_000:]), server.receive("answer", peer=name))
         server.close_task("weights")
         assert server.stats()["references"] == 0

@@ -50,6 +50,14 @@ def test_more_peers_may_wait_than_there_are_connections():
             assert {future.result() for future in waiting} == {"go"}
 
 
+def test_a_sender_hears_of_its_message_though_the_server_closes_at_once():
+    for _ in range(30):
+        with ThreadPoolExecutor() as pool, tp.serve(uploads=True) as server:
+            sent = pool.submit(tp.connect(server.url, timeout=2).send, 1, task_id=1)
+            server.receive(1)
+        assert sent.exception() is None
+
+
 def test_a_poll_that_is_hung_up_on_frees_its_connection(server):
     with raw(server, "GET /outbox?task=1&wait_ms=10000"):
         eventually(lambda: server._listener._clients)

@@ -51,6 +51,15 @@ def test_collect_ends_at_its_deadline_whatever_still_comes(hub, sites):
     assert list(hub.collect(2)) == []
 
 
+def test_collect_can_be_cancelled_and_loses_nothing(hub, sites):
+    cancel = threading.Event()
+    cancel.set()
+    sites["a"].send(DATA, task_id=1)
+    with pytest.raises(tp.TransferCancelledError):
+        list(hub.collect(1, cancel=cancel))
+    assert_same(DATA, hub.receive(1, timeout=0))
+
+
 def test_a_bad_message_is_reported_once_and_the_round_goes_on(hub, sites, caplog):
     sites["a"].send(len, task_id=1, allow_pickle=True)
     sites["b"].send(DATA, task_id=1)

@@ -24,4 +24,6 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-    return {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(folder)}}
+    # Its package has the same name as ours, so coverage would count it.
+    settings = {k: v for k, v in os.environ.items() if not k.startswith("COVERAGE_")}
+    return {"cwd": folder, "env": {**settings, "PYTHONPATH": str(folder)}}

@@ -176,6 +176,8 @@ class Client:
             connection.connect()
         except BaseException as error:
             connection.close()
+            if isinstance(error, http.client.HTTPException):  # from the proxy's tunnel
+                raise ConnectionError(f"{_route(origin, proxy)} gave no HTTP answer") from None
             if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
                 raise _connect_error(error, origin, proxy) from None
             raise

@@ -15,7 +15,7 @@ import ssl
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tensorpost.errors import TensorpostError, TransferError, printable, show_error
@@ -26,6 +26,7 @@ from tensorpost.transfer.log import log
 
 _STALLED = 1.0  # seconds without progress, after which a connection yields to a newcomer
 _TICK = 0.5
+_LAST_REPLY = 0.3
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
@@ -81,11 +82,14 @@ class Listener:
         self._thread.join()
         with self._changed:
             clients = dict(self._clients)
+        # A reply that is going out may tell a peer that its message has arrived, so let it finish.
+        for client in clients:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(client.sock, socket.SHUT_RD)  # beneath TLS
+        _join(clients.values(), _LAST_REPLY)
         for client in clients:
             abort(client.sock)
-        deadline = time.monotonic() + 2
-        for thread in clients.values():
-            thread.join(max(0, deadline - time.monotonic()))
+        _join(clients.values(), 2)
         self._close_sockets()
 
     def _close_sockets(self) -> None:
@@ -155,6 +159,12 @@ class Listener:
             with self._changed:
                 self._clients.pop(client, None)
                 self._changed.notify_all()
+
+
+def _join(threads: Iterable[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def _shake_hands(sock: ssl.SSLSocket) -> None:
