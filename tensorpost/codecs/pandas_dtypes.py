@@ -31,6 +31,9 @@ def check_unique(labels: Any) -> None:
     if not isinstance(labels, pd.RangeIndex):
         # A `MultiIndex` would build all its tuples to show its values.
         parts = labels.codes if isinstance(labels, pd.MultiIndex) else [labels._values]
+        # Sparse values, and Arrow's nulls, can be far longer than their bytes.
+        is_stored = len(labels) <= _MAX_RANGE or len(labels) <= 8 * parts[0].nbytes
+        check(is_stored, "its labels are mostly gaps")
         check(once("unique", parts, lambda: labels.is_unique), "its labels repeat")
 
 
