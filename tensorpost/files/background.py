@@ -30,6 +30,7 @@ class _Pending:
     checkpoint: str
     memory: memoryview
     future: Future[None] = field(default_factory=Future)
+    thread: threading.Thread = field(default_factory=threading.current_thread)  # that works on it
 
 
 class BackgroundSaves:
@@ -82,6 +83,7 @@ class BackgroundSaves:
             if not threading.main_thread().is_alive():
                 raise RuntimeError("at exit, nothing would wait for a new thread")
             thread.start()
+            save.thread = thread
         except RuntimeError:
             run()
         return save.future
@@ -96,8 +98,10 @@ class BackgroundSaves:
             self._changed.wait_for(lambda: not self._pending)
 
     def _futures(self, checkpoint: str) -> list[Future[None]]:
+        """A signal handler may save during a snapshot, and must not wait for its own thread."""
         with self._changed:
-            return [save.future for save in self._pending if save.checkpoint == checkpoint]
+            others = (s for s in self._pending if s.thread is not threading.current_thread())
+            return [save.future for save in others if save.checkpoint == checkpoint]
 
     def _has_room(self, size: int) -> bool:
         count, total = len(self._pending), size + sum(len(save.memory) for save in self._pending)

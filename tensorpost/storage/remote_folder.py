@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
@@ -35,6 +36,13 @@ _HUB_REQUEST_SIZE = 32 << 20  # the hub limits the number of requests
 _AZURE_BLOCKS = 45_000  # it takes 50,000
 _VERSION_KEYS = "size", "ETag", "etag", "generation", "mtime", "created", "Last-Modified"
 
+# A forked child must never finalize its parent's file systems. They share their sockets and their
+# event loop's poll set, so closing one in the child makes the parent's next request hang.
+_in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_inherited: list[Any] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_in_use.values()))
+
 
 class RemoteFolder(Folder):
     """A prefix in a bucket, a directory on a web server, or whatever else fsspec reaches."""
@@ -64,6 +72,7 @@ class RemoteFolder(Folder):
             raise UsageError(f"cannot open {shown}: {show_error(error)}") from error
         self._root: str = root.rstrip("/")
         self._pid = os.getpid()
+        _in_use[id(self._fs)] = self._fs
 
     @property
     def fs(self) -> Any:

@@ -121,3 +121,10 @@ def test_the_interpreter_waits_at_exit_and_reports_a_failure(tmp_path):
     assert done.stderr.count(b"the background save to") == 1 and b"/file/a." in done.stderr
     assert_same([np.ones(2), "late"], [tp.load(tmp_path / "slow"), tp.load(tmp_path / "late")])
     assert not hasattr(os, "fork") or tp.load(tmp_path / "child") == "child"
+
+
+def test_a_save_that_interrupts_a_snapshot_does_not_wait_for_it(tmp_path):
+    """As one in a signal handler may."""
+    interrupted = tp.Buffer(3, lambda offset, n: tp.save("handler", tmp_path) or b"abc")
+    tp.save_in_background(interrupted, tmp_path).result()
+    assert tp.load(tmp_path).read(0, 3) == b"abc"

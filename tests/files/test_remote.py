@@ -155,11 +155,13 @@ def test_s3_parts_go_in_parallel_in_bounded_memory_and_are_read_once(s3, monkeyp
 def test_s3_after_a_fork_and_at_exit(s3):
     s3 = {**s3, "endpoint_url": s3["endpoint_url"].replace("127.0.0.1", "localhost")}
     code = f"""
-        import os, numpy as np, tensorpost as tp
+        import os, weakref, numpy as np, tensorpost as tp
         store = tp.Store("s3://bucket/forked", storage_options={s3!r})
         message = tp.encode(np.arange(99_999), provider=store)
         if os.fork() == 0:
-            os._exit(int(tp.decode(message, source=store)[7]))
+            parents = weakref.ref(store._folder._fs)  # closing it would stall the parent
+            seventh = int(tp.decode(message, source=store)[7])
+            os._exit(seventh if parents() else 1)
         print(os.waitstatus_to_exitcode(os.wait()[1]))
         tp.save_in_background(np.arange(3 << 20), "s3://bucket/exit/", storage_options={s3!r})
     """

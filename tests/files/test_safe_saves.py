@@ -295,3 +295,16 @@ def test_a_wrong_option_is_named_at_once(tmp_path, save, options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         save(1, tmp_path, **options)
     assert not os.listdir(tmp_path)
+
+
+def test_a_file_that_another_nfs_client_replaced_is_loaded_again(tmp_path, monkeypatch):
+    def stale(*_):
+        monkeypatch.delattr(os, "preadv")  # the second load is then read as on Windows
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    def replace():
+        tp.save(value(2), tmp_path)
+        monkeypatch.setattr(os, "preadv", stale)
+
+    tp.save(value(1), tmp_path)
+    assert_same(value(2), tp.load(tmp_path, progress=once(replace)))
