@@ -6,8 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
+from tensorpost.arrays.backend import ArrayBackend
+from tensorpost.arrays.lazy import Lazy
+from tensorpost.arrays.shards import Shard
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.decoder import decode
+from tensorpost.decoder import decode, decode_shards
 from tensorpost.encoder import encode, encode_frames
 from tensorpost.errors import (
     BaseMismatchError,
@@ -23,7 +26,6 @@ from tensorpost.errors import (
     TransferTimeoutError,
     UnknownTypeError,
 )
-from tensorpost.objects.lazy import Lazy
 from tensorpost.options import DecodeOptions, EncodeOptions
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import Registry, default_registry, register
@@ -44,13 +46,14 @@ if TYPE_CHECKING:
     from tensorpost.files.saving import save, save_in_background
     from tensorpost.files.streams import read, write
     from tensorpost.inspector import inspect
-    from tensorpost.objects.fetching import fetch, iter_fetch
+    from tensorpost.reading.fetching import fetch, iter_fetch
     from tensorpost.storage.store import Store
     from tensorpost.transfer.memory import MemoryProvider
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArrayBackend",
     "BaseMismatchError",
     "Buffer",
     "Connection",
@@ -71,6 +74,7 @@ __all__ = [
     "Provider",
     "Registry",
     "Server",
+    "Shard",
     "Source",
     "SpillPolicy",
     "Store",
@@ -83,6 +87,7 @@ __all__ = [
     "connect",
     "decode",
     "decode_async",
+    "decode_shards",
     "default_registry",
     "encode",
     "encode_async",
@@ -109,8 +114,8 @@ _HOMES = {
     "write_async": "asynchronous",
     "DeltaEncoder": "deltas",
     "inspect": "inspector",
-    "fetch": "objects.fetching",
-    "iter_fetch": "objects.fetching",
+    "fetch": "reading.fetching",
+    "iter_fetch": "reading.fetching",
     "MemoryProvider": "transfer.memory",
     "Store": "storage.store",
     "save": "files.saving",

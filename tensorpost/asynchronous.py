@@ -20,8 +20,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
+from tensorpost.arrays.libraries import on_callers_stream
 from tensorpost.buffers.memory import Bytes, flat_view
-from tensorpost.codecs.libraries import on_callers_stream
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode
 from tensorpost.errors import TransferCancelledError, TransferTimeoutError, UsageError, show_type

@@ -10,8 +10,10 @@ from tensorpost.decoder import decode
 from tensorpost.encoder import encode, encode_frames
 from tensorpost.encodings.planes import zstandard
 from tensorpost.errors import DecodeError, UsageError
+from tensorpost.options import EncodeOptions, Unpack, encode_options
 from tensorpost.wire.message import open_message
-from tensorpost.wire.outline import Outline
+from tensorpost.wire.outline import read_outline
+from tensorpost.wire.paths import arrays
 
 
 class DeltaEncoder:
@@ -21,14 +23,15 @@ class DeltaEncoder:
     The value may change as soon as a call returns.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: Unpack[EncodeOptions]) -> None:
+        encode_options(options)
         zstandard()  # missed now, not at the second step
         self._options = options
         self._kept: list[Any] = []  # the last version, if there is one
         self._structure: list[Any] = []
         self._lent = False  # whether a provider may still be serving it
 
-    def encode(self, obj: Any, **options: Any) -> bytes:
+    def encode(self, obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
         """A delta from the previous version. The first message is a full one."""
         options = {**self._options, **options}
         if not self._kept:
@@ -38,11 +41,11 @@ class DeltaEncoder:
             except BaseException:
                 self._kept.clear()
                 raise
-        message = encode(obj, base=self._kept[0], **{**options, "snapshot": True})
+        message = encode(obj, **{**options, "base": self._kept[0], "snapshot": True})
         self._keep(obj, options)
         return message
 
-    def encode_full(self, **options: Any) -> bytes:
+    def encode_full(self, **options: Unpack[EncodeOptions]) -> bytes:
         """The last version in full, for a receiver that is new or has missed a step."""
         if not self._kept:
             raise UsageError("there is no version yet; call encode(obj) first")
@@ -50,9 +53,10 @@ class DeltaEncoder:
         self._lent |= options.get("provider") is not None
         return encode(self._kept[0], **options)
 
-    def _keep(self, obj: Any, options: dict[str, Any]) -> None:
+    def _keep(self, obj: Any, options: Any) -> None:
         shared = {name: options[name] for name in ("registry", "allow_pickle") if name in options}
-        frames = encode_frames(obj, **shared)
+        ours = {name: options[name] for name in ("shared", "dtype") if name in options}
+        frames = encode_frames(obj, **shared, **ours)
         structure = _structure(frames)
         kept, self._kept = self._kept, []
         if kept and not self._lent and structure == self._structure:
@@ -64,10 +68,8 @@ class DeltaEncoder:
 
 
 def _structure(frames: list[Bytes]) -> list[Any]:
-    """What `into=` would not change in the kept copy: kinds, layouts, roles and ties."""
-    message = open_message(frames)
-    table = message.table
+    """What `into=` would not change in the kept copy: kinds, layouts, flags and ties."""
     return [
-        (path, node.index, node.role, table.entries[node.index].spec.packed)
-        for path, node in Outline(message.tree, table.types, len(table.entries)).entries()
+        (path, node.flags, node.box, [(p.index, p.entry.spec.packed) for p in node.pieces])
+        for path, node in arrays(read_outline(open_message(frames)))
     ]

@@ -6,21 +6,30 @@ import math
 from typing import Any
 
 from tensorpost.errors import printable, show_path
+from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
-from tensorpost.wire.header import VERSION
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
 from tensorpost.wire.message import Message, open_message
-from tensorpost.wire.outline import EntryNode, Outline, TypedNode
+from tensorpost.wire.outline import ArrayNode, Piece, TypedNode, read_outline
+from tensorpost.wire.paths import NODES, nodes, pieces
 from tensorpost.wire.table import PICKLE, Table
+
+_LONG_TEXT = 256
 
 
 def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
-    """A description made of JSON's types. It needs no torch, source, key or registered type."""
+    """Describe a message in JSON's types. It needs no torch, source, key or registered type.
+
+    The result has the `format`, the `size`, the arrays' `nbytes`, whether it is `signed` or holds
+    a `pickle`, and its `types`, `references`, `arrays` and `tree`.
+
+    Raises:
+        CorruptError: the message is damaged.
+    """
     message = data if type(data) is Message else open_message(data, limits or DEFAULT_LIMITS)
-    table = message.table
-    outline = Outline(message.tree, table.types, len(table.entries))
+    table, root = message.table, read_outline(message)
     return {
-        "format": VERSION,
+        "format": message.version,
         "size": message.head_size + table.attached_size(),
         "nbytes": sum(entry.spec.nbytes for entry in table.entries),
         "signed": message.signed,
@@ -28,16 +37,16 @@ def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
         "types": sorted({name for name, _ in table.types}),
         "references": [{"id": b.ref, "size": b.size} for b in table.bodies if b.ref is not None],
         "arrays": [
-            {"path": show_path(path), **_entry(table, node)} for path, node in outline.entries()
+            {"path": show_path(path), **_entry(table, piece)} for path, piece in pieces(root)
         ],
-        "tree": _plain(outline.root, table),
+        "tree": _Summary(root, message.version > 1).plain(root),
     }
 
 
-def _entry(table: Table, node: EntryNode) -> dict[str, Any]:
-    entry = table.entries[node.index]
+def _entry(table: Table, piece: Piece) -> dict[str, Any]:
+    entry = piece.entry
     return {
-        "index": node.index,
+        "index": piece.index,
         "kind": entry.spec.kind,
         "dtype": show_dtype(entry.spec.dtype),
         "shape": list(entry.spec.shape),
@@ -48,30 +57,53 @@ def _entry(table: Table, node: EntryNode) -> dict[str, Any]:
     }
 
 
-def _plain(node: Any, table: Table) -> Any:
+class _Summary:
     """What JSON lacks becomes a text in angle brackets, or a dict with one such key."""
-    if isinstance(node, (list, tuple)):
-        return [_plain(item, table) for item in node]
-    if isinstance(node, dict):
-        return {_key(key, table): _plain(item, table) for key, item in node.items()}
-    if isinstance(node, EntryNode):
-        spec = table.entries[node.index].spec
-        return f"<{spec.kind} {spec}>"
-    if isinstance(node, TypedNode):
-        if not node.children:
-            return f"<class {node.name}>"
-        data = node.children[0] if node.children[1:] in ([], [None]) else node.children
-        return {f"<{node.name}>": _plain(data, table)}
-    if isinstance(node, bytes):
-        return f"<{len(node)} bytes>"
-    if isinstance(node, float) and not math.isfinite(node):
-        return f"<{node}>"
-    if isinstance(node, int) and node.bit_length() > 4096:
-        return f"<int of {node.bit_length()} bits>"
-    return node
 
+    def __init__(self, root: Any, is_graph: bool) -> None:
+        self._root, self._is_graph = root, is_graph
+        self._shown: set[int] = set()
+        self._paths: dict[int, str] | None = None
 
-def _key(key: Any, table: Table) -> str:
-    if isinstance(key, str):
-        return key
-    return f"<{printable(repr(key if isinstance(key, bytes) else _plain(key, table)))}>"
+    def plain(self, node: Any) -> Any:
+        can_be_large = (type(node) in NODES and node != ()) or (
+            type(node) is str and len(node) >= _LONG_TEXT
+        )
+        if self._is_graph and can_be_large:
+            if id(node) in self._shown:
+                return f"<same as {self._path_of(node)}>"
+            self._shown.add(id(node))
+        if isinstance(node, (list, tuple)):
+            return [self.plain(item) for item in node]
+        if isinstance(node, dict):
+            return {self._key(key): self.plain(item) for key, item in node.items()}
+        if isinstance(node, ArrayNode):
+            place = f" at {show_box(node.box)} of {list(node.shape)}" if node.is_shard else ""
+            return f"<{node.spec.kind} {node.spec}{place}>"
+        if isinstance(node, TypedNode):
+            if not node.children:
+                return f"<class {node.name}>"
+            data = node.children[0] if node.children[1:] in ([], [None]) else node.children
+            return {f"<{node.name}>": self._parts(node, data)}
+        if isinstance(node, bytes):
+            return f"<{len(node)} bytes>"
+        if isinstance(node, float) and not math.isfinite(node):
+            return f"<{node}>"
+        if isinstance(node, int) and node.bit_length() > 4096:
+            return f"<int of {node.bit_length()} bits>"
+        return node
+
+    def _parts(self, node: TypedNode, data: Any) -> Any:
+        return (
+            [self.plain(node.arguments), self.plain(data)] if node.arguments else self.plain(data)
+        )
+
+    def _key(self, key: Any) -> str:
+        if isinstance(key, str):
+            return key
+        return f"<{printable(repr(key if isinstance(key, bytes) else self.plain(key)))}>"
+
+    def _path_of(self, node: Any) -> str:
+        if self._paths is None:
+            self._paths = {id(found): show_path(path) for path, found in nodes(self._root)}
+        return self._paths.get(id(node), "above")

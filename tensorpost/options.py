@@ -259,12 +259,16 @@ def _check(given: Mapping[str, Any], table: dict[str, _Option], verb: str) -> No
 
 def encode_options(given: Mapping[str, Any]) -> EncodeOptions:
     """Every option of `encode`: those that were given, checked, and the others' defaults."""
+    if not given:
+        return ENCODE_DEFAULTS
     _check(given, _ENCODE, "encode")
     return cast(EncodeOptions, {**ENCODE_DEFAULTS, **given})
 
 
 def decode_options(given: Mapping[str, Any]) -> DecodeOptions:
     """Every option of `decode`: those that were given, checked, and the others' defaults."""
+    if not given:
+        return DECODE_DEFAULTS
     _check(given, _DECODE, "decode")
     return cast(DecodeOptions, {**DECODE_DEFAULTS, **given})
 

@@ -65,7 +65,7 @@ def test_foreign_bytes_are_named(data, said):
 
 def test_a_newer_format_or_flag_asks_for_an_upgrade():
     parts = split(tp.encode(SMALL))
-    for message in (seal(*parts, version=2), seal(*parts, flags=2)):
+    for message in (seal(*parts, version=3), seal(*parts, flags=2)):
         with pytest.raises(tp.DecodeError, match="upgrade tensorpost") as caught:
             tp.decode(message)
         assert not isinstance(caught.value, tp.CorruptError)
@@ -138,7 +138,7 @@ def test_arrays_refuses_what_has_no_counterpart(value, arrays, lazy):
 @pytest.mark.parametrize(
     "options",
     [
-        {"arrays": "jax"},
+        {"arrays": "cupy"},
         {"timeout": 0},
         {"timeout": None},
         {"progress": "yes"},

@@ -5,28 +5,46 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from tensorpost.buffers.access import ByteReader
+from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes, flat_view
 from tensorpost.errors import EncodeError, show_error, show_type
+from tensorpost.wire.boxes import Box
 from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
 
 class Leaf(ByteReader):
     """A value that gets an entry in the table. Leaves with the same `key` are tied."""
 
-    __slots__ = ("key", "role", "spec", "value")
+    __slots__ = ("flags", "key", "spec", "value")
     spec: ArraySpec
     key: Hashable
-    role: int
+    flags: int
     value: Any
 
     def in_order(self, order: Order) -> ByteReader:
         """The same array, with its axes taken in another order than its spec's."""
         return self
 
+    def box(self, box: Box) -> Leaf:
+        """A view of a part of the array."""
+        raise NotImplementedError
+
+    def writer(self, order: Order) -> ByteWriter:
+        """The place for new bytes of the array, which come with their axes in this order."""
+        raise NotImplementedError
+
+    def why_unfillable(self) -> str | None:
+        raise NotImplementedError
+
+    def footprint(self) -> tuple[str, Any]:
+        """The array's device, and a numpy array over the addresses that it takes there."""
+        raise NotImplementedError
+
 
 class UnreadableError(EncodeError):
+    """A leaf failed to give its bytes. The encoder adds its path."""
+
     def __init__(self, leaf: Leaf, text: str) -> None:
         super().__init__(text)
         self.leaf = leaf
@@ -36,9 +54,11 @@ class UnreadableError(EncodeError):
 
 
 class BytesLeaf(Leaf):
+    """A run of bytes."""
+
     __slots__ = ()
 
-    def __init__(self, value: bytes | bytearray | Buffer, role: int) -> None:
+    def __init__(self, value: bytes | bytearray | Buffer) -> None:
         if isinstance(value, Buffer):
             kind, size = "buffer", getattr(value, "size", None)
             if type(size) is not int or not 0 <= size < 2**63:
@@ -48,7 +68,7 @@ class BytesLeaf(Leaf):
         self.spec = make_spec(kind, "uint8", (size,))
         self.size = size
         self.key = None
-        self.role = role
+        self.flags = 0
         self.value = value
 
     def view(self, offset: int, n: int) -> Bytes:

@@ -39,9 +39,12 @@ class ByteWriter:
         self.memory = memory
 
     def write(self, offset: int, data: Bytes) -> None:
-        """Without `memory`, this takes whole elements only."""
         assert self.memory is not None
         copy_into(self.memory, offset, data)
+
+    def takes_any_bytes(self) -> bool:
+        """False if it must be given whole elements."""
+        return self.memory is not None
 
     def finish(self) -> None:
         """Make every write visible to the caller."""

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from tensorpost.buffers.access import ByteReader
+from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.digests import digest, digest_all
 from tensorpost.buffers.memory import SMALL, Bytes, copy_into
@@ -18,8 +18,8 @@ _MAX_CHUNKS = 16384
 _GATHERED = 256 << 10
 
 
-def default_chunk_size(size: int) -> int:
-    chunk_size = CHUNK_SIZE
+def default_chunk_size(size: int, least: int | None = None) -> int:
+    chunk_size = least or CHUNK_SIZE
     while size > chunk_size * _MAX_CHUNKS and chunk_size < MAX_CHUNK_SIZE:
         chunk_size *= 2
     return chunk_size
@@ -34,6 +34,10 @@ class Body(Buffer):
 
     def read(self, offset: int, n: int) -> bytes:
         return b"".join(self.views(offset, min(offset + n, self.size)))
+
+    def uncopied(self, start: int, stop: int) -> memoryview | None:
+        """The range as one view of the memory that holds it, if there is such."""
+        return None
 
 
 def views_of(buffer: Buffer, start: int, stop: int) -> Iterator[Bytes]:
@@ -77,6 +81,13 @@ class JoinedBody(Body):
             index += 1
         if small:
             yield b"".join(small)
+
+    def uncopied(self, start: int, stop: int) -> memoryview | None:
+        index = bisect_right(self._starts, start) - 1
+        part, offset = self._parts[index], self._starts[index]
+        if isinstance(part, MemoryReader) and stop <= offset + part.size:
+            return part.data[start - offset : stop - offset]
+        return None
 
 
 def chunk_digests(

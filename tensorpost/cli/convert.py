@@ -11,22 +11,20 @@ from typing import IO, Any
 
 import numpy as np
 
-from tensorpost.arrays.leaves import BytesLeaf
+from tensorpost.arrays.leaves import BytesLeaf, Leaf
+from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.memory import Bytes
 from tensorpost.cli.numpy_files import NPY_MAGIC, ZIP_MAGICS, read_numpy, write_npz
 from tensorpost.cli.output import OK, emit, show_size, wants_bar
 from tensorpost.cli.torch_files import read_torch
-from tensorpost.codecs.libraries import library
 from tensorpost.decoder import decode
 from tensorpost.errors import DecodeError, EncodeError, UsageError, printable, require
 from tensorpost.files.naming import SUFFIX, dotted
 from tensorpost.files.opening import READ_ADVICE, open_checkpoint
 from tensorpost.files.saving import SaveOptions, prepare_save
-from tensorpost.objects.arrival import Arrival
-from tensorpost.objects.draft import Draft
-from tensorpost.objects.flatten import Flattener
-from tensorpost.registry.registry import default_registry
+from tensorpost.options import DECODE_DEFAULTS, ENCODE_DEFAULTS
+from tensorpost.reading.receiver import NewArrays, Receiver
 from tensorpost.storage.folders import (
     file_errors,
     open_folder,
@@ -40,9 +38,12 @@ from tensorpost.wire.dtypes import NUMPY_SIZES, SIZES, to_numpy
 from tensorpost.wire.encodings import DELTA, SAME
 from tensorpost.wire.foreign import is_safetensors
 from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.outline import EntryNode, TypedNode
-from tensorpost.wire.specs import ARRAY_KINDS, ArraySpec, make_spec
-from tensorpost.wire.tree import PLAIN
+from tensorpost.wire.outline import ArrayNode, TypedNode, read_outline
+from tensorpost.wire.paths import pieces
+from tensorpost.wire.specs import ArraySpec, make_spec
+from tensorpost.writing.flatten import Flattened, flatten
+from tensorpost.writing.layout import to_pieces
+from tensorpost.writing.prepare import prepare_flat
 
 _PICKLE_MAGIC = b"\x80"
 
@@ -70,13 +71,11 @@ def run(arguments: argparse.Namespace) -> int:
     return OK
 
 
-def _read(path: str) -> tuple[Flattener, dict[str, str]]:
-    flat = Flattener(default_registry)
+def _read(path: str) -> tuple[Flattened, dict[str, str]]:
     with file_errors(f"read {show_location(path)}", READ_ADVICE):
         foreign = _read_foreign(path)
     if foreign:
-        flat.run(foreign[0])
-        return flat, {}
+        return flatten(foreign[0], ENCODE_DEFAULTS), {}
     checkpoint = open_checkpoint(path, DEFAULT_LIMITS)
     checkpoint.refuse_part()
     for name in (name for header in checkpoint.headers.values() for name in header.as_bytes):
@@ -84,7 +83,7 @@ def _read(path: str) -> tuple[Flattener, dict[str, str]]:
             f"no array can hold the packed elements of {printable(repr(name))}, so its dtype would "
             "be lost; tensorpost.load gives its bytes"
         )
-    message = checkpoint.message
+    message = checkpoint.readable()
     if message.signed:
         raise DecodeError(
             "converting would drop its signature; load and save it in Python, with key="
@@ -92,33 +91,29 @@ def _read(path: str) -> tuple[Flattener, dict[str, str]]:
     is_delta = any(e.encoding and e.encoding.name in (DELTA, SAME) for e in message.table.entries)
     if is_delta or (message.table.refs() and not checkpoint.headers):
         raise DecodeError("this message is a delta, or refers to a provider; decode it in Python")
-    arrival = _RawArrival(message)
-    arrival.outline()
-    arrival.source = checkpoint.source
-    values = arrival.fetch(range(len(arrival.entries)), Controls(wants_bar()))
-    flat.tree = bytes(message.tree)
-    flat.types = {wire_type: index for index, wire_type in enumerate(message.table.types)}
-    for index, entry in enumerate(arrival.entries):
-        is_array = entry.spec.kind in ARRAY_KINDS
-        leaf = library("numpy").leaf(values[index]) if is_array else BytesLeaf(values[index], PLAIN)
-        leaf.spec = make_spec(entry.spec.kind, entry.spec.dtype, entry.spec.shape, leaf.spec.order)
-        flat.leaves.append(leaf)
+    read_outline(message)  # a tree that is not valid is not passed on
+    arrays = NewArrays(_OpaqueReceiver(DECODE_DEFAULTS))
+    for entry in message.table.entries:
+        arrays.add_entry(message, entry)
+    arrays.run(Controls(wants_bar()))
+    leaves: list[Leaf] = []
+    for entry in message.table.entries:
+        value, spec = arrays.get(entry, entry.spec, 0), entry.spec
+        leaves.append(ArrayLeaf(value) if spec.is_array else BytesLeaf(value))
+        leaves[-1].spec = make_spec(spec.kind, spec.dtype, spec.shape, leaves[-1].spec.order)
+    flat = Flattened(bytes(message.tree), message.version, message.table.types, leaves)
     return flat, checkpoint.metadata
 
 
-class _RawArrival(Arrival):
-    """Elements as opaque bytes, so that neither torch nor the sender's types are needed."""
+class _OpaqueReceiver(Receiver):
+    """Takes elements as plain bytes, so that neither torch nor the sender's types are needed."""
 
     __slots__ = ()
 
-    def __init__(self, message: Any) -> None:
-        super().__init__(message, "numpy")
-
-    def spec(self, index: int) -> ArraySpec:
-        spec = self.entries[index].spec
-        if spec.kind not in ARRAY_KINDS:
-            return spec
-        return make_spec("numpy", f"|V{spec.itemsize}", spec.shape, spec.order)
+    def spec(self, sent: ArraySpec) -> ArraySpec:
+        if not sent.is_array:
+            return sent
+        return make_spec("numpy", f"|V{sent.itemsize}", sent.shape, sent.order)
 
 
 def _read_foreign(path: str) -> list[Any]:
@@ -149,10 +144,8 @@ def _read_foreign(path: str) -> list[Any]:
         return [read_torch(file, shown) if value is None else value]
 
 
-def _draft(flat: Flattener) -> Draft:
-    draft = Draft(flat, None, None)
-    draft.attach(range(len(flat.leaves)))
-    return draft
+def _as_message(flat: Flattened) -> Iterator[Bytes]:
+    return to_pieces(prepare_flat(flat, ENCODE_DEFAULTS)[0], whole_arrays=True)
 
 
 def _through_file(write: Callable[[IO[bytes]], object]) -> Iterator[bytes]:
@@ -163,23 +156,21 @@ def _through_file(write: Callable[[IO[bytes]], object]) -> Iterator[bytes]:
         yield from iter(lambda: file.read(CHUNK_SIZE), b"")
 
 
-def _as_torch(flat: Flattener) -> Any:
+def _as_torch(flat: Flattened) -> Any:
     torch = require("torch", "torch", "a .pt file")
-    value = decode(list(_draft(flat).pieces(whole_arrays=True)), arrays="torch")
+    value = decode(list(_as_message(flat)), arrays="torch")
     return _through_file(lambda file: torch.save(value, file))
 
 
-def _as_npz(flat: Flattener) -> Any:
+def _as_npz(flat: Flattened) -> Any:
     outline = flat.outline()
-    if not _only_arrays(outline.root) or any(
-        leaf.spec.kind not in ARRAY_KINDS for leaf in flat.leaves
-    ):
+    if flat.version > 1 or not _only_arrays(outline):
         raise EncodeError(
             "an .npz holds arrays and nothing else, so values would be lost; use .safetensors"
         )
     arrays = []
-    for path, node in outline.entries():  # a tied array is written under each of its names
-        leaf = flat.leaves[node.index]
+    for path, piece in pieces(outline):  # a tied array is written under each of its names
+        leaf = flat.leaves[piece.index]
         dtype = leaf.spec.dtype
         if isinstance(dtype, str) and dtype in SIZES and dtype not in NUMPY_SIZES:
             raise EncodeError(
@@ -196,11 +187,12 @@ def _only_arrays(node: Any) -> bool:
         return node.name == "collections.OrderedDict" and _only_arrays(node.children[:1])
     if isinstance(node, (dict, list, tuple)):
         return all(map(_only_arrays, node.values() if isinstance(node, dict) else node))
-    return isinstance(node, EntryNode)
+    is_array = isinstance(node, ArrayNode) and node.spec.is_array
+    return is_array and not node.is_shard and len(node.pieces) == 1
 
 
-_WRITERS: dict[str, Callable[[Flattener], Any]] = {
-    ".tp": lambda flat: _draft(flat).pieces(),
+_WRITERS: dict[str, Callable[[Flattened], Any]] = {
+    ".tp": _as_message,
     ".npz": _as_npz,
     ".pt": _as_torch,
     ".pth": _as_torch,

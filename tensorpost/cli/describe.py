@@ -11,9 +11,10 @@ from tensorpost.cli.several import Report, report_on
 from tensorpost.errors import printable
 from tensorpost.files.opening import Checkpoint, open_checkpoint
 from tensorpost.inspector import inspect
+from tensorpost.wire.boxes import show_box
 from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.outline import EntryNode, Outline, TypedNode
-from tensorpost.wire.table import Table
+from tensorpost.wire.outline import ArrayNode, TypedNode, read_outline
+from tensorpost.wire.paths import NODES, step_of
 
 _SHOWN_ITEMS = 8  # of a list with no array in it
 
@@ -34,8 +35,7 @@ def _describe(checkpoint: Checkpoint) -> Report:
         summary["metadata"] = checkpoint.metadata
 
     def lines() -> Iterator[str]:
-        root = Outline(checkpoint.message.tree, table.types, len(table.entries)).root
-        yield from _lines("obj", root, table, "")
+        yield from _lines("obj", read_outline(checkpoint.message), set(), "")
         yield f"{len(table.entries):,} arrays, {show_size(summary['nbytes'])}"
         for reference in summary["references"]:
             yield f"reference {reference['id']}, {show_size(reference['size'])}"
@@ -47,15 +47,24 @@ def _describe(checkpoint: Checkpoint) -> Report:
     return summary, lines()
 
 
-def _lines(label: str, node: Any, table: Table, indent: str) -> Iterator[str]:
+def _lines(label: str, node: Any, shown: set[int], indent: str) -> Iterator[str]:
     start, name = f"{indent}{printable(label)}: ", None
-    while isinstance(node, TypedNode) and node.children:
+    while type(node) in NODES and node != ():
+        if id(node) in shown:
+            yield f"{start}the same object as above"
+            return
+        shown.add(id(node))
+        if not (isinstance(node, TypedNode) and node.children):
+            break
         name, node = name or node.name, node.children[0]
-    if isinstance(node, EntryNode):
-        entry = table.entries[node.index]
-        encoded = f", as {entry.encoding.name} in {show_size(entry.size)}" if entry.encoding else ""
-        kind = entry.spec.kind if name is None else f"{name} of {entry.spec.kind}"
-        yield f"{start}{kind} {entry.spec}, {show_size(entry.spec.nbytes)}{encoded}"
+    if isinstance(node, ArrayNode):
+        spec, entries = node.spec, [piece.entry for piece in node.pieces]
+        text = f"{spec.kind} {spec}" if name is None else f"{name} of {spec.kind} {spec}"
+        text += f" at {show_box(node.box)} of {list(node.shape)}" if node.is_shard else ""
+        text += f", {show_size(spec.nbytes)}" + f", in {len(entries)} tiles" * (len(entries) > 1)
+        if encoding := next((entry.encoding for entry in entries if entry.encoding), None):
+            text += f", as {encoding.name} in {show_size(sum(entry.size for entry in entries))}"
+        yield start + text
     elif isinstance(node, (dict, list, tuple)):
         yield f"{start}{name or type(node).__name__} of {len(node):,}"
         children = list(node.items() if isinstance(node, dict) else enumerate(node))
@@ -64,7 +73,7 @@ def _lines(label: str, node: Any, table: Table, indent: str) -> Iterator[str]:
         )
         for key, child in children[:_SHOWN_ITEMS] if is_plain else children:
             yield from _lines(
-                key if isinstance(key, str) else _short(key), child, table, indent + "  "
+                key if isinstance(key, str) else _short(key), child, shown, indent + "  "
             )
         if is_plain and len(children) > _SHOWN_ITEMS:
             yield f"{indent}  ..."
@@ -73,6 +82,11 @@ def _lines(label: str, node: Any, table: Table, indent: str) -> Iterator[str]:
 
 
 def _short(value: Any) -> str:
+    if type(value) in NODES:  # a step's size is bounded, whatever the node shares
+        value = step_of(value)
+        if type(value) is not tuple:
+            return printable(str(value), 80)
+    value = value[:80] if isinstance(value, str) else value
     try:
         return f"{len(value):,} bytes" if isinstance(value, bytes) else printable(repr(value), 80)
     except (ValueError, RecursionError):  # such as an int with too many digits to print

@@ -15,11 +15,12 @@ from tensorpost.cli.several import Report, report_on
 from tensorpost.errors import CorruptError, show_error
 from tensorpost.files.opening import READ_ADVICE, Checkpoint, open_checkpoint
 from tensorpost.files.safetensors_header import TENSOR_DIGESTS
-from tensorpost.objects.arrival import Arrival
+from tensorpost.reading.plan import damaged_paths
 from tensorpost.storage.folders import Reader, file_errors, replaced
 from tensorpost.transfer.chunks import DamagedChunkError
 from tensorpost.transfer.download import reporter
 from tensorpost.wire.limits import DEFAULT_LIMITS
+from tensorpost.wire.outline import read_outline
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,8 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verify(checkpoint: Checkpoint) -> Report:
-    arrival = Arrival(checkpoint.message)
-    arrival.outline()
+    read_outline(checkpoint.message)
     _ask_safetensors(checkpoint)
     table = checkpoint.message.table
     elsewhere = [] if checkpoint.headers else table.refs()
@@ -39,7 +39,7 @@ def _verify(checkpoint: Checkpoint) -> Report:
     if damage and not all(reader.is_current() for reader, _ in checkpoint.spans):
         raise replaced()
     damaged = _damaged_tensors(checkpoint, damage) or (
-        arrival.damaged_paths(damage) if damage else []
+        damaged_paths(checkpoint.message, damage) if damage else []
     )
     result = {
         "ok": not damage,

@@ -59,6 +59,7 @@ _FALLBACKS = {
     "polars": (["polars"], ["polars_frames"]),
     "PIL": (["PIL"], ["images"]),
     "jax": (["jax._src.prng", "jax._src.random.prng"], ["jax_keys"]),
+    "jaxlib": (["jaxlib"], ["jax_arrays"]),
     "tensordict": (["tensordict"], ["tensordicts"]),
     "tokenizers": (["tokenizers"], ["token_encodings"]),
     "transformers": (

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorpost.codecs.numpy_memory import Array, ArrayLeaf
+from tensorpost.arrays.numpy_memory import Array, ArrayLeaf
 from tensorpost.codecs.simple import Simple, check, exactly, list_of
 from tensorpost.errors import EncodeError
 from tensorpost.registry.decomposer import Decomposer

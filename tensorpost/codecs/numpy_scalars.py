@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.codecs.numpy_arrays import ArrayDecomposer
-from tensorpost.codecs.numpy_memory import ArrayLeaf
 from tensorpost.codecs.simple import Simple, check, exactly
 from tensorpost.errors import EncodeError
 from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, to_numpy

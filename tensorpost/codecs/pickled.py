@@ -1,18 +1,54 @@
-"""cloudpickle, for what has no decomposer. The arrays inside still go through the table."""
+"""cloudpickle, for what has no decomposer. The arrays inside still go through the table.
+
+Each such value is a pickle of its own, unless two of them share an object, or one shares an object
+with the rest of the value. Then all go in one *joint* pickle, of which the tree names items.
+"""
 
 from __future__ import annotations
 
+import enum
 import io
 import pickle
 import sys
+import types
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from tensorpost.codecs.simple import Simple
+from tensorpost.codecs.simple import Simple, exactly
 from tensorpost.registry.binding import bind
-from tensorpost.wire.table import PICKLE
+from tensorpost.registry.registry import Registry
+from tensorpost.wire.table import PICKLE, PICKLED_ITEM
+
+_IMMUTABLE = frozenset(
+    {
+        type(None),
+        bool,
+        int,
+        float,
+        str,
+        bytes,
+        tuple,
+        frozenset,
+        types.CodeType,
+        pickle.PickleBuffer,
+    }
+)
+
+
+def is_pickled_by_name(value: Any) -> bool:
+    """Whether any two pickles of it give the same object."""
+    if isinstance(value, (type, types.ModuleType, enum.Enum, np.ufunc)):
+        return True
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, (type, types.ModuleType))
+    if not isinstance(value, types.FunctionType) or value.__module__ == "__main__":
+        return False
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -35,6 +71,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return len(self.arrays) - 1, getattr(value, "__dict__", None) or None
 
 
+class _Survey(_Pickler):
+    """Pickles only to learn which objects a value holds, and whether an earlier one held any."""
+
+    def __init__(self, owners: dict[int, tuple[Any, _Survey]], registry: Registry) -> None:
+        super().__init__(io.BytesIO())
+        self._owners, self._registry = owners, registry
+        self.overlaps = False
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in _IMMUTABLE:
+            return None
+        if is_pickled_by_name(value):
+            return 0
+        if (array := super().persistent_id(value)) is not None:
+            return array
+        binding = self._registry._for_type(type(value))
+        if binding and binding.built_in and not binding.identity and binding.cls.__hash__:
+            return None  # such as a dtype or a date, whose copies are as good as itself
+        if self._owners.setdefault(id(value), (value, self))[1] is self:
+            return None
+        self.overlaps = True
+        return 0
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: bytes, arrays: list[Any]) -> None:
         super().__init__(io.BytesIO(stream))
@@ -47,11 +107,47 @@ class _Unpickler(pickle.Unpickler):
         return self._arrays[position]
 
 
+class _Joint:
+    """The objects that one pickle holds. It arrives as the list of them."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+
+def joint_items(
+    unknown: list[Any], outside: list[Any], registry: Registry
+) -> dict[int, Any] | None:
+    """By id, what stands for each object of `outside` that must be an item of a joint pickle.
+
+    `outside` has every object that the encoder met, and `unknown` those that it must pickle.
+    """
+    if len(outside) == 1:
+        return None
+    owners: dict[int, tuple[Any, _Survey]] = {}
+    overlaps = False
+    for value in unknown:
+        survey = _Survey(owners, registry)
+        try:
+            survey.dump(value)
+        except Exception:  # pickled alone, it fails again, with its path
+            return None
+        overlaps |= survey.overlaps
+    joint = _Joint([value for value in outside if id(value) in owners])
+    if not overlaps and len(joint.items) <= len(unknown):
+        return None
+    return {id(value): ([joint, k], ITEM_BINDING) for k, value in enumerate(joint.items)}
+
+
 def _decompose(value: Any) -> Any:
     file = io.BytesIO()
     pickler = _Pickler(file)
-    pickler.dump(value)
+    pickler.dump(value.items if type(value) is _Joint else value)
     return [file.getvalue(), pickler.arrays]
 
 
+def _item(data: Any) -> Any:
+    return exactly(list, data[0])[exactly(int, data[1])]
+
+
 BINDING = bind(Simple(object, PICKLE, _decompose, lambda data: _Unpickler(*data).load()))
+ITEM_BINDING = bind(Simple(object, PICKLED_ITEM, list, _item))

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
+from tensorpost.arrays.torch_backend import TensorLeaf
 from tensorpost.codecs.simple import check, exactly, list_of
-from tensorpost.codecs.torch_memory import TensorLeaf
 from tensorpost.codecs.torch_nested import Nested
 from tensorpost.codecs.torch_quantized import quantized_parts, quantized_tensor
 from tensorpost.codecs.torch_sparse import SPARSE_PARTS, sparse_parts, sparse_tensor
 from tensorpost.errors import EncodeError
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.wire.specs import is_shape
-from tensorpost.wire.tree import FROZEN_PARAMETER, PARAMETER, PLAIN, REQUIRES_GRAD
 
 _STRIDED = torch.strided
 
@@ -32,7 +31,7 @@ class TensorDecomposer(Decomposer[torch.Tensor]):
 
     def decompose(self, value: torch.Tensor) -> Any:
         if _is_dense(value):
-            return TensorLeaf(value, REQUIRES_GRAD if value.requires_grad else PLAIN)
+            return TensorLeaf(value)
         if value.is_nested:
             return Nested(value)
         parts: dict[str, Any]
@@ -70,7 +69,7 @@ class ParameterDecomposer(Decomposer[torch.nn.Parameter]):
 
     def decompose(self, value: torch.nn.Parameter) -> Any:
         if _is_dense(value):
-            return TensorLeaf(value, PARAMETER if value.requires_grad else FROZEN_PARAMETER)
+            return TensorLeaf(value)
         return TensorDecomposer().decompose(value)
 
     def recompose(self, data: Any) -> torch.nn.Parameter:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorpost.codecs.libraries import is_tensor
+from tensorpost.arrays.libraries import is_tensor
 from tensorpost.errors import (
     DecodeError,
     EncodeError,

@@ -10,6 +10,7 @@ import base64
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, islice, pairwise
 
 from tensorpost.arrays.leaves import UnreadableError
@@ -21,11 +22,11 @@ from tensorpost.buffers.threads import map_threads
 from tensorpost.errors import EncodeError
 from tensorpost.files.naming import body_ref, tensor_names
 from tensorpost.files.safetensors_header import MESSAGE, TENSOR_DIGESTS, pack_header
-from tensorpost.objects.draft import Draft
-from tensorpost.objects.flatten import Flattener
 from tensorpost.wire.encodings import C_ORDER, Encoding
 from tensorpost.wire.specs import ArraySpec
 from tensorpost.wire.table import BodyInfo, blank_digests
+from tensorpost.writing import layout as layouts
+from tensorpost.writing.flatten import Flattened
 
 _SAMPLED_ARRAYS = 16
 _SAMPLED_SIZE = 8 << 10
@@ -127,21 +128,26 @@ class Contents:
 
 
 def lay_out(
-    flat: Flattener, max_shard_size: int | None, metadata: dict[str, str], key: bytes | None
+    flat: Flattened, max_shard_size: int | None, metadata: dict[str, str], key: bytes | None
 ) -> Contents:
-    draft, names, leaves = Draft(flat, None, key), tensor_names(flat), flat.leaves
-    shards: list[ShardContents] = []
-    for indices in _partition([leaf.size for leaf in leaves], max_shard_size):
+    names, leaves = tensor_names(flat), flat.leaves
+    groups = _partition([leaf.size for leaf in leaves], max_shard_size)
+    for indices in groups:
         # Wide dtypes go first, so that every tensor is aligned without a hole.
         indices.sort(key=lambda i: -min(16, leaves[i].spec.itemsize & -leaves[i].spec.itemsize))
-        for index in indices:
-            if leaves[index].spec.order is not None:  # safetensors knows C order only
-                draft.stored[index] = leaves[index].in_order(None), Encoding(C_ORDER)
-        body, parts = draft.add_body(body_ref(len(shards)), indices)
+    stored = {  # safetensors knows C order only
+        index: (leaf.in_order(None), Encoding(C_ORDER))
+        for index, leaf in enumerate(leaves)
+        if leaf.spec.order is not None
+    }
+    bodies = [(body_ref(number), indices) for number, indices in enumerate(groups)]
+    layout, shards = layouts.lay_out(flat, bodies, stored, None, key), []
+    for indices, body, parts in zip(groups, layout.table.bodies, layout.parts, strict=True):
         body.digests = blank_digests(body.size, body.chunk_size, body.algorithm)
         specs = {names[index]: leaves[index].spec for index in indices}
         shards.append(ShardContents(specs, parts, body, bytes(len(parts) * DIGEST_SIZES[XXH3])))
-    return Contents(shards, {"format": "pt", **metadata}, draft.head, draft.located)
+    head, explain = partial(layouts.head_of, layout), partial(layouts.located, flat)
+    return Contents(shards, {"format": "pt", **metadata}, head, explain)
 
 
 def _partition(sizes: list[int], limit: int | None) -> list[list[int]]:

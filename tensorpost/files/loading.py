@@ -7,9 +7,9 @@ from typing import Any
 
 from tensorpost.decoder import decode
 from tensorpost.errors import UsageError
-from tensorpost.files.opening import READ_ADVICE, Checkpoint, open_checkpoint
+from tensorpost.files.opening import Checkpoint, open_checkpoint
 from tensorpost.options import DecodeOptions, Unpack, decode_options
-from tensorpost.storage.folders import Location, ReplacedError, file_errors, show_location
+from tensorpost.storage.folders import Location, ReplacedError
 from tensorpost.wire.limits import DEFAULT_LIMITS
 
 _RACES = 5
@@ -29,8 +29,8 @@ def load(
     Args:
         path: A safetensors file, a folder of shards, their index, or a file that holds one
             message; as a path or an fsspec URL.
-        mmap: Give copy-on-write views of the file. Their digests go unchecked, and they cannot
-            be resized.
+        mmap: Give copy-on-write views of the file. Unlike with `copy=False`, their digests go
+            unchecked.
         storage_options: Options for fsspec's file system, such as credentials.
         **options: The options of `decode`, such as `into=`, `lazy=` and `device=`.
 
@@ -53,20 +53,21 @@ def load(
         checkpoint = open_checkpoint(path, limits, given["key"], storage_options, given["timeout"])
         checkpoint.refuse_part()
         try:
-            return _decode(checkpoint, show_location(path), mmap, dict(options))
+            return _decode(checkpoint, mmap, dict(options))
         except ReplacedError:  # on a disk: a shard that could not be held open
             races += 1
             if races == _RACES or not checkpoint.folder.is_local:
                 raise
 
 
-def _decode(checkpoint: Checkpoint, shown: str, mmap: bool, options: dict[str, Any]) -> Any:
-    message = checkpoint.message
+def _decode(checkpoint: Checkpoint, mmap: bool, options: dict[str, Any]) -> Any:
+    message = checkpoint.readable(unchecked_views=mmap)
     if checkpoint.headers:
-        options["source"] = checkpoint.source
+        options["source"] = message.source
     if mmap:
         if message.signed or len(checkpoint.spans) < len(message.table.bodies):
             raise UsageError("mmap=True cannot be used on signed or referenced data; leave it out")
-        with file_errors(f"read {shown}", READ_ADVICE):
-            message.mapped = [reader.map()[start:] for reader, start in checkpoint.spans]
+        if not checkpoint.folder.is_local:
+            raise UsageError("mmap=True needs a file on this machine; leave it out")
+        options["copy"] = False
     return decode(message, **options)

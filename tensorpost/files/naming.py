@@ -8,9 +8,9 @@ from typing import Any
 
 from tensorpost.errors import Path
 from tensorpost.files.safetensors_header import METADATA
-from tensorpost.objects.flatten import Flattener
-from tensorpost.objects.paths import first_paths
 from tensorpost.storage.folders import is_plain_name, short_hash
+from tensorpost.wire.paths import first_paths
+from tensorpost.writing.flatten import Flattened
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index.json"
@@ -56,7 +56,7 @@ def dotted(path: Path) -> str:
     return text.encode(errors="backslashreplace").decode()  # JSON has no lone surrogates
 
 
-def tensor_names(flat: Flattener) -> list[str]:
+def tensor_names(flat: Flattened) -> list[str]:
     """A name for each leaf. Of two paths that read the same, the shorter keeps the name."""
     first = first_paths(flat.outline())
     paths = [first.get(index, ()) for index in range(len(flat.leaves))]

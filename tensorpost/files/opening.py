@@ -27,13 +27,13 @@ from tensorpost.storage.folders import (
     show_location,
 )
 from tensorpost.transfer.source import Source, Stream
-from tensorpost.wire import tree
 from tensorpost.wire.header import MAGIC, truncated
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message, open_message
-from tensorpost.wire.packing import pack
 from tensorpost.wire.specs import make_spec
 from tensorpost.wire.table import BodyInfo, Entry, Table
+from tensorpost.wire.tree import ENTRY
+from tensorpost.wire.tree_writer import TreeWriter
 
 READ_ADVICE = "check the path and your access to it"
 
@@ -48,8 +48,14 @@ class _Files(Source):
 
     damage_advice = "the file is damaged, so get it again; `tensorpost verify` names the tensors"
 
-    def __init__(self, folder: Folder, spans: list[Span]) -> None:
+    def __init__(self, folder: Folder, spans: list[Span], unchecked_views: bool) -> None:
         self._folder, self._spans, self.is_local = folder, spans, folder.is_local
+        self._skips_digests_of_views = unchecked_views
+
+    def view(self, ref: str) -> memoryview | None:
+        reader, offset = self._spans[int(ref or "0", 16)]
+        with file_errors("map the file", READ_ADVICE):
+            return reader.map()[offset:] if self.is_local else None
 
     def open(self, ref: str, start: int, stop: int) -> Stream:
         reader, offset = self._spans[int(ref or "0", 16)]
@@ -68,9 +74,10 @@ class Checkpoint:
     spans: list[Span]  # by body
     headers: dict[str, Header] = field(default_factory=dict)  # by file; none for a message file
 
-    @property
-    def source(self) -> Source:
-        return _Files(self.folder, self.spans)
+    def readable(self, unchecked_views: bool = False) -> Message:
+        """The message, with these files as its bodies."""
+        files = _Files(self.folder, self.spans, unchecked_views)
+        return self.message.with_bodies(files, files if self.headers else None)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -220,9 +227,7 @@ def _message_at(
     size = message.head_size + message.table.attached_size()
     if reader.size - offset < size:
         raise truncated(reader.size - offset, size)
-    checkpoint = Checkpoint(message, folder, [(reader, offset + message.head_size)])
-    message.attached = checkpoint.source
-    return checkpoint
+    return Checkpoint(message, folder, [(reader, offset + message.head_size)])
 
 
 def _saved_message(
@@ -269,5 +274,9 @@ def _flat_message(
     bodies = [
         BodyInfo(body_ref(i), size, CHUNK_SIZE, UNCHECKED, b"") for i, size in enumerate(sizes)
     ]
-    root = pack({name: tree.indexed(tree.PLAIN, index) for index, name in enumerate(weight_map)})
-    return Message(Table((), bodies, entries), root, False, 0)
+    tree = TreeWriter()
+    tree.map_head(len(weight_map))
+    for index, name in enumerate(weight_map):
+        tree.text(name)
+        tree.indexed(ENTRY, index)
+    return Message(Table((), bodies, entries), tree.since(0))

@@ -13,11 +13,11 @@ from tensorpost.files.background import saves
 from tensorpost.files.committing import commit
 from tensorpost.files.contents import Contents, lay_out
 from tensorpost.files.safetensors_header import MESSAGE
-from tensorpost.objects.flatten import Flattener
-from tensorpost.objects.forwarding import settle_lazies
-from tensorpost.options import Progress, UnknownOptionError, Unpack, decode_options
-from tensorpost.registry.registry import Registry, checked, default_registry
+from tensorpost.options import Progress, UnknownOptionError, Unpack, decode_options, encode_options
+from tensorpost.registry.registry import Registry
 from tensorpost.storage.folders import Location, absolute, open_folder
+from tensorpost.writing.flatten import Flattened, flatten
+from tensorpost.writing.forwarding import settle_lazies
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12} | {
     f"{prefix}I": 1024**power for power, prefix in enumerate("KMGT", 1)
@@ -33,6 +33,8 @@ class SaveOptions(TypedDict, total=False):
     registry: Registry | None
     key: bytes | None
     allow_pickle: bool
+    shared: bool
+    dtype: Any
     storage_options: Mapping[str, Any] | None
 
 
@@ -46,6 +48,8 @@ def save(
     registry: Registry | None = None,
     key: bytes | None = None,
     allow_pickle: bool = False,
+    shared: bool = False,
+    dtype: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a value as a safetensors checkpoint, and return when it is on the disk.
@@ -61,6 +65,8 @@ def save(
         registry: The types that may be saved. By default, the global registry.
         key: A secret of at least 16 bytes with which to sign. `load` then needs it too.
         allow_pickle: Use pickle for what is not registered. `load` must then allow it too.
+        shared: Keep all sharing and cycles, as pickle does.
+        dtype: Cast arrays of floats to this dtype, a chunk at a time.
         storage_options: Options for fsspec's file system, such as credentials.
 
     Raises:
@@ -80,6 +86,8 @@ def save(
         registry=registry,
         key=key,
         allow_pickle=allow_pickle,
+        shared=shared,
+        dtype=dtype,
         storage_options=storage_options,
     )
     _, write = prepare_save(_flatten(obj, options), path, options)
@@ -121,18 +129,15 @@ def save_in_background(obj: Any, path: Location, **options: Unpack[SaveOptions])
     return saves.start(path, contents.size, contents.move_to, write)
 
 
-def _flatten(obj: Any, options: SaveOptions) -> Flattener:
-    decode_options({name: options.get(name) for name in ("key", "progress", "registry")})
-    registry = options.get("registry")
-    registry = default_registry if registry is None else checked(registry)
-    flat = Flattener(registry, options.get("allow_pickle", False))
-    flat.run(obj)
-    settle_lazies(flat.leaves, None, False)
-    return flat
+def _flatten(obj: Any, options: SaveOptions) -> Flattened:
+    decode_options({"progress": options.get("progress")})
+    names = "key", "registry", "allow_pickle", "shared", "dtype"
+    flat = flatten(obj, encode_options({name: options.get(name) for name in names}))
+    return flat.with_leaves(settle_lazies(flat.leaves, None, False)[0])
 
 
 def prepare_save(
-    flat: Flattener, path: Location, options: SaveOptions
+    flat: Flattened, path: Location, options: SaveOptions
 ) -> tuple[Contents, Callable[[], None]]:
     """Check the options and lay out the files. The function that is returned writes them."""
     size, storage_options = options.get("max_shard_size"), options.get("storage_options")

@@ -9,15 +9,16 @@ from typing import Any
 
 from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.decoder import decode
-from tensorpost.encoder import prepare
+from tensorpost.encoder import offer
 from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
 from tensorpost.options import DecodeOptions, EncodeOptions, Unpack, decode_options, encode_options
 from tensorpost.storage.folders import file_errors
-from tensorpost.transfer.provider import offer_all
 from tensorpost.transfer.source import LocalSource, Stream
 from tensorpost.wire.header import HEADER_SIZE, head_size, truncated
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
 from tensorpost.wire.message import Message, open_head
+from tensorpost.writing.layout import to_pieces
+from tensorpost.writing.prepare import prepare
 
 _STEP = 1 << 20
 STREAM_ADVICE = "the stream may now be in the middle of a message, so open a new one"
@@ -35,19 +36,17 @@ def write(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
         EncodeError: The value cannot travel. Nothing has been written.
         TransferError: The stream failed.
     """
-    encode_options(options)
+    given: Any = encode_options(options)
     _check_stream(stream, "write", "write")
-    given: Any = options
-    draft = prepare(obj, **given)
-    if draft.offers:
-        offer_all(given["provider"], draft.offers, options.get("receivers"))
+    layout, offers = prepare(obj, given)
+    offer(offers, given)
     try:
         with file_errors("write the message", STREAM_ADVICE):
-            for piece in draft.pieces(snapshot=options.get("snapshot", False)):
+            for piece in to_pieces(layout, snapshot=given["snapshot"]):
                 _write_all(stream, piece)
             getattr(stream, "flush", lambda: None)()
     except BaseException:
-        for ref in draft.offers:  # the caller has no message with which to release them
+        for ref in offers:  # the caller has no message with which to release them
             with contextlib.suppress(Exception):
                 given["provider"].withdraw(ref)
         raise
@@ -88,7 +87,7 @@ def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
         message = read_head(source, given.get("limits") or DEFAULT_LIMITS, options.get("key"))
     except DecodeError as error:
         raise restate(error, f"{error}. The stream cannot be read further") from None
-    source.position, message.attached = 0, source
+    source.position, message = 0, message.with_bodies(source)
     try:
         value = decode(message, **given)
     except (DecodeError, UsageError):

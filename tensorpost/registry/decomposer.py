@@ -69,13 +69,7 @@ class Decomposer(ABC, Generic[T]):
 
     def supported_type(self) -> type[T]:
         """The class that it takes: by default the `T` of `Decomposer[T]`."""
-        found = _argument(type(self))
-        found = typing.get_origin(found) or found
-        if not isinstance(found, type) or found is Any:
-            raise UsageError(
-                f"{show_type(type(self))} does not say which type it takes: "
-                "derive it from Decomposer[YourType], or define supported_type()"
-            )
+        found: type[T] = type_argument(type(self), Decomposer)
         return found
 
     @abstractmethod
@@ -99,14 +93,25 @@ class Decomposer(ABC, Generic[T]):
         raise NotImplementedError
 
 
-def _argument(cls: Any) -> Any:
-    """The T of `Decomposer[T]`, followed through generic base classes."""
+def type_argument(cls: type, generic: type) -> Any:
+    """The T of a class that derives from `generic[T]`."""
+    found = _argument(cls, generic)
+    found = typing.get_origin(found) or found
+    if not isinstance(found, type) or found is Any:
+        raise UsageError(
+            f"{show_type(cls)} does not say which type it takes: "
+            f"derive it from {generic.__name__}[YourType], or define supported_type()"
+        )
+    return found
+
+
+def _argument(cls: Any, generic: type) -> Any:
     origin = typing.get_origin(cls) or cls
-    if origin is Decomposer:
+    if origin is generic:
         return next(iter(typing.get_args(cls)), None)
     for base in vars(origin).get("__orig_bases__", origin.__bases__):
-        if issubclass(typing.get_origin(base) or base, Decomposer):
-            found = _argument(base)
+        if issubclass(typing.get_origin(base) or base, generic):
+            found = _argument(base, generic)
             bound = dict(zip(origin.__parameters__, typing.get_args(cls), strict=False))
             return bound.get(found, found) if isinstance(found, TypeVar) else found
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -68,6 +69,14 @@ class Store(Provider, Source):
                 f"{self._shown} does not have the reference {ref[:8]}...: it was released or has "
                 "expired, or source= is another store; send the value again"
             ) from None
+
+    def view(self, ref: str) -> memoryview | None:
+        """A body in a folder as copy-on-write memory. `decode(copy=False)` calls this."""
+        if not self._folder.is_local:
+            return None
+        with file_errors(f"read from {self._shown}", _ADVICE), suppress(FileNotFoundError):
+            return self._folder.reader(_name(ref)).map()
+        return None  # `open` says that it has expired
 
     def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Return at once: `encode` has written a copy, so the arrays may change already."""

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorpost.codecs.libraries import is_tensor
+from tensorpost.arrays.libraries import is_tensor
 from tensorpost.errors import Aside, Attribute, Path, printable, show_path, show_type
 
 _SPARSE_PARTS = {

@@ -14,10 +14,10 @@ from tensorpost.buffers.buffer import buffer_of
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode
 from tensorpost.errors import ExpiredError, TensorpostError, show_error
-from tensorpost.objects.draft import new_ref
 from tensorpost.testing.roundtrip import assert_same
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
+from tensorpost.writing.layout import new_ref
 
 _DATA = np.random.default_rng(0).bytes(300_007)
 

@@ -60,6 +60,13 @@ class Source(ABC):
     def done(self, ref: str, receiver_id: str) -> None:  # noqa: B027 - optional
         """Learn that this receiver needs `ref` no more. It may say so more than once."""
 
+    def view(self, ref: str) -> memoryview | None:
+        """The whole body as memory that `decode(copy=False)` may hand out, or None.
+
+        Writing to it must not change the body: make it read-only, or copy-on-write.
+        """
+        return None
+
     def stream_count(self, nbytes: int) -> int:
         """How many streams to read at once for a download of about `nbytes`. By default, one.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorpost.errors import DecodeError, printable
 from tensorpost.wire.packing import malformed
-from tensorpost.wire.specs import ARRAY_KINDS, ArraySpec
+from tensorpost.wire.specs import ArraySpec
 
 C_ORDER = "c_order"
 PLANES = "planes"
@@ -58,7 +58,7 @@ def word_width(spec: ArraySpec) -> int:
 
 
 def read_encoding(wire: Any, spec: ArraySpec) -> Encoding:
-    is_array = spec.kind in ARRAY_KINDS
+    is_array = spec.is_array
     match wire:
         case ("c_order",) if is_array:
             return Encoding(C_ORDER)

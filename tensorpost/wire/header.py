@@ -13,7 +13,7 @@ from tensorpost.wire.foreign import recognise
 from tensorpost.wire.limits import Limits, exceeded
 
 MAGIC = b"\x89TPOST"
-VERSION = 1
+VERSIONS = (1, 2)
 SIGNED = 1
 
 _START = struct.Struct("<6sHQ")  # magic, version, checksum of all that follows in the head
@@ -21,18 +21,20 @@ _SIZES = struct.Struct("<IIQ")  # flags, table size, tree size
 _HEADER = struct.Struct("<6sHQIIQ")
 HEADER_SIZE = _HEADER.size
 _CHECKED_FROM = _START.size
-_MAC_CONTEXT = MAGIC + VERSION.to_bytes(2, "little")
+_MAC_CONTEXT = 8  # the magic and the version
 
 
 class SignatureError(CorruptError):
     """The message may be whole, and the key wrong."""
 
 
-def pack_head(table: bytes, tree: bytes, key: bytes | None) -> bytes:
+def pack_head(table: bytes, tree: bytes, key: bytes | None, version: int = 1) -> bytes:
     sizes = _SIZES.pack(0 if key is None else SIGNED, len(table), len(tree))
-    signature = b"" if key is None else mac(key, _MAC_CONTEXT, sizes, table, tree)
+    signature = b""
+    if key is not None:
+        signature = mac(key, _START.pack(MAGIC, version, 0)[:_MAC_CONTEXT], sizes, table, tree)
     checked = b"".join((sizes, table, tree, signature))
-    return _START.pack(MAGIC, VERSION, xxh3_64_intdigest(checked, VERSION)) + checked
+    return _START.pack(MAGIC, version, xxh3_64_intdigest(checked, version)) + checked
 
 
 def truncated(have: int, need: int) -> CorruptError:
@@ -54,11 +56,11 @@ def head_size(start: Bytes, limits: Limits, available: int | None) -> int:
     if magic != MAGIC:
         raise _foreign(start)
     size: int = HEADER_SIZE + table_size + tree_size + (MAC_SIZE if flags & SIGNED else 0)
-    if version != VERSION:
-        damaged = xxh3_64_intdigest(start[_CHECKED_FROM:size], VERSION) == checksum
+    if version not in VERSIONS:
+        damaged = checksum in [xxh3_64_intdigest(start[_CHECKED_FROM:size], v) for v in VERSIONS]
         raise (CorruptError if damaged else DecodeError)(
-            f"the message has format version {version}, and this tensorpost reads {VERSION}: "
-            "it is newer, so upgrade tensorpost, or else it is damaged"
+            f"the message has format version {version}, and this tensorpost reads up to "
+            f"{VERSIONS[-1]}: it is newer, so upgrade tensorpost, or else it is damaged"
         )
     if available is not None and size > available:
         raise truncated(available, size)
@@ -73,10 +75,10 @@ def _foreign(start: Bytes) -> CorruptError:
     return CorruptError(f"this is not a tensorpost message: {detail}")
 
 
-def split_head(head: memoryview, key: bytes | None) -> tuple[memoryview, memoryview, bool]:
-    """Check a head. Return its table and tree, and whether it is signed."""
-    _, _, checksum, flags, table_size, tree_size = _HEADER.unpack_from(head)
-    if xxh3_64_intdigest(head[_CHECKED_FROM:], VERSION) != checksum:
+def split_head(head: memoryview, key: bytes | None) -> tuple[memoryview, memoryview, int, bool]:
+    """Check a head. Return its table, tree and format version, and whether it is signed."""
+    _, version, checksum, flags, table_size, tree_size = _HEADER.unpack_from(head)
+    if xxh3_64_intdigest(head[_CHECKED_FROM:], version) != checksum:
         raise CorruptError("the message is damaged: its checksum does not match; get it again")
     if flags & ~SIGNED:
         raise DecodeError(f"the message has unknown flags {flags:#x}; upgrade tensorpost")
@@ -85,8 +87,8 @@ def split_head(head: memoryview, key: bytes | None) -> tuple[memoryview, memoryv
     if key is not None:
         if not flags & SIGNED:
             raise DecodeError("key= was given and the message is unsigned; encode it with key=")
-        if not mac_matches(head[end:], key, _MAC_CONTEXT, head[_CHECKED_FROM:end]):
+        if not mac_matches(head[end:], key, head[:_MAC_CONTEXT], head[_CHECKED_FROM:end]):
             raise SignatureError(
                 "the message's signature does not match: it was signed with another key, or altered"
             )
-    return head[HEADER_SIZE:tree_start], head[tree_start:end], bool(flags & SIGNED)
+    return head[HEADER_SIZE:tree_start], head[tree_start:end], version, bool(flags & SIGNED)

@@ -2,41 +2,69 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from tensorpost.buffers.access import MemoryReader
 from tensorpost.buffers.body import Body, JoinedBody
-from tensorpost.buffers.digests import BLAKE3, check_key
+from tensorpost.buffers.digests import BLAKE3
 from tensorpost.buffers.memory import Bytes, flat_view
 from tensorpost.errors import CorruptError, DecodeError, show_type
+from tensorpost.options import check_key
 from tensorpost.wire.header import HEADER_SIZE, head_size, split_head, truncated
-from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
+from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_DEPTH, Limits
 from tensorpost.wire.packing import check_structure
 from tensorpost.wire.table import Table, read_table
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Message:
-    """A checked head, and where its attached body is."""
+    """A checked head, and where its bodies can be read."""
 
-    table: Table
-    tree: Bytes
-    signed: bool
-    head_size: int
-    attached: Any = None  # a memoryview, a Body of frames, or a Source
-    mapped: list[memoryview] | None = None  # each body, if arrays are to be views of it
+    __slots__ = (
+        "attached",
+        "head_size",
+        "max_depth",
+        "signed",
+        "source",
+        "table",
+        "tree",
+        "version",
+    )
+
+    def __init__(
+        self,
+        table: Table,
+        tree: Bytes,
+        version: int = 1,
+        signed: bool = False,
+        head_size: int = 0,
+        max_depth: int = MAX_DEPTH,
+        attached: Any = None,
+        source: Any = None,
+    ) -> None:
+        self.table: Final = table
+        self.tree: Final = tree
+        self.version: Final = version
+        self.signed: Final = signed
+        self.head_size: Final = head_size
+        self.max_depth: Final = max_depth
+        self.attached: Final = attached  # a memoryview, a Body of frames, or a Source
+        self.source: Final = source  # of the referenced bodies
+
+    def with_bodies(self, attached: Any, source: Any = None) -> Message:
+        head = self.table, self.tree, self.version, self.signed, self.head_size, self.max_depth
+        return Message(*head, attached, source)
 
 
-def open_head(head: memoryview, limits: Limits, key: bytes | None) -> Message:
+def open_head(head: memoryview, limits: Limits, key: bytes | None, attached: Any = None) -> Message:
     if key is not None:
-        check_key(key)
-    packed_table, tree, signed = split_head(head, key)
+        check_key("key", key)
+    packed_table, tree, version, signed = split_head(head, key)
     table = read_table(packed_table, limits, len(tree))
-    check_structure(tree, limits.max_depth, "tree")
+    if table.bodies:  # the tree is parsed only after they have come. Anchors double its depth.
+        check_structure(tree, limits.max_depth * version, "tree")
     if key is not None and any(body.algorithm != BLAKE3 for body in table.bodies):
         raise DecodeError("a signed message must have BLAKE3 digests; encode it again with key=")
-    return Message(table, tree, signed, len(head))
+    return Message(table, tree, version, signed, len(head), limits.max_depth, attached)
 
 
 def open_message(data: Any, limits: Limits = DEFAULT_LIMITS, key: bytes | None = None) -> Message:
@@ -53,7 +81,7 @@ def open_message(data: Any, limits: Limits = DEFAULT_LIMITS, key: bytes | None =
         available = len(view)
         size = head_size(view, limits, available)
         head, attached = view[:size], view[size:]
-    message = open_head(head, limits, key)
+    message = open_head(head, limits, key, attached)
     size += message.table.attached_size()
     if available < size:
         raise truncated(available, size)
@@ -62,7 +90,6 @@ def open_message(data: Any, limits: Limits = DEFAULT_LIMITS, key: bytes | None =
             f"{available - size:,} bytes follow the message's end; "
             "read several messages in a row with tensorpost.read"
         )
-    message.attached = attached
     return message
 
 

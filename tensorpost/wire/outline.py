@@ -1,122 +1,201 @@
-"""A tree with nothing recomposed, and the paths in it. This needs no registry."""
+"""An outline: a tree with nothing recomposed and no array read. It needs no registry.
+
+It is made of plain values, lists, tuples and dicts, and of the nodes in this file. Like the value
+that it stands for, it may share nodes and have cycles.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import Aside, Path, show_path
-from tensorpost.wire.tree import SET, TreeReader
-
-EXTRA = Aside("extra")
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class EntryNode:
-    """A mention of an entry of the table."""
-
-    index: int
-    role: int
-    ordinal: int
-
-    def __repr__(self) -> str:
-        return f"<array {self.index}>"
+from tensorpost.wire.boxes import Box, box_at, contains, size_of, whole, within
+from tensorpost.wire.limits import MAX_DEPTH
+from tensorpost.wire.message import Message
+from tensorpost.wire.specs import ArraySpec, Shape, is_shape, make_spec
+from tensorpost.wire.table import SHARD, Entry
+from tensorpost.wire.tree_reader import SET_TYPES, NodeType, TreeReader
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class TypedNode:
-    """A value of a registered type, or a class."""
+    """A value of a registered type, a set, or a class."""
 
-    name: str
+    kind: NodeType
     children: list[Any]  # none for a class; else the data, or a container's items and extra
-    ordinal: int = 0
+    position: int = 0
+    arguments: list[Any] = field(default_factory=list)  # for `create`
+    shared: bool = False
 
-    def __repr__(self) -> str:
-        return f"{self.name}({', '.join(map(repr, self.children))})"
-
-
-class _Outliner(TreeReader):
-    __slots__ = ("entry_count", "types")
-
-    def __init__(self, types: Sequence[tuple[str, int]], entry_count: int) -> None:
-        self.types = types
-        self.entry_count = entry_count
-
-    def entry(self, index: int, role: int) -> Any:
-        if index >= self.entry_count:
-            raise IndexError
-        return EntryNode(index, role, self.count)
-
-    def named_class(self, index: int) -> Any:
-        return TypedNode(self.types[index][0], [])
-
-    def typed(self, index: int, children: list[Any], ordinal: int) -> Any:
-        return TypedNode(self.types[index][0], children, ordinal)
-
-    def members(self, code: int, items: list[Any]) -> Any:
-        return TypedNode("builtins.set" if code == SET else "builtins.frozenset", [items])
+    @property
+    def name(self) -> str:
+        return self.kind.name
 
 
-class Outline:
-    def __init__(self, tree: Bytes, types: Sequence[tuple[str, int]], entry_count: int) -> None:
-        self.root = _Outliner(types, entry_count).read(tree)
+@dataclass(slots=True, eq=False, repr=False)
+class ArrayNode:
+    """A mention of an array or a run of bytes: one entry of a table, or several that are tiles.
 
-    def nodes(self) -> Iterator[tuple[list[Any], EntryNode | TypedNode]]:
-        """Every entry and typed node in order, with its path, which is valid until the next."""
-        path: list[Any] = []
-        pending = [iter([(_HERE, self.root)])]
-        lengths = [0]
-        while pending:
-            for step, node in pending[-1]:
-                kind = type(node)
-                if kind not in _BRANCHES:
-                    continue
-                del path[lengths[-1] :]
-                if step is not _HERE:
-                    path.append(step)
-                if kind is EntryNode or kind is TypedNode:
-                    yield path, node
-                if kind is not EntryNode:
-                    pending.append(_children(node))
-                    lengths.append(len(path))
-                    break
-            else:
-                pending.pop()
-                lengths.pop()
+    It is the `box` of a larger array of this `shape`, or else all of it.
+    """
 
-    def entries(self) -> list[tuple[Path, EntryNode]]:
-        return [(tuple(path), node) for path, node in self.nodes() if type(node) is EntryNode]
+    spec: ArraySpec  # of the box
+    flags: int
+    pieces: Sequence[Piece]
+    shape: Shape
+    box: Box
+    is_shard: bool
+    key: Hashable  # the same for mentions that are tied
 
-    def where(self, wanted: Callable[[Any], bool]) -> str:
-        """The path of the first node that is wanted, as an error shows it."""
-        return show_path(next((path for path, node in self.nodes() if wanted(node)), ()))
+    def only_piece(self) -> Piece | None:
+        """The entry that is exactly this array, if there is one."""
+        return self.pieces[0] if len(self.pieces) == 1 and self.pieces[0].box == self.box else None
 
 
-_HERE = object()
-_BRANCHES = frozenset({list, tuple, dict, EntryNode, TypedNode})
+@dataclass(slots=True, eq=False, repr=False)
+class Piece:
+    """An entry, and the box of its array that it holds."""
+
+    message: Any  # None on the sender's side
+    index: int
+    entry: Entry
+    box: Box
 
 
-def _children(node: Any) -> Iterator[tuple[Any, Any]]:
-    if type(node) is TypedNode:
-        yield from zip((_HERE, EXTRA), node.children, strict=False)
-    elif type(node) is dict:
-        for position, (key, value) in enumerate(node.items()):
-            if type(key) in _BRANCHES:
-                yield Aside(f"key {position}"), key
-            yield _step(key), value
-    else:
-        yield from enumerate(node)
+@dataclass(slots=True, eq=False, repr=False)
+class LiveNode:
+    """In the outline of a live value, something that the walk did not open."""
+
+    value: Any
+    leaf: Any = None  # if it is an array
 
 
-def _step(key: Any) -> Any:
-    """A key as a path step that compares equal across messages."""
-    if type(key) is tuple:
-        return tuple(map(_step, key))
-    if type(key) is TypedNode or type(key) is EntryNode:
-        try:
-            return Aside(repr(key))
-        except (ValueError, RecursionError):
-            return Aside("unprintable key")
-    return Aside("nan") if key != key else key
+class _Outlined(NodeType):
+    """Makes nodes where `kind` makes values."""
+
+    __slots__ = ("_kind",)
+
+    def __init__(self, kind: NodeType) -> None:
+        super().__init__(kind.name, kind.version)
+        self._kind, self.two_phase = kind, True
+        self.follows_data, self.hashes_data = kind.follows_data, kind.hashes_data
+
+    def make(self, children: list[Any], position: int) -> Any:
+        return TypedNode(self._kind, children, position)
+
+    def create(self, arguments: list[Any], position: int) -> Any:
+        if type(arguments) is not list:
+            raise ValueError
+        return TypedNode(self._kind, [], position, arguments, shared=True)
+
+    def fill(self, value: Any, children: list[Any], position: int) -> None:
+        value.children = children
+
+    def itself(self) -> Any:
+        return TypedNode(self._kind, [])
+
+
+class _Shards(NodeType):
+    """Joins the tiles of a shard node."""
+
+    __slots__ = ("_owners",)
+
+    def __init__(self, owners: dict[Entry, Hashable]) -> None:
+        super().__init__(SHARD, 1)
+        self._owners, self.follows_data = owners, True
+
+    def create(self, arguments: list[Any], position: int) -> Any:
+        raise ValueError
+
+    def make(self, children: list[Any], position: int) -> Any:
+        match children:
+            case [
+                {
+                    "shape": [*shape],
+                    "box": [*_] | None as bounds,
+                    "starts": [*at],
+                    "tiles": [*tiles],
+                }
+            ]:
+                pass
+            case _:
+                raise ValueError
+        box = whole(tuple(shape)) if bounds is None else _box(bounds[0], bounds[1], shape)
+        if not tiles or not is_shape(shape) or any(type(tile) is not ArrayNode for tile in tiles):
+            raise ValueError
+        first, pieces = tiles[0].spec, []
+        for start, tile in zip(at, tiles, strict=True):
+            spec, piece = tile.spec, tile.pieces[0]
+            place = _box(start, spec.shape, shape)
+            alike = spec.is_array and (spec.kind, spec.dtype) == (first.kind, first.dtype)
+            if not (alike and tile.key is piece.entry and contains(box, place)):
+                raise ValueError
+            pieces.append(Piece(piece.message, piece.index, piece.entry, place))
+        if len(pieces) == 1 and pieces[0].box == box:
+            spec, key = first, tiles[0].key
+        else:
+            spec = make_spec(first.kind, first.dtype, size_of(box))
+            key = frozenset((piece.entry, within(piece.box, box)) for piece in pieces)
+            self._claim(pieces, key)
+        return ArrayNode(spec, tiles[0].flags, pieces, tuple(shape), box, bounds is not None, key)
+
+    def _claim(self, pieces: list[Piece], key: Hashable) -> None:
+        """A tile belongs to one array. Or a small entry could be copied to any number of places."""
+        owners = {self._owners.setdefault(piece.entry, key) for piece in pieces}
+        if owners != {key} or len({piece.entry for piece in pieces}) < len(pieces):
+            raise ValueError
+
+
+def _box(offset: Any, size: Any, shape: list[Any]) -> Box:
+    if not all(
+        isinstance(part, (list, tuple)) and is_shape(part) for part in (offset, size, shape)
+    ):
+        raise ValueError
+    box = box_at(offset, size)
+    if not contains(whole(tuple(shape)), box):
+        raise ValueError
+    return box
+
+
+class _OutlineReader(TreeReader):
+    __slots__ = ("_entries", "_message")
+
+    def __init__(
+        self, tree: Bytes, version: int, types: Sequence[NodeType], entries: Any, message: Any
+    ) -> None:
+        owners: dict[Entry, Hashable] = {}
+        outlined = [
+            _Shards(owners) if (kind.name, kind.version) == (SHARD, 1) else _Outlined(kind)
+            for kind in types
+        ]
+        depth = MAX_DEPTH if message is None else message.max_depth
+        super().__init__(tree, version, depth, outlined, _OUTLINED_SETS)
+        self._entries, self._message = entries, message
+
+    def entry(self, index: int, flags: int) -> Any:
+        entry = self._entries[index]
+        spec, box = entry.spec, whole(entry.spec.shape)
+        if not spec.is_array:
+            self.name_bytes(index, spec.nbytes)
+        piece = Piece(self._message, index, entry, box)
+        return ArrayNode(spec, flags, (piece,), spec.shape, box, False, entry)
+
+
+_OUTLINED_SETS = [_Outlined(kind) for kind in SET_TYPES]
+
+
+def read_outline(message: Message, types: Sequence[NodeType] | None = None) -> Any:
+    """The root of a message's outline. Its typed nodes keep their `types`, to be built later."""
+    table = message.table
+    types = [NodeType(*row) for row in table.types] if types is None else types
+    return _OutlineReader(message.tree, message.version, types, table.entries, message).read()
+
+
+def outline_of_tree(
+    tree: bytes, version: int, types: Sequence[tuple[str, int]], specs: Sequence[ArraySpec]
+) -> Any:
+    """The same for a tree whose arrays have no place in a body yet."""
+    entries = [Entry(spec, 0, 0, 0, None) for spec in specs]
+    return _OutlineReader(tree, version, [NodeType(*row) for row in types], entries, None).read()

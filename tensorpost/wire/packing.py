@@ -1,4 +1,4 @@
-"""msgpack, made safe to share between threads and to point at a stranger's bytes."""
+"""msgpack for the table, made safe to share between threads and to point at a stranger's bytes."""
 
 from __future__ import annotations
 
@@ -9,31 +9,20 @@ import msgpack
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import CorruptError, LimitError
 
-BIG_INT = 5
-
 _PARSER_DEPTH = 1024  # where msgpack's parser raises StackError
 _KEPT_BUFFER = 1 << 20
 _idle_packers: list[Any] = []
-
-
-def extension(code: int, data: bytes) -> Any:
-    return tuple.__new__(msgpack.ExtType, (code, data))  # skips the constructor's slow checks
-
-
-def _big_int(value: int) -> Any:
-    size = (value + (value < 0)).bit_length() // 8 + 1
-    return extension(BIG_INT, value.to_bytes(size, "little", signed=True))
 
 
 def pack(document: object) -> bytes:
     try:
         packer = _idle_packers.pop()
     except IndexError:
-        packer = msgpack.Packer(default=_big_int)
+        packer = msgpack.Packer()
     try:
         packed: bytes = packer.pack(document)
     except UnicodeEncodeError:  # allowing lone surrogates from the start would slow every string
-        packed = msgpack.packb(document, default=_big_int, unicode_errors="surrogatepass")
+        packed = msgpack.packb(document, unicode_errors="surrogatepass")
         return packed
     if len(packed) < _KEPT_BUFFER:  # a packer never gives its buffer back
         _idle_packers.append(packer)
@@ -56,9 +45,7 @@ def check_structure(data: Bytes, max_depth: int, what: str) -> None:
     try:
         walker.skip()
     except msgpack.StackError:
-        raise LimitError(
-            f"the message's {what} nests deeper than max_depth={max_depth}; send a flatter value"
-        ) from None
+        raise too_deep(what, max_depth) from None
     except (ValueError, msgpack.UnpackException):
         raise malformed(f"its {what} is not msgpack") from None
 
@@ -75,4 +62,10 @@ def unpack_plain(data: Bytes, what: str) -> Any:
 def malformed(detail: str) -> CorruptError:
     return CorruptError(
         f"the message is malformed: {detail}; its writer does not follow the tensorpost format"
+    )
+
+
+def too_deep(what: str, max_depth: int) -> LimitError:
+    return LimitError(
+        f"the message's {what} nests deeper than max_depth={max_depth}; send a flatter value"
     )

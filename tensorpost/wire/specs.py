@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tensorpost.errors import DecodeError, printable
 from tensorpost.wire.dtypes import WireDtype, item_size, show_dtype
 from tensorpost.wire.packing import malformed, pack, unpack_plain
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...] | None  # axes from the slowest to the fastest; None is C order
 
-ARRAY_KINDS = ("numpy", "torch")
-BYTE_KINDS = ("bytes", "bytearray", "buffer")
+BYTE_KINDS = ("bytes", "bytearray", "buffer")  # any other kind is the name of an array backend
 MAX_DIMENSIONS = 64
 _CACHED_SIZE = 256
 
@@ -32,6 +30,7 @@ class ArraySpec:
     itemsize: int
     nbytes: int
     packed: bytes
+    is_array: bool
 
     def __str__(self) -> str:
         return f"{show_dtype(self.dtype)}{list(self.shape)}"
@@ -49,7 +48,8 @@ class ArraySpec:
 def make_spec(kind: str, dtype: WireDtype, shape: Shape, order: Order = None) -> ArraySpec:
     itemsize = item_size(dtype)
     packed = pack((kind, dtype, shape, order))
-    return ArraySpec(kind, dtype, shape, order, itemsize, itemsize * math.prod(shape), packed)
+    nbytes = itemsize * math.prod(shape)
+    return ArraySpec(kind, dtype, shape, order, itemsize, nbytes, packed, kind not in BYTE_KINDS)
 
 
 def read_spec(packed: bytes) -> ArraySpec:
@@ -62,8 +62,8 @@ def _read(packed: bytes) -> ArraySpec:
             pass
         case _:
             raise malformed("an array's spec is not [kind, dtype, shape, order]")
-    if kind not in ARRAY_KINDS and kind not in BYTE_KINDS:
-        raise DecodeError(f"the array kind {printable(kind, 40)!r} is unknown; upgrade tensorpost")
+    if not kind.isprintable():
+        raise malformed("an array's kind is not a name")
     if not is_shape(shape) or (kind in BYTE_KINDS and (dtype != "uint8" or len(shape) != 1)):
         raise malformed("an array has an impossible shape")
     if order is not None:
@@ -99,27 +99,3 @@ def dense_order(shape: Sequence[int], strides: Sequence[int], step: int) -> tupl
     # Axes of size 1 keep their places, so that equal layouts give equal messages.
     following = iter(moving)
     return tuple(next(following) if size > 1 else a for a, size in enumerate(shape)), True
-
-
-def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Any, ...]]:
-    """Indices of the few boxes that hold elements `start` to `stop`, counted in C order.
-
-    Each index gives a view, never a scalar.
-    """
-    if start >= stop:
-        return
-    if start == 0 and stop == math.prod(shape):
-        yield (...,)
-        return
-    row = math.prod(shape[1:])
-    first, head = divmod(start, row)
-    last, tail = divmod(stop, row)
-    if first == last:
-        yield from ((first, *box) for box in boxes(shape[1:], head, tail))
-        return
-    if head:
-        yield from ((first, *box) for box in boxes(shape[1:], head, row))
-        first += 1
-    if first < last:
-        yield (slice(first, last),)
-    yield from ((last, *box) for box in boxes(shape[1:], 0, tail))

@@ -14,14 +14,16 @@ from tensorpost.buffers.body import CHUNK_SIZE, MAX_CHUNK_SIZE
 from tensorpost.buffers.digests import DIGEST_SIZES
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, printable
-from tensorpost.wire.encodings import Encoding, read_encoding
+from tensorpost.wire.encodings import C_ORDER, Encoding, read_encoding
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.packing import malformed, pack, unpack_plain
-from tensorpost.wire.specs import ArraySpec, read_spec
+from tensorpost.wire.specs import ArraySpec, Order, make_spec, read_spec
 
 REF_SIZE = 16
-PICKLE = "tensorpost.pickle"
+PICKLE, PICKLED_ITEM, SHARD = "tensorpost.pickle", "tensorpost.pickle.item", "tensorpost.shard"
+ALIGNMENT = 16
 _ROW = 4
+_EMPTY = pack(((), (), (), ()))
 
 
 def is_ref(text: str) -> bool:
@@ -53,6 +55,10 @@ class Entry:
     size: int  # as stored
     encoding: Encoding | None
 
+    def stored_order(self) -> Order:
+        """The order of the axes in the body, which may differ from that in memory."""
+        return None if self.encoding and self.encoding.name == C_ORDER else self.spec.order
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Table:
@@ -75,7 +81,10 @@ def blank_digests(size: int, chunk_size: int, algorithm: str) -> bytes:
     return bytes(-(-size // chunk_size) * DIGEST_SIZES[algorithm])
 
 
-def pack_table(table: Table) -> bytes:
+def pack_table(table: Table, aligned_after: int | None = None) -> bytes:
+    """With `aligned_after`, the table's size and that many bytes make a multiple of ALIGNMENT."""
+    if not (table.types or table.bodies):
+        return _EMPTY
     specs: dict[bytes, int] = {}
     rows: list[Any] = []  # flat: a list for each array would keep the garbage collector busy
     for entry in table.entries:
@@ -85,10 +94,21 @@ def pack_table(table: Table) -> bytes:
         (b.ref and bytes.fromhex(b.ref), b.size, b.chunk_size, b.algorithm, b.digests)
         for b in table.bodies
     ]
-    return pack((table.types, bodies, list(specs), rows))
+    if aligned_after is None:
+        return pack((table.types, bodies, list(specs), rows))
+    # The padding is a spec that no entry uses, and each of its axes takes one byte.
+    start, end = b"\x94" + pack(table.types) + pack(bodies), pack(rows)
+    shortest = len(start) + len(pack([*specs, _padding(0)])) + len(end)
+    return start + pack([*specs, _padding(-(shortest + aligned_after) % ALIGNMENT)]) + end
+
+
+def _padding(extra: int) -> bytes:
+    return make_spec("numpy", "bool", (0,) * extra).packed
 
 
 def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
+    if len(data) == len(_EMPTY) and data == _EMPTY and tree_size <= limits.max_bytes:
+        return Table((), [], [])
     try:
         types, body_rows, packed_specs, rows = unpack_plain(data, "table")
         if not tuple is type(types) is type(body_rows) is type(packed_specs) is type(rows):

@@ -124,7 +124,7 @@ MALFORMED = {
     "too many axes": forge(entry(0), forms=[form("uint8", [1] * 65)], body=b"x"),
     "bad order": forge(entry(0), forms=[form("uint8", [1, 1], order=[0, 0])], body=b"x"),
     "form is not a list": forge(entry(0), forms=[b"\x01"]),
-    "unknown kind": forge(entry(0), forms=[form("uint8", [0], kind="jax")]),
+    "unknown kind": forge(entry(0), forms=[form("uint8", [0], kind="cupy")]),
     "unknown dtype": forge(entry(0), forms=[form("float7", [0])]),
     "pointers from bytes": forge(entry(0), forms=[form("object", [1])], body=b"A" * 8),
     "pointers in a record": forge(

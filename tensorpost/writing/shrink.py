@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from tensorpost.arrays.casting import CastLeaf, is_float
 from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.matching import LiveArray, pair_arrays
 from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings.compression import compress_block, rotates
 from tensorpost.encodings.delta import diff_with_digests
 from tensorpost.encodings.planes import zstandard
-from tensorpost.errors import Path
+from tensorpost.registry.registry import Registry
+from tensorpost.transfer.log import log
 from tensorpost.wire.encodings import (
     BLOCK_SIZE,
     DELTA,
@@ -23,7 +26,9 @@ from tensorpost.wire.encodings import (
     blocks_of,
     word_width,
 )
+from tensorpost.wire.outline import ArrayNode
 from tensorpost.wire.packing import pack
+from tensorpost.writing.flatten import Flattened
 
 T = TypeVar("T")
 Stored = tuple[ByteReader, Encoding]
@@ -32,18 +37,37 @@ _LEAST_COMPRESSED = 256
 _BATCH = 64 << 20
 
 
+def find_bases(flat: Flattened, base: Any, registry: Registry) -> dict[int, ByteReader]:
+    """By the index of each leaf, the array or the tile that `base` has at the same path."""
+    readers: dict[int, ByteReader] = {}
+    tried, any_found = set(), False
+    for pair in pair_arrays(flat.outline(), base, registry, "base"):
+        if type(pair.sent) is not ArrayNode or pair.own is ...:
+            continue
+        any_found |= isinstance(pair.own, LiveArray)
+        for piece in pair.sent.pieces:
+            if piece.index in tried:  # a tied array goes by the first of its paths
+                continue
+            tried.add(piece.index)
+            if isinstance(pair.own, LiveArray) and pair.own.shape == pair.sent.shape:
+                new, old = flat.leaves[piece.index], pair.own.part(piece.box)
+                if old is not None and isinstance(new, CastLeaf) and is_float(old.spec.dtype):
+                    old = old if old.spec.dtype == new.spec.dtype else CastLeaf(old, new.spec.dtype)
+                if old is not None and old.spec.dtype == new.spec.dtype:
+                    readers[piece.index] = old.in_order(new.spec.order)
+    if tried and not any_found:
+        log().warning("base= has no array at any path of the value, so all are sent whole")
+    return readers
+
+
 def shrink(
-    leaves: Mapping[int, Leaf], paths: Mapping[int, Path], base: Mapping[Path, Leaf], compress: bool
+    leaves: Mapping[int, Leaf], bases: Mapping[int, ByteReader], compress: bool
 ) -> dict[int, Stored]:
     """The leaves that gain from an encoding, by index."""
     zstandard()  # missed now, not when some array first happens to change
     stored: dict[int, Stored] = {}
     for batch in _batches(leaves):
-        readers = {}
-        for index, leaf in batch.items():
-            old = base.get(paths[index]) if index in paths else None
-            if old and (old.spec.dtype, old.spec.shape) == (leaf.spec.dtype, leaf.spec.shape):
-                readers[index] = old.in_order(leaf.spec.order)
+        readers = {index: bases[index] for index in batch if index in bases}
         options = list(_deltas({index: batch[index] for index in readers}, readers).items())
         if compress:
             small = {index for index, option in options if _cost(option) < leaves[index].size / 2}

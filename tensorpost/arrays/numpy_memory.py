@@ -1,4 +1,4 @@
-"""Reading and writing the bytes of numpy arrays."""
+"""Reading and writing the bytes of numpy arrays, through which most backends are reached."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import numpy as np
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import SMALL, Bytes, footprint
+from tensorpost.wire.boxes import Box, index_of, runs
 from tensorpost.wire.dtypes import Dtype, describe, meaningful_bytes, to_numpy
-from tensorpost.wire.specs import ArraySpec, Order, Shape, boxes, dense_order, make_spec
-from tensorpost.wire.tree import PLAIN
+from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, make_spec
 
 Array = np.ndarray[Any, Any]
 
 
 @lru_cache(4096)
-def _plain_layout(dtype: Dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool]:
+def _plain_layout(kind: str, dtype: Dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool]:
     order, dense = dense_order(shape, strides, dtype.itemsize)
-    return make_spec("numpy", describe(dtype), shape, order), dense
+    return make_spec(kind, describe(dtype), shape, order), dense
 
 
 def _address(array: Array) -> int:
@@ -44,27 +44,47 @@ def _as_opaque(array: Array) -> Array:
 
 
 class ArrayLeaf(Leaf):
-    __slots__ = ("_mask", "_ordered")
+    """A numpy array, read with its axes in this `order`: by default, as its memory lies."""
 
-    def __init__(self, array: Array, order: Order | bool = True) -> None:
+    __slots__ = ("_array", "_mask", "_ordered")
+
+    def __init__(self, array: Array, order: Order | bool = True, kind: str = "numpy") -> None:
         dtype = array.dtype
         # dtypes that compare equal can differ in alignment or metadata, so only some are cached.
         if dtype.isbuiltin == 1 and dtype.char not in "gG":
-            spec, dense = _plain_layout(dtype, array.shape, array.strides)
+            spec, dense = _plain_layout(kind, dtype, array.shape, array.strides)
             self._mask = None
         else:
-            spec, dense = _plain_layout.__wrapped__(dtype, array.shape, array.strides)
+            spec, dense = _plain_layout.__wrapped__(kind, dtype, array.shape, array.strides)
             self._mask = meaningful_bytes(dtype) if spec.nbytes else None
         self.spec = spec
         self.size = spec.nbytes
-        self.role = PLAIN
-        self.value = array
+        self.flags = 0
+        self.value = self._array = array
         self.key = (_address(array), spec.packed, dense or array.strides) if spec.nbytes else None
         axes = spec.order if isinstance(order, bool) else order
         self._ordered = array.transpose(axes) if axes else array.view()
 
     def in_order(self, order: Order) -> ByteReader:
-        return self if order == self.spec.order else ArrayLeaf(self.value, order)
+        return self if order == self.spec.order else ArrayLeaf(self._array, order)
+
+    def box(self, box: Box) -> Leaf:
+        return ArrayLeaf(self._array[index_of(box)], kind=self.spec.kind)
+
+    def writer(self, order: Order) -> ByteWriter:
+        array = self._array
+        ordered = array.transpose(order) if order else array
+        has_gaps = array.dtype.names is not None and meaningful_bytes(array.dtype) is not None
+        if ordered.flags.c_contiguous and not has_gaps:
+            return ByteWriter(array, _bytes_of(ordered))
+        return _StridedWriter(array, ordered)
+
+    def why_unfillable(self) -> str | None:
+        return None if self._array.flags.writeable else "is read-only"
+
+    def footprint(self) -> tuple[str, Array]:
+        array = self._array
+        return "cpu", footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)
 
     def view(self, offset: int, n: int) -> Bytes:
         array = self._ordered
@@ -80,8 +100,8 @@ class ArrayLeaf(Leaf):
         gathered = np.empty((last - first, itemsize), np.uint8)
         source = _as_opaque(array)
         rest = gathered.reshape(-1).view(source.dtype)
-        for box in boxes(array.shape, first, last):
-            piece = source[box]
+        for box in runs(array.shape, first, last):
+            piece = source[index_of(box)]
             rest[: piece.size].reshape(piece.shape)[...] = piece
             rest = rest[piece.size :]
         if self._mask is not None:
@@ -90,7 +110,7 @@ class ArrayLeaf(Leaf):
         return gathered.reshape(-1).data[skip : skip + n]
 
 
-class _StridedWindow(ByteWriter):
+class _StridedWriter(ByteWriter):
     __slots__ = ("_ordered",)
 
     def __init__(self, array: Array, ordered: Array) -> None:
@@ -101,8 +121,8 @@ class _StridedWindow(ByteWriter):
         array = self._ordered
         rest = np.frombuffer(data, array.dtype)
         first = offset // array.itemsize
-        for box in boxes(array.shape, first, first + len(rest)):
-            piece = array[box]
+        for box in runs(array.shape, first, first + len(rest)):
+            piece = array[index_of(box)]
             _assign(piece, rest[: piece.size].reshape(piece.shape))
             rest = rest[piece.size :]
 
@@ -115,15 +135,8 @@ def _assign(target: Array, source: Array) -> None:
         _assign(target[name], source[name])
 
 
-def leaf(array: Array) -> Leaf:
-    return ArrayLeaf(array)
-
-
-def dtype_of(spec: ArraySpec) -> Dtype:
-    return to_numpy(spec.dtype)
-
-
-def allocate(spec: ArraySpec, device: Any) -> ByteWriter:
+def allocate(spec: ArraySpec) -> ByteWriter:
+    """A new array, and the place for its bytes."""
     dtype = to_numpy(spec.dtype)
     if spec.order is None:
         array: Array = np.ndarray(spec.shape, dtype)
@@ -133,24 +146,6 @@ def allocate(spec: ArraySpec, device: Any) -> ByteWriter:
 
 
 def adopt(spec: ArraySpec, memory: memoryview) -> Array:
-    return np.ndarray(spec.shape, to_numpy(spec.dtype), memory)
-
-
-def window(array: Array, order: Order) -> ByteWriter:
-    ordered = array.transpose(order) if order else array
-    has_gaps = array.dtype.names is not None and meaningful_bytes(array.dtype) is not None
-    if ordered.flags.c_contiguous and not has_gaps:
-        return ByteWriter(array, _bytes_of(ordered))
-    return _StridedWindow(array, ordered)
-
-
-def with_role(array: Array, role: int) -> Array:
-    return array
-
-
-def why_unfillable(array: Array) -> str | None:
-    return None if array.flags.writeable else "is read-only"
-
-
-def footprint_of(array: Array) -> tuple[str, Array]:
-    return "cpu", footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)
+    """An array over `memory` itself."""
+    strides = [stride * spec.itemsize for stride in spec.strides()]
+    return np.ndarray(spec.shape, to_numpy(spec.dtype), memory, strides=strides)

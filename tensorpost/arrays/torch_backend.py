@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorpost.arrays import numpy_memory
+from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.staging import ring_for
 from tensorpost.buffers.access import ByteReader, ByteWriter
@@ -19,18 +21,20 @@ from tensorpost.buffers.memory import (
     ADDRESS_SPACE,
     SMALL,
     Bytes,
+    address_of,
     footprint,
     prefer_huge_pages,
     view_at,
 )
 from tensorpost.errors import DecodeError, EncodeError
+from tensorpost.wire.boxes import Box, index_of, runs
 from tensorpost.wire.dtypes import SIZES, show_dtype
-from tensorpost.wire.specs import ArraySpec, Order, Shape, boxes, dense_order, is_shape, make_spec
-from tensorpost.wire.tree import PARAMETER, PLAIN, REQUIRES_GRAD
+from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, is_shape, make_spec
 
+_REQUIRES_GRAD, _PARAMETER, _FROZEN_PARAMETER = 1, 2, 3  # a tensor's flags
 _CPU = torch.device("cpu")
-_DTYPES: dict[Any, torch.dtype] = {n: getattr(torch, n) for n in SIZES if hasattr(torch, n)}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPES: dict[Any, torch.dtype] = {n: getattr(torch, n) for n in SIZES if hasattr(torch, n)}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Not every dtype has copy kernels, and some change the bits of a NaN.
 _OPAQUE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -59,21 +63,26 @@ def _paired(
     itemsize = tensor.element_size()
     rest = staged.view(_OPAQUE[itemsize])
     first = offset // itemsize
-    for box in boxes(tuple(tensor.shape), first, first + len(rest)):
-        piece = tensor[box]
+    for box in runs(tuple(tensor.shape), first, first + len(rest)):
+        piece = tensor[index_of(box)]
         yield piece, rest[: piece.numel()].view(piece.shape)
         rest = rest[piece.numel() :]
 
 
 class TensorLeaf(Leaf):
+    """A dense tensor, read with its axes in this `order`: by default, as its memory lies."""
+
     __slots__ = ("_end", "_ready", "_staged", "_start", "_storage")
 
-    def __init__(self, tensor: torch.Tensor, role: int, order: Order | bool = True) -> None:
+    def __init__(self, tensor: torch.Tensor, order: Order | bool = True) -> None:
         strides = tensor.stride()
         spec, direct, reach = _layout(tensor.dtype, tensor.shape, strides)
         self.spec = spec
         self.size = spec.nbytes
-        self.role = role
+        if type(tensor) is torch.nn.Parameter:
+            self.flags = _PARAMETER if tensor.requires_grad else _FROZEN_PARAMETER
+        else:
+            self.flags = _REQUIRES_GRAD if tensor.requires_grad else 0
         self.value = tensor
         if not reach:
             self.key = None
@@ -104,7 +113,28 @@ class TensorLeaf(Leaf):
         self._ready = ring_for(tensor.device).timeline.mark()
 
     def in_order(self, order: Order) -> ByteReader:
-        return self if order == self.spec.order else TensorLeaf(self.value, PLAIN, order)
+        return self if order == self.spec.order else TensorLeaf(self.value, order)
+
+    def box(self, box: Box) -> Leaf:
+        return TensorLeaf(self.value.detach()[index_of(box)])
+
+    def writer(self, order: Order) -> ByteWriter:
+        tensor = self.value
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)  # so that a pending backward notices
+        if not self.size:
+            return ByteWriter(tensor, memoryview(bytearray()))
+        if tensor.is_cpu and _ordered(tensor, order).is_contiguous():
+            return ByteWriter(tensor, view_at(tensor.data_ptr(), self.size, self._storage))
+        return _StagedWriter(tensor, order)
+
+    def why_unfillable(self) -> str | None:
+        return "is a conj or neg view" if self.value.is_conj() or self.value.is_neg() else None
+
+    def footprint(self) -> tuple[str, np.ndarray[Any, Any]]:
+        tensor, size = self.value, self.spec.itemsize
+        strides = tuple(stride * size for stride in tensor.stride())
+        return str(tensor.device), footprint(tensor.data_ptr(), size, self.spec.shape, strides)
 
     def view(self, offset: int, n: int) -> Bytes:
         if not n:
@@ -137,7 +167,7 @@ def _freed() -> EncodeError:
     )
 
 
-class _StagedWindow(ByteWriter):
+class _StagedWriter(ByteWriter):
     __slots__ = ("_marks", "_ordered", "_ready", "_ring")
 
     def __init__(self, tensor: torch.Tensor, order: Order) -> None:
@@ -162,60 +192,72 @@ class _StagedWindow(ByteWriter):
             self._ring.timeline.wait(self._marks.pop())
 
 
-def leaf(array: torch.Tensor) -> Leaf:
-    return TensorLeaf(array, PLAIN)
+class TorchBackend(ArrayBackend[torch.Tensor]):
+    """Dense tensors, on any device. It reaches their memory directly, and not through numpy."""
 
+    name = "torch"
 
-def dtype_of(spec: ArraySpec) -> torch.dtype:
-    if spec.dtype not in _DTYPES:
-        raise DecodeError(f"torch has no dtype {show_dtype(spec.dtype)}; decode it as numpy")
-    return _DTYPES[spec.dtype]
+    def to_numpy(self, array: torch.Tensor) -> Any:
+        leaf = TensorLeaf(array)
+        return numpy_memory.adopt(leaf.spec, memoryview(leaf.view(0, leaf.size)))
 
+    def from_numpy(self, array: Any, device: Any) -> torch.Tensor:
+        source = numpy_memory.ArrayLeaf(array)
+        writer = self._allocate(source.spec, device)
+        writer.write(0, source.view(0, source.size))
+        writer.finish()
+        tensor: torch.Tensor = writer.value
+        return tensor
 
-def allocate(spec: ArraySpec, device: Any) -> ByteWriter:
-    if torch.is_inference_mode_enabled():  # a tensor made in it could never be written outside
+    def with_flags(self, array: torch.Tensor, flags: int) -> torch.Tensor:
+        if flags == _REQUIRES_GRAD:
+            return array.detach().requires_grad_()
+        return torch.nn.Parameter(array, requires_grad=flags == _PARAMETER)
+
+    def _leaf(self, array: torch.Tensor) -> Leaf:
+        return TensorLeaf(array)
+
+    def _dtype_of(self, spec: ArraySpec) -> torch.dtype:
+        if spec.dtype not in DTYPES:
+            raise DecodeError(f"torch has no dtype {show_dtype(spec.dtype)}; decode it as numpy")
+        return DTYPES[spec.dtype]
+
+    def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
+        if torch.is_inference_mode_enabled():  # a tensor made in it could never be written outside
+            with torch.inference_mode(False):
+                return self._allocate(spec, device)
+        dtype, device = self._dtype_of(spec), device or _CPU
+        if spec.order is None:
+            tensor = torch.empty(spec.shape, dtype=dtype, device=device)
+        else:
+            tensor = torch.empty_strided(spec.shape, spec.strides(), dtype=dtype, device=device)
+        if device is not _CPU and not tensor.is_cpu:
+            return _StagedWriter(tensor, spec.order)
+        address, size = tensor.data_ptr(), spec.nbytes
+        if size < SMALL:
+            return ByteWriter(tensor, ADDRESS_SPACE[address : address + size])
+        prefer_huge_pages(address, size)
+        return ByteWriter(tensor, view_at(address, size, tensor))
+
+    def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> torch.Tensor | None:
+        if memory.readonly or device is not None:  # a tensor cannot be made read-only
+            return None
         with torch.inference_mode(False):
-            return allocate(spec, device)
-    dtype = _DTYPES.get(spec.dtype) or dtype_of(spec)
-    if spec.order is None:
-        tensor = torch.empty(spec.shape, dtype=dtype, device=device or _CPU)
-    else:
-        tensor = torch.empty_strided(spec.shape, spec.strides(), dtype=dtype, device=device or _CPU)
-    if device is not None and not tensor.is_cpu:
-        return _StagedWindow(tensor, spec.order)
-    address, size = tensor.data_ptr(), spec.nbytes
-    if size < SMALL:
-        return ByteWriter(tensor, ADDRESS_SPACE[address : address + size])
-    prefer_huge_pages(address, size)
-    return ByteWriter(tensor, view_at(address, size, tensor))
+            flat = torch.frombuffer(memory, dtype=self._dtype_of(spec))
+            return flat.as_strided(spec.shape, spec.strides()).detach()
+
+    def _holder(self, unfinished: Any) -> Leaf:
+        return TensorLeaf(unfinished)
+
+    def _finish(self, unfinished: Any, device: Any) -> Any:
+        return unfinished
 
 
-def adopt(spec: ArraySpec, memory: memoryview) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=dtype_of(spec)).view(spec.shape)
+def cast(data: Bytes, source: Any, target: Any) -> Bytes:
+    """Elements of one of `DTYPES` as another, exactly as `Tensor.to` gives them."""
+    elements = torch.frombuffer(view_at(address_of(data), len(data), data), dtype=DTYPES[source])
+    result = elements.to(DTYPES[target])
+    return view_at(result.data_ptr(), result.nbytes, result)
 
 
-def window(array: torch.Tensor, order: Order) -> ByteWriter:
-    if not array.is_inference():
-        torch.autograd.graph.increment_version(array)  # so that a pending backward notices
-    if not array.numel():
-        return ByteWriter(array, memoryview(bytearray()))
-    if array.is_cpu and _ordered(array, order).is_contiguous():
-        return ByteWriter(array, view_at(array.data_ptr(), array.nbytes, array.untyped_storage()))
-    return _StagedWindow(array, order)
-
-
-def with_role(array: torch.Tensor, role: int) -> torch.Tensor:
-    if role == REQUIRES_GRAD:
-        return array.detach().requires_grad_()
-    return torch.nn.Parameter(array, requires_grad=role == PARAMETER)
-
-
-def why_unfillable(array: torch.Tensor) -> str | None:
-    return "is a conj or neg view" if array.is_conj() or array.is_neg() else None
-
-
-def footprint_of(array: torch.Tensor) -> tuple[str, np.ndarray[Any, Any]]:
-    size = array.element_size()
-    strides = tuple(stride * size for stride in array.stride())
-    return str(array.device), footprint(array.data_ptr(), size, tuple(array.shape), strides)
+BACKEND = TorchBackend()

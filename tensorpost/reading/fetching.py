@@ -7,9 +7,10 @@ from collections.abc import Callable, Generator, Iterator, MappingView
 from itertools import accumulate
 from typing import Any
 
-from tensorpost.codecs.libraries import on_callers_stream
+from tensorpost.arrays.lazy import Lazy
+from tensorpost.arrays.libraries import on_callers_stream
 from tensorpost.errors import Path, UsageError, check_count
-from tensorpost.objects.lazy import Lazy, replace_lazies, resolve
+from tensorpost.reading.lazy import arrays_in, find_lazies, resolve
 from tensorpost.transfer.download import AnyFlag, Controls, Flag, Progress, reporter
 
 Batch = list[tuple[Path, Lazy]]
@@ -18,30 +19,31 @@ Batch = list[tuple[Path, Lazy]]
 def _find(tree: Any) -> Batch:
     if isinstance(tree, (Iterator, MappingView)):
         raise UsageError("a tree is a container, not an iterator or a view; pass list(tree)")
-    found: Batch = []
-
-    def note(path: Path, lazy: Lazy) -> Lazy:
-        found.append((path, lazy))
-        return lazy
-
-    replace_lazies(tree, note)
-    return found
+    return find_lazies(tree)
 
 
 def _controls(found: Batch, progress: Progress, cancel: Flag | None) -> Controls:
     """What is not given here stays as it was given to `decode`."""
-    decoded = found[0][1]._entries()[0].controls
+    decoded = arrays_in(found[0][1])[0].origin.controls
     progress = decoded.progress if progress is None else progress
     return Controls(progress, decoded.cancel if cancel is None else cancel, decoded.timeout)
 
 
-def fetch(tree: Any, *, progress: Progress = None, cancel: Flag | None = None) -> Any:
-    """`tree` with its `Lazy`s downloaded. `tree` itself is not changed."""
+def fetch(
+    tree: Any, *, progress: Progress = None, cancel: Flag | None = None, into: Any = None
+) -> Any:
+    """`tree` with its `Lazy`s downloaded. `tree` itself is not changed.
+
+    Example: `encoder = fetch(decode(message, source=url, lazy=True)["encoder"])`
+
+    Args:
+        tree: What `decode(lazy=True)` gave, a part of it, or any container of `Lazy`s.
+        progress: As for `decode`. By default, what `decode` was given.
+        cancel: Likewise.
+        into: A module or a value like `tree`, whose arrays are filled in place.
+    """
     found = _find(tree)
-    if not found:
-        return tree
-    values = iter(resolve([lazy for _, lazy in found], _controls(found, progress, cancel)))
-    return replace_lazies(tree, lambda path, lazy: next(values))
+    return resolve(tree, _controls(found, progress, cancel), into) if found else tree
 
 
 def iter_fetch(
@@ -51,7 +53,10 @@ def iter_fetch(
     progress: Progress = None,
     cancel: Flag | None = None,
 ) -> Generator[dict[Path, Any], None, None]:
-    """Yield the `Lazy`s of `tree` as `{path: value}` batches, while the next one downloads."""
+    """Yield the `Lazy`s of `tree` as `{path: value}` batches, while the next one downloads.
+
+    A batch has about `batch_bytes`, and tied arrays share one. The other options are `fetch`'s.
+    """
     check_count("batch_bytes", batch_bytes, 1)
     found = _find(tree)
     return _download(_batches(found, batch_bytes), found and _controls(found, progress, cancel))
@@ -60,10 +65,10 @@ def iter_fetch(
 def _batches(found: Batch, batch_bytes: int) -> list[Batch]:
     """Tied arrays share a batch, so that they come once and stay tied."""
     batches: list[Batch] = []
-    homes: dict[tuple[int, int], Batch] = {}
+    homes: dict[Any, Batch] = {}
     room = 0
     for path, lazy in found:
-        identities = [entry.identity for entry in lazy._entries()]
+        identities = [entry.identity for entry in arrays_in(lazy)]
         home = next((homes[identity] for identity in identities if identity in homes), None)
         if home is None:
             if lazy.nbytes > room or not batches:
@@ -77,7 +82,7 @@ def _batches(found: Batch, batch_bytes: int) -> list[Batch]:
 
 
 def _size(batch: Batch) -> int:
-    entries = {entry.identity: entry for _, lazy in batch for entry in lazy._entries()}
+    entries = {entry.identity: entry for _, lazy in batch for entry in arrays_in(lazy)}
     return sum(entry.nbytes for entry in entries.values())
 
 

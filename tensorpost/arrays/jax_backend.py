@@ -1,0 +1,50 @@
+"""JAX as an array backend. It uses public names only, as a user's backend would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorpost.arrays.backend import ArrayBackend
+from tensorpost.errors import DecodeError, EncodeError
+
+
+class JaxBackend(ArrayBackend[jax.Array]):
+    """Arrays come back on JAX's default device, unless `device=` gives a device or a sharding."""
+
+    name = "jax"
+    writable = False
+
+    def supported_type(self) -> type[jax.Array]:
+        return type(jax.device_put(np.empty(0, bool)))  # `jax.Array` would take tracers too
+
+    def to_numpy(self, array: jax.Array) -> np.ndarray[Any, Any]:
+        if not array.is_fully_addressable:
+            raise EncodeError(
+                "parts of it are in other processes; send each of its addressable_shards as a Shard"
+            )
+        return np.asarray(array)
+
+    def from_numpy(self, array: np.ndarray[Any, Any], device: Any) -> jax.Array:
+        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+            raise DecodeError(
+                f"JAX would narrow its {array.dtype}; "
+                'call jax.config.update("jax_enable_x64", True), or pass arrays="numpy"'
+            )
+        result: jax.Array = jax.device_put(array, device)
+        return result
+
+    def flags(self, array: jax.Array) -> int:
+        """Whether it is weakly typed, as what is made from a Python number is."""
+        return int(jax.typeof(array).weak_type)
+
+    def with_flags(self, array: jax.Array, flags: int) -> jax.Array:
+        weak = jax.numpy.asarray(np.zeros((), array.dtype).item())
+        if flags != 1 or weak.dtype != array.dtype:
+            return array
+        return jax.lax.full_like(weak, array, shape=array.shape)
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,32 @@
+"""numpy as an array backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorpost.arrays.backend import ArrayBackend
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.numpy_memory import Array, ArrayLeaf
+
+
+class NumpyBackend(ArrayBackend[Array]):
+    """numpy's own arrays, which need no conversion."""
+
+    name = "numpy"
+
+    def supported_type(self) -> type[Array]:
+        return np.ndarray
+
+    def to_numpy(self, array: Array) -> Array:
+        return array
+
+    def from_numpy(self, array: Array, device: Any) -> Array:
+        return array
+
+    def _leaf(self, array: Array) -> Leaf:
+        return ArrayLeaf(array)
+
+
+BACKEND = NumpyBackend()

@@ -1,1 +1,0 @@
-"""Between objects and tables: the stages that `encode` and `decode` are made of."""

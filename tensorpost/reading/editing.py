@@ -1,0 +1,135 @@
+"""Changes to an outline before it is read: `select=`, `rename=`, and joining the ranks' shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
+from typing import Any
+
+from tensorpost.errors import DecodeError, UsageError, printable, show_error, show_path
+from tensorpost.registry.node_types import BoundType
+from tensorpost.registry.registry import Registry
+from tensorpost.registry.walk import Walk
+from tensorpost.wire.boxes import whole
+from tensorpost.wire.dtypes import show_dtype
+from tensorpost.wire.outline import ArrayNode, TypedNode
+from tensorpost.wire.paths import step_of, steps
+from tensorpost.wire.specs import make_spec
+
+_SHOWN = 8
+
+
+def selected(root: Any, selection: Any, registry: Registry) -> Any:
+    """The node at a key, or at a tuple or list of keys."""
+    path = list(selection) if isinstance(selection, (tuple, list)) else [selection]
+    for depth, key in enumerate(path):
+        found, step = steps(root), step_of(Walk(registry).outline(key))
+        if type(step) is int and step < 0 and type(root) in (list, tuple):
+            step += len(root)
+        if step not in found:
+            shown = ", ".join(
+                show_path([step]).removeprefix("obj") for step in list(found)[:_SHOWN]
+            )
+            raise DecodeError(
+                f"select= asks for {show_path(path[: depth + 1])}, which the message lacks; "
+                f"{show_path(path[:depth])} has {shown or 'no keys'}"
+                + ", ..."
+                * (len(found) > _SHOWN)
+            )
+        root = found[step]
+    return root
+
+
+def rename_keys(root: Any, rename: Callable[[Any], Any] | Mapping[Any, Any]) -> None:
+    """In every dict and mapping, at any depth. The attributes of objects keep their names."""
+    pending, seen = [root], set()
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if type(node) is dict:
+            _rename(node, rename)
+            pending += node.values()
+        elif type(node) in (list, tuple):
+            pending += node
+        elif type(node) is TypedNode and len(node.children) == 2:
+            items = node.children[0]
+            is_mapping = isinstance(node.kind, BoundType) and issubclass(
+                node.kind.binding.cls, Mapping
+            )
+            pending += items.values() if type(items) is dict and not is_mapping else [items]
+
+
+def _rename(node: dict[Any, Any], rename: Callable[[Any], Any] | Mapping[Any, Any]) -> None:
+    old_keys: dict[Any, Any] = {}
+    for key in node:
+        new = key
+        if type(key) is str:
+            try:
+                new = rename.get(key, key) if isinstance(rename, Mapping) else rename(key)
+            except Exception as error:
+                raise UsageError(
+                    f"rename= raised {show_error(error)} for {printable(repr(key))}; "
+                    "it is given the keys of nested dicts too"
+                ) from error
+            if not isinstance(new, (str, int)):
+                raise UsageError(f"rename= must give a str for {printable(repr(key))}")
+        if old_keys.setdefault(new, key) is not key:
+            both = f"{printable(repr(old_keys[new]))} and {printable(repr(key))}"
+            raise UsageError(f"rename= gives {both} one name; give each its own")
+    renamed = {new: node[old] for new, old in old_keys.items()}
+    node.clear()
+    node.update(renamed)
+
+
+def merged(roots: list[Any]) -> Any:
+    """One outline with every rank's keys and shards. Otherwise the first rank's value counts."""
+    return _merged(roots, (), {})
+
+
+def _merged(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> Any:
+    first = parts[0]
+    parts = [part for part in parts if type(part) is type(first)]
+    if id(first) in done:
+        return done[id(first)]
+    if type(first) is dict:
+        done[id(first)] = first
+        groups: dict[Any, tuple[Any, list[Any]]] = {}
+        for part in parts:
+            for key, item in part.items():
+                groups.setdefault(step_of(key), (key, []))[1].append(item)
+        first.update({k: _merged(items, (*path, s), done) for s, (k, items) in groups.items()})
+    elif type(first) is list:
+        done[id(first)] = first
+        first[:] = _merged_items(parts, path, done)
+    elif type(first) is tuple:
+        return done.setdefault(id(first), tuple(_merged_items(parts, path, done)))
+    elif type(first) is TypedNode and isinstance(first.kind, BoundType):
+        done[id(first)] = first
+        alike = (part.children for part in parts if part.name == first.name)
+        first.children = [_merged(list(group), path, done) for group in zip(*alike, strict=False)]
+    elif type(first) is ArrayNode and any(part.is_shard for part in parts):
+        return done.setdefault(id(first), _joined(parts, path))
+    return first
+
+
+def _merged_items(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> list[Any]:
+    columns = zip_longest(*parts, fillvalue=...)
+    groups = ([item for item in column if item is not ...] for column in columns)
+    return [_merged(group, (*path, index), done) for index, group in enumerate(groups)]
+
+
+def _joined(parts: list[ArrayNode], path: tuple[Any, ...]) -> ArrayNode:
+    first = parts[0]
+    for part in parts:
+        if (part.spec.dtype, part.shape) != (first.spec.dtype, first.shape):
+            found = (f"{show_dtype(node.spec.dtype)}{list(node.shape)}" for node in (first, part))
+            raise DecodeError(
+                f"the shards of {show_path(path)} are of {' and of '.join(found)}; "
+                "pass the messages of one step of one job"
+            )
+    pieces = [piece for part in parts for piece in part.pieces]
+    spec = make_spec(first.spec.kind, first.spec.dtype, first.shape)
+    key = frozenset((piece.entry, piece.box) for piece in pieces)
+    return ArrayNode(spec, first.flags, pieces, first.shape, whole(first.shape), False, key)

@@ -1,0 +1,104 @@
+"""Byte cursors, which know nothing of the format.
+
+This is the one file that exists twice: the compiled build uses `cursor.pyx` in its place. Every
+read is checked against the end of the data, so the parsers built on it cannot overrun.
+"""
+
+from __future__ import annotations
+
+import struct
+
+from tensorpost.buffers.memory import Bytes
+
+COMPILED = False
+
+_DOUBLE, _SINGLE = struct.Struct(">d"), struct.Struct(">f")
+
+
+class Output:
+    """A growing run of bytes."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def tell(self) -> int:
+        return len(self._data)
+
+    def put_byte(self, byte: int) -> None:
+        self._data.append(byte)
+
+    def put_big(self, number: int, size: int) -> None:
+        """The low `size` bytes of a number, the highest first."""
+        self._data += (number & ((1 << 8 * size) - 1)).to_bytes(size, "big")
+
+    def put_little(self, number: int) -> None:
+        """Four bytes, the lowest first."""
+        self._data += number.to_bytes(4, "little")
+
+    def put_double(self, number: float) -> None:
+        self._data += _DOUBLE.pack(number)
+
+    def put_bytes(self, data: bytes) -> None:
+        self._data += data
+
+    def text_size(self, text: str) -> int:
+        """How many bytes `put_text` writes."""
+        return len(text if text.isascii() else text.encode("utf-8", "surrogatepass"))
+
+    def put_text(self, text: str) -> None:
+        self._data += text.encode("utf-8", "surrogatepass")
+
+    def since(self, start: int) -> bytes:
+        return bytes(self._data[start:])
+
+    def truncate(self, size: int) -> None:
+        del self._data[size:]
+
+
+class Input:
+    """A position in some bytes. Reading past their end raises IndexError."""
+
+    __slots__ = ("_data", "position")
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = bytes(data)
+        self.position = 0
+
+    def remaining(self) -> int:
+        return len(self._data) - self.position
+
+    def peek(self) -> int:
+        return self._data[self.position]
+
+    def take_byte(self) -> int:
+        self.position += 1
+        return self._data[self.position - 1]
+
+    def take_bytes(self, size: int) -> bytes:
+        start = self.position
+        self.position += size
+        if self.position > len(self._data):
+            raise IndexError
+        return self._data[start : self.position]
+
+    def take_unsigned(self, size: int) -> int:
+        return int.from_bytes(self.take_bytes(size), "big")
+
+    def take_signed(self, size: int) -> int:
+        return int.from_bytes(self.take_bytes(size), "big", signed=True)
+
+    def take_little(self) -> int:
+        return int.from_bytes(self.take_bytes(4), "little")
+
+    def take_float(self, size: int) -> float:
+        number: float = (_DOUBLE if size == 8 else _SINGLE).unpack(self.take_bytes(size))[0]
+        return number
+
+    def take_text(self, size: int) -> str:
+        return self.take_bytes(size).decode("utf-8", "surrogatepass")
+
+    def take_key(self, size: int) -> str:
+        """Text that is likely to come again, and so is worth a cache."""
+        return self.take_text(size)

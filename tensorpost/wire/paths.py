@@ -1,0 +1,159 @@
+"""Paths: the keys and positions that lead from the root of an outline to a node.
+
+A typed node adds no step: a path goes on in its data, or in a container's items. Everything here
+visits a shared node once, so its time is linear in the size of the outline.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tensorpost.errors import Aside, Path, show_path
+from tensorpost.wire.boxes import show_box
+from tensorpost.wire.limits import MAX_DEPTH
+from tensorpost.wire.outline import ArrayNode, LiveNode, Piece, TypedNode
+
+EXTRA, ARGUMENTS = Aside("extra"), Aside("arguments")
+NODES = frozenset({list, tuple, dict, TypedNode, ArrayNode, LiveNode})
+
+_HERE = object()  # no step
+_KEY_PARTS = 1024
+_NAMELESS = Aside("key")  # a key that holds an array, or has more parts, goes by its position
+
+
+def children(node: Any) -> Iterator[tuple[Any, Any]]:
+    """Each child of a node, with the step to it."""
+    if type(node) is TypedNode:
+        if node.arguments:
+            yield ARGUMENTS, node.arguments
+        yield from zip((_HERE, EXTRA), node.children, strict=False)
+    elif type(node) is dict:
+        taken = {_NAMELESS}
+        for position, (key, value) in enumerate(node.items()):
+            if type(key) is str:
+                yield key, value
+                continue
+            if type(key) in NODES:
+                yield Aside(f"key {position}"), key
+            step = step_of(key)
+            yield Aside(f"value {position}") if step in taken else step, value
+            taken.add(step)
+    elif type(node) in (list, tuple):
+        yield from enumerate(node)
+
+
+def unwrapped(node: Any) -> Any:
+    """What a path goes on in: the data of a typed node that is no container."""
+    for _ in range(MAX_DEPTH):
+        if type(node) is not TypedNode or len(node.children) != 1:
+            break
+        node = node.children[0]
+    return node
+
+
+def steps(node: Any) -> dict[Any, Any]:
+    """The nodes that are one step from this one."""
+    found = dict(children(unwrapped(node)))
+    if _HERE in found:
+        found = {**dict(children(found.pop(_HERE))), **found}
+        found.pop(_HERE, None)
+    return found
+
+
+def nodes(root: Any) -> Iterator[tuple[list[Any], Any]]:
+    """Every node in order, with its first path, which is valid until the next."""
+    path: list[Any] = []
+    pending, lengths = [iter([(_HERE, root)])], [0]
+    seen = set()
+    while pending:
+        for step, node in pending[-1]:
+            if type(node) not in NODES or id(node) in seen:
+                continue
+            seen.add(id(node))
+            del path[lengths[-1] :]
+            if step is not _HERE:
+                path.append(step)
+            yield path, node
+            if type(node) is not ArrayNode:
+                pending.append(children(node))
+                lengths.append(len(path))
+                break
+        else:
+            pending.pop()
+            lengths.pop()
+
+
+def arrays(root: Any) -> list[tuple[Path, ArrayNode]]:
+    return [(tuple(path), node) for path, node in nodes(root) if type(node) is ArrayNode]
+
+
+def pieces(root: Any) -> list[tuple[Path, Piece]]:
+    """Every mention of an entry. A tile's path ends with its box."""
+    return [
+        (path if node.only_piece() else (*path, Aside(f"tile {show_box(piece.box)}")), piece)
+        for path, node in arrays(root)
+        for piece in node.pieces
+    ]
+
+
+def first_paths(root: Any) -> dict[int, Path]:
+    """By the index of each entry. A tied array goes by the first of its paths."""
+    return {piece.index: path for path, piece in reversed(pieces(root))}
+
+
+def where(root: Any, wanted: Callable[[Any], object]) -> str:
+    """The path of the first node that is wanted, as an error shows it."""
+    return show_path(next((path for path, node in nodes(root) if wanted(node)), ()))
+
+
+def holders(root: Any, held: Iterable[Any]) -> set[int]:
+    """The ids of these nodes, and of all from which one of them can be reached."""
+    parents: dict[int, list[int]] = {}
+    for _, node in nodes(root):
+        for _, child in children(node):
+            if type(child) in NODES:
+                parents.setdefault(id(child), []).append(id(node))
+    found: set[int] = set()
+    pending = [id(node) for node in held]
+    while pending:
+        if (current := pending.pop()) not in found:
+            found.add(current)
+            pending += parents.get(current, ())
+    return found
+
+
+def step_of(key: Any) -> Any:
+    """A key's node as a step, which compares equal across outlines."""
+    if type(key) not in NODES:
+        return Aside("nan") if key != key else key
+    try:
+        return _step(key, iter(range(_KEY_PARTS)))
+    except (StopIteration, ValueError, RecursionError):
+        return _NAMELESS
+
+
+def _step(key: Any, allowance: Iterator[int]) -> Any:
+    next(allowance)
+    if type(key) is tuple:
+        return tuple([_step(part, allowance) for part in key])
+    return Aside(_text(key, allowance)) if type(key) in NODES else step_of(key)
+
+
+def _text(node: Any, allowance: Iterator[int]) -> str:
+    next(allowance)
+    if type(node) is TypedNode:
+        if node.name in ("builtins.set", "builtins.frozenset") and node.children:
+            members = sorted([_text(member, allowance) for member in node.children[0]])
+            return f"{node.name}([{', '.join(members)}])"
+        parts = [_text(child, allowance) for child in (*node.arguments, *node.children)]
+        return f"{node.name}({', '.join(parts)})"
+    if type(node) is dict:
+        parts = [f"{_text(k, allowance)}: {_text(v, allowance)}" for k, v in node.items()]
+        return "{" + ", ".join(parts) + "}"
+    if type(node) in (list, tuple):
+        text = ", ".join([_text(item, allowance) for item in node])
+        return f"[{text}]" if type(node) is list else f"({text})"
+    if type(node) in NODES:
+        raise ValueError
+    return repr(node[:_KEY_PARTS] if type(node) in (str, bytes) else node)

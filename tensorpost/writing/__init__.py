@@ -1,0 +1,1 @@
+"""From a value to bytes: value -> `Flattened` -> `Layout` -> bytes."""

@@ -1,0 +1,70 @@
+"""What `dtype=`, `split=` and a `Shard` make of an array on its way out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from itertools import pairwise, product
+from typing import Any
+
+from tensorpost.arrays.casting import CastLeaf, float_name, is_float
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.shards import Shard
+from tensorpost.wire.boxes import Box, box_at, whole, within
+
+
+class Conversion:
+    """Casts floats to `dtype`, and cuts arrays at the `split`-ths of their first two axes."""
+
+    def __init__(self, dtype: Any, split: int | None) -> None:
+        self._dtype = None if dtype is None else float_name(dtype)
+        self._split = split
+        # By each tile's key. A worker wants the same tile of every layer, so these lie together.
+        self.order: dict[Hashable, Any] = {}
+
+    def convert(self, leaf: Leaf, shard: Shard | None) -> Leaf | dict[str, Any]:
+        """One leaf, or the data of a shard node."""
+        size = leaf.spec.shape
+        shape, box = (
+            (size, whole(size)) if shard is None else (shard.shape, box_at(shard.offset, size))
+        )
+        boxes = self._tiles(shape, box) if leaf.size else [box]
+        if shard is None and len(boxes) == 1:
+            return self._cast(leaf)
+        tiles = []
+        for place in boxes:
+            tile = self._cast(leaf if place == box else leaf.box(within(place, box)))
+            if place != box:
+                tile.key, tile.flags = (leaf.key, shape, box, place), leaf.flags
+            self.order[tile.key] = shape, place
+            tiles.append(tile)
+        return {
+            "shape": list(shape),
+            "box": None if shard is None else [list(shard.offset), list(size)],
+            "starts": [[start for start, _ in place] for place in boxes],
+            "tiles": tiles,
+        }
+
+    def _cast(self, leaf: Leaf) -> Leaf:
+        if self._dtype is None or self._dtype == leaf.spec.dtype or not is_float(leaf.spec.dtype):
+            return leaf
+        return CastLeaf(leaf, self._dtype)
+
+    def _tiles(self, shape: tuple[int, ...], box: Box) -> list[Box]:
+        spans = [[bounds] for bounds in box]
+        for axis, (start, stop) in enumerate(box[:2] if self._split else ()):
+            cuts = (cut for cut in _cuts(shape[axis], self._split or 1) if start < cut < stop)
+            spans[axis] = list(pairwise([start, *sorted(cuts), stop]))
+        return list(product(*spans))
+
+
+def _cuts(size: int, parts: int) -> set[int]:
+    """Where an axis is cut for any number of workers that divides `parts`.
+
+    An uneven axis is cut both as `torch.chunk` and as `numpy.array_split` would cut it.
+    """
+    cuts = set()
+    for count in (count for count in range(2, parts + 1) if parts % count == 0):
+        least, longer = divmod(size, count)
+        for i in range(1, count):
+            cuts |= {i * -(-size // count), i * least + min(i, longer)}
+    return cuts
