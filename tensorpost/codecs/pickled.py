@@ -11,6 +11,7 @@ import io
 import pickle
 import sys
 import types
+from collections.abc import Hashable
 from typing import Any
 
 import cloudpickle
@@ -87,7 +88,8 @@ class _Survey(_Pickler):
         if (array := super().persistent_id(value)) is not None:
             return array
         binding = self._registry._for_type(type(value))
-        if binding and binding.built_in and not binding.identity and binding.cls.__hash__:
+        is_plain = binding is not None and binding.built_in and not binding.identity
+        if is_plain and isinstance(value, Hashable):
             return None  # such as a dtype or a date, whose copies are as good as itself
         if self._owners.setdefault(id(value), (value, self))[1] is self:
             return None

@@ -19,7 +19,7 @@ import numpy as np
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes, copy_into, scratch
 from tensorpost.encodings.compression import expand_block
-from tensorpost.encodings.delta import patch_block
+from tensorpost.encodings.delta import patch_block, patch_target
 from tensorpost.transfer.chunks import Target
 from tensorpost.wire.boxes import (
     Box,
@@ -151,11 +151,12 @@ def _decode(
     if base is None:
         assert encoding.name == PLANES
         data = expand_block(stored, size, encoding)
+    elif in_place := next((sink for sink in sinks if sink.is_base), None):
+        patch_target(base.reader, in_place.writer, stored, encoding, block)
+        sinks = [sink for sink in sinks if sink is not in_place]
+        data = base.reader.view(offset, size) if sinks else b""
     else:
-        old = base.reader.view(offset, size)
-        data = patch_block(old, stored, encoding, block)
-        if data is old:
-            sinks = [sink for sink in sinks if not sink.is_base]
+        data = patch_block(base.reader.view(offset, size), stored, encoding, block)
     _deliver(sinks, offset, data)
 
 

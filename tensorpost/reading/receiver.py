@@ -240,7 +240,7 @@ class NewArrays:
             origin = origin_of(message, body)
             view = getattr(origin, "view", lambda ref: None)
             memory = origin if isinstance(origin, memoryview) else view(body.ref or "")
-            fits = memory is not None and len(memory) >= body.size
-            self._mapped[body] = memory[: body.size] if fits else None
+            is_short = memory is None or len(memory) < body.size
+            self._mapped[body] = None if memory is None or is_short else memory[: body.size]
         whole: memoryview | None = self._mapped[body]
         return None if whole is None else whole[start:stop]

@@ -79,7 +79,7 @@ class NamedType(NodeType):
 
 def _hashes_its_fields(cls: type) -> bool:
     """True for a hash that a library made. One that is written by hand is trusted to be quick."""
-    method = cls.__hash__
+    method: Any = cls.__hash__
     if method is None or method is object.__hash__:
         return False
     source = getattr(getattr(method, "__code__", None), "co_filename", "<")

@@ -59,9 +59,10 @@ def lay_out(
     """Each group is a body's reference, and the indices of its leaves in order."""
     unplaced: Any = None
     table = Table(flat.types, [], [unplaced] * len(flat.leaves))
-    bodies = []
+    bodies: list[list[ByteReader]] = []
     for ref, indices in groups:
-        offset, parts = 0, []
+        offset = 0
+        parts: list[ByteReader] = []
         for index in indices:
             leaf = flat.leaves[index]
             part, encoding = stored.get(index) or (leaf, None)
