@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import operator
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from tensorpost.errors import EncodeError, UsageError, printable
@@ -60,12 +62,47 @@ def as_shard(value: Any) -> Shard | None:
     if distributed is None or not isinstance(value, distributed.DTensor):
         return None
     if any(placement.is_partial() for placement in value.placements):
-        raise EncodeError("a DTensor with a Partial placement is no box; redistribute() it first")
+        raise EncodeError(
+            "a DTensor with a Partial placement holds terms of a sum, not a part of the tensor; "
+            "redistribute() it first"
+        )
     with sys.modules["torch"].no_grad():
         local = value.to_local()
-    local = local.wait() if hasattr(local, "wait") else local  # the result of a collective
-    if not local.numel():  # where a rank has no part, torch's offsets may lie outside
-        empty = [0] * max(1, value.ndim)
-        return Shard(local.detach().reshape(empty), tuple(value.shape) or (1,), tuple(empty))
-    (chunk,) = value.__create_chunk_list__()
-    return Shard(local.detach(), tuple(value.shape), tuple(chunk.offsets))
+    local = (local.wait() if hasattr(local, "wait") else local).detach()  # a collective's result
+    shape, held = tuple(value.shape), _held_indices(value)
+    size = tuple(map(len, held or ()))
+    if shape and not local.numel() and (held is None or 0 in size):
+        size = size or (0,) * len(shape)
+        return Shard(local.reshape(size), shape, (0,) * len(shape))
+    if held is None:
+        raise EncodeError("a DTensor with no axes has no part outside its mesh; leave it out here")
+    if size != tuple(local.shape) or any(axis[-1] - axis[0] >= len(axis) for axis in held):
+        raise EncodeError(
+            f"the local part of a DTensor, of the shape {tuple(local.shape)}, is not the one box "
+            f"of {shape} that {value.placements} gives; redistribute() it, or pass a Shard"
+        )
+    return Shard(local, shape, tuple(axis[0] for axis in held))
+
+
+def _held_indices(tensor: Any) -> list[Sequence[int]] | None:
+    """On each axis, the indices that this rank holds of a DTensor. None outside its mesh.
+
+    torch tells only the first index, also where a strided placement leaves holes after it.
+    """
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    held: list[Sequence[int]] = [range(size) for size in tensor.shape]
+    for placement, count, rank in zip(
+        tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
+    ):
+        if not placement.is_replicate():
+            axis, factor = held[placement.dim], getattr(placement, "split_factor", 1)
+            parts = [_chunk(_chunk(axis, factor, i), count, rank) for i in range(factor)]
+            held[placement.dim] = parts[0] if factor == 1 else list(chain(*parts))
+    return held
+
+
+def _chunk(indices: Sequence[int], count: int, position: int) -> Sequence[int]:
+    step = -(-len(indices) // count)
+    return indices[position * step : (position + 1) * step]

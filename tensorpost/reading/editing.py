@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from itertools import zip_longest
 from typing import Any
 
 from tensorpost.errors import DecodeError, UsageError, printable, show_error, show_path
@@ -115,9 +114,9 @@ def _merged(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> An
 
 
 def _merged_items(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> list[Any]:
-    columns = zip_longest(*parts, fillvalue=...)
-    groups = ([item for item in column if item is not ...] for column in columns)
-    return [_merged(group, (*path, index), done) for index, group in enumerate(groups)]
+    """Lists of other lengths are other values, and their items do not belong together."""
+    groups = zip(*(part for part in parts if len(part) == len(parts[0])), strict=True)
+    return [_merged(list(group), (*path, index), done) for index, group in enumerate(groups)]
 
 
 def _joined(parts: list[ArrayNode], path: tuple[Any, ...]) -> ArrayNode:

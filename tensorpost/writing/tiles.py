@@ -35,7 +35,8 @@ class Conversion:
             tile = self._cast(leaf if place == box else leaf.box(within(place, box)))
             if place != box:
                 tile.key, tile.flags = (leaf.key, shape, box, place), leaf.flags
-            self.order[tile.key] = shape, place
+            if self._split:
+                self.order[tile.key] = shape, place
             tiles.append(tile)
         return {
             "shape": list(shape),
