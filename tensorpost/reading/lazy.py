@@ -23,7 +23,7 @@ from tensorpost.registry.registry import default_registry
 from tensorpost.registry.walk import Builder, Walk
 from tensorpost.transfer.download import Controls
 from tensorpost.transfer.lease import Hold, Lease
-from tensorpost.wire.boxes import Box, size_of, whole, within
+from tensorpost.wire.boxes import Box, box_at, size_of, whole, within
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, LiveNode, TypedNode
 from tensorpost.wire.paths import holders, nodes
@@ -176,6 +176,14 @@ def _local(shard: ArrayNode) -> ArrayNode:
     return replace(shard, pieces=pieces, shape=size, box=whole(size), is_shard=False)
 
 
+def _placed(local: ArrayNode, shard: Shard) -> ArrayNode:
+    """The reverse of `_local`."""
+    around = box_at([-start for start in shard.offset], shard.shape)
+    pieces = [replace(piece, box=within(piece.box, around)) for piece in local.pieces]
+    box = within(local.box, around)
+    return replace(local, pieces=pieces, shape=shard.shape, box=box, is_shard=True)
+
+
 def read_lazily(
     root: Any, base_roots: Iterable[Any], message: Message, receiver: Receiver, lease: Lease | None
 ) -> Any:
@@ -205,7 +213,7 @@ class _LazyWalk(Walk):
         super().__init__(default_registry)
         self._deep = deep
         self._registries: list[Any] | None = None
-        self.arrays: dict[int, LazyArray] = {}  # by the id of the node
+        self.arrays: dict[ArrayNode, LazyArray] = {}
         self.values: list[TypedNode] = []
 
     def outline(self, value: Any) -> Any:
@@ -215,13 +223,17 @@ class _LazyWalk(Walk):
 
     def other(self, value: Any) -> Any:
         if isinstance(value, LazyArray):
-            self.arrays[id(value.node)] = value
+            self.arrays[value.node] = value
             return value.node
         if isinstance(value, LazyValue):
             node = self.typed(value, value.node.kind, value.node.arguments, value.node.children)
             node.position = value.node.position
             self.values.append(node)
             return node
+        if isinstance(value, Shard) and isinstance(value.local, LazyArray) and self._deep:
+            shard = _placed(value.local.node, value)
+            self.arrays[shard] = value.local
+            return shard
         if isinstance(value, Shard):
             return self.typed(value, _ShardType(value), (), [value.local])
         binding = self._container(value)
@@ -258,8 +270,8 @@ def resolve(tree: Any, controls: Controls | None, into: Any = None) -> Any:
     walk = _LazyWalk(deep=True)
     root = walk.outline(tree)
     groups: dict[LazyOrigin, list[ArrayNode]] = {}
-    for lazy in walk.arrays.values():
-        groups.setdefault(lazy.origin, []).append(lazy.node)
+    for node, lazy in walk.arrays.items():
+        groups.setdefault(lazy.origin, []).append(node)
     first = next(iter(groups))
     placement = Placement() if into is None else place(root, into, first.receiver)
     values = dict(placement.values)
@@ -271,7 +283,7 @@ def resolve(tree: Any, controls: Controls | None, into: Any = None) -> Any:
         for origin, group in groups.items():
             if wanted := [node for node in group if id(node) not in values]:
                 arrays = origin.receive(wanted, controls)
-                values.update({id(node): arrays.value(node) for node in wanted})
+                values.update({id(node): as_sent(node, arrays.value(node)) for node in wanted})
         # Two fetches of one lazy value share none of its lists, dicts and sets.
         inside = (node for _, node in nodes(walk.values))
         renewed = [n for n in inside if type(n) in (list, dict) and n is not walk.values]

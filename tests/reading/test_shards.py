@@ -143,9 +143,7 @@ def test_the_ranks_values_are_merged(registry):
         for rank in range(2)
     ]
     got = tp.decode_shards([tp.encode(v, registry=registry) for v in values], registry=registry)
-    assert_same(
-        {"state": State((whole,), [0]), "own0": whole[0], "own1": whole[1]}, got, registry=registry
-    )
+    assert_same({"state": State((whole,), [0]), "own0": whole[0], "own1": whole[1]}, got)
 
 
 def test_deltas_cross_shardings_into_fused_views():
