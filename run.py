@@ -5,12 +5,14 @@ python run.py test [PYTEST_OPTIONS]
 python run.py ci [PYTEST_OPTIONS]    (the tests on heavy frameworks too; .ci/run calls it)
 python run.py lint
 python run.py benchmark [OPTIONS]
+python run.py gpu [--offline]    (--offline uses this Python as it is, and installs nothing)
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -19,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 FLOWER_ENVIRONMENT = ROOT / ".venv-flower"
+GPU_ENVIRONMENT = ROOT / ".venv-gpu"  # the others have torch's CPU build
 INTERPRETER = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 PYTHON = str(ENVIRONMENT / INTERPRETER)
 TORCH = "torch==2.13.0"
@@ -86,8 +89,30 @@ def prepare(job: str) -> None:
     stamp.write_text(wanted)
 
 
+def gpu(offline: bool) -> int:
+    """The CUDA and NCCL checks, and then the GPU benchmark."""
+    python = sys.executable
+    if not offline:
+        if not shutil.which("nvidia-smi"):  # said before gigabytes are installed
+            print("no GPU: nvidia-smi is not on the PATH, so nothing was tested", file=sys.stderr)
+            return 1
+        python = str(GPU_ENVIRONMENT / INTERPRETER)
+        if not os.path.exists(python):
+            venv.create(GPU_ENVIRONMENT, with_pip=True)
+        install = [python, "-m", "pip", "install", "--quiet", "--editable", ".[compress]", TORCH]
+        if subprocess.run(install, cwd=ROOT).returncode:
+            print("the installation failed; see above, or pass --offline", file=sys.stderr)
+            return 1
+    for module in ("tests.gpu", "benchmarks.gpu"):
+        if code := subprocess.run([python, "-m", module], cwd=ROOT).returncode:
+            return code
+    return 0
+
+
 def main() -> int:
     job, *arguments = sys.argv[1:] or [""]
+    if job == "gpu" and arguments in ([], ["--offline"]) and sys.version_info >= (3, 10):
+        return gpu(offline=bool(arguments))
     if job not in JOBS or sys.version_info < (3, 10):
         print(__doc__, "It needs Python 3.10 or later.", sep="\n", file=sys.stderr)
         return 2
