@@ -9,7 +9,7 @@ nav:
   - Built-in types: types.md
   - Custom types: custom-types.md
   - Transfer: transfer.md
-  - Deltas and compression: deltas.md
+  - Deltas, compression and quantization: deltas.md
   - Files: files.md
   - Integrations:
       - torch.distributed: distributed.md

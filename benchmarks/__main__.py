@@ -20,6 +20,7 @@ GROUPS = {
         files.files,
         shrinking.deltas,
         shrinking.compression,
+        shrinking.quantization,
         collective.collective,
         scale.scale,
         namespaces.distance,

@@ -1,4 +1,4 @@
-"""Deltas and compression on SmolLM2-135M, after real steps of AdamW."""
+"""Deltas, compression and quantization on SmolLM2-135M, after real steps of AdamW."""
 
 from __future__ import annotations
 
@@ -102,3 +102,37 @@ def compression() -> Iterator[str]:
         for name, data in [(US, ours), ("ZipNN", theirs)]
     ]
     yield table(["the whole model, bfloat16", "ratio", "compress GB/s", "expand GB/s"], rows)
+
+
+def _quantized_row(title: str, sent: dict[str, torch.Tensor], bits: int) -> list[str]:
+    nbytes, message = size_of(sent), tp.encode(sent, quantize=bits)
+    got = tp.decode(message)
+    lost = total = largest = 0.0
+    for name, tensor in sent.items():
+        groups = tensor.float().view(-1, 64)
+        errors = (got[name].float().view(-1, 64) - groups).abs_()
+        lost, total = lost + float(errors.square().sum()), total + float(groups.square().sum())
+        largest = max(largest, float((errors.amax(1) / groups.abs().amax(1)).nan_to_num().max()))
+    runners = {
+        "encode": lambda: tp.encode(sent, quantize=bits),
+        "decode": lambda: tp.decode(message, into=got),
+    }
+    times = race(runners, 3)
+    return [
+        f"{title}, {bits} bits",
+        f"{nbytes / len(message):.2f}",
+        f"{(lost / total) ** 0.5:.2%}",
+        f"{largest:.2%}",
+        _speed(nbytes, times["encode"]),
+        _speed(nbytes, times["decode"]),
+    ]
+
+
+def quantization() -> Iterator[str]:
+    start, update = _federated_round()
+    for name in update:
+        update[name] -= start.pop(name)
+    values = {"bfloat16 weights": tp.load(hub_folder(MODEL)), "float32 update": update}
+    rows = [_quantized_row(title, sent, bits) for title, sent in values.items() for bits in (8, 4)]
+    columns = ["ratio", "relative error", "largest error", "encode GB/s", "decode GB/s, in place"]
+    yield table(["the whole model", *columns], rows)

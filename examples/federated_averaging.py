@@ -13,7 +13,6 @@ import secrets
 import signal
 import tempfile
 import time
-from typing import Any
 
 import torch
 import trustme
@@ -43,7 +42,6 @@ def run_site(name: str, url: str, token: str, cafile: str, quantize: int | None)
     model, (points, labels) = new_model(), spiral(ARMS[name], 240)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     connection = tp.connect(url, token=token, cafile=cafile)
-    options: dict[str, Any] = {"quantize": quantize} if quantize else {}
     while True:
         with contextlib.suppress(tp.ExpiredError):  # the round has ended without this site
             round_number, _ = connection.receive_next(into=model, timeout=120)
@@ -54,7 +52,7 @@ def run_site(name: str, url: str, token: str, cafile: str, quantize: int | None)
             time.sleep(0.15 if name == "west" else 0)
             if name == "south" and int(round_number) >= ROUNDS // 2:
                 os.kill(os.getpid(), signal.SIGTERM)
-            connection.send(model.state_dict(), task_id=round_number, **options)
+            connection.send(model.state_dict(), task_id=round_number, quantize=quantize)
 
 
 def run_server(server: tp.Server) -> float:

@@ -24,7 +24,7 @@ class DeltaEncoder:
     """
 
     def __init__(self, **options: Unpack[EncodeOptions]) -> None:
-        encode_options(options)
+        _check(options)
         zstandard()  # missed now, not at the second step
         self._options = options
         self._kept: list[Any] = []  # the last version, if there is one
@@ -33,7 +33,7 @@ class DeltaEncoder:
 
     def encode(self, obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
         """A delta from the previous version. The first message is a full one."""
-        options = {**self._options, **options}
+        options = _check({**self._options, **options})
         if not self._kept:
             self._keep(obj, options)
             try:
@@ -49,7 +49,7 @@ class DeltaEncoder:
         """The last version in full, for a receiver that is new or has missed a step."""
         if not self._kept:
             raise UsageError("there is no version yet; call encode(obj) first")
-        options = {**self._options, **options}
+        options = _check({**self._options, **options})
         self._lent |= options.get("provider") is not None
         return encode(self._kept[0], **options)
 
@@ -65,6 +65,15 @@ class DeltaEncoder:
         kept.clear()  # before another copy is made
         self._kept = self._kept or [decode(frames, **shared)]
         self._structure, self._lent = structure, False
+
+
+def _check(options: EncodeOptions) -> EncodeOptions:
+    if encode_options(options)["quantize"] is not None:
+        raise UsageError(
+            "a delta needs its exact base, which quantize= would not leave with the receiver; "
+            "pass dtype= for smaller floats, or call encode(obj, quantize=...) for each version"
+        )
+    return options
 
 
 def _structure(frames: list[Bytes]) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from tensorpost.errors import printable, show_path
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
+from tensorpost.wire.encodings import QUANTIZED
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
 from tensorpost.wire.message import Message, open_message
 from tensorpost.wire.outline import ArrayNode, Piece, TypedNode, read_outline
@@ -20,8 +21,8 @@ _LONG_TEXT = 256
 def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
     """Describe a message in JSON's types. It needs no torch, source, key or registered type.
 
-    The result has the `format`, the `size`, the arrays' `nbytes`, whether it is `signed` or holds
-    a `pickle`, and its `types`, `references`, `arrays` and `tree`.
+    The result has the `format`, the `size`, the arrays' `nbytes`, whether it is `signed`, is
+    `lossy` or holds a `pickle`, and its `types`, `references`, `arrays` and `tree`.
 
     Raises:
         CorruptError: the message is damaged.
@@ -33,6 +34,7 @@ def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
         "size": message.head_size + table.attached_size(),
         "nbytes": sum(entry.spec.nbytes for entry in table.entries),
         "signed": message.signed,
+        "lossy": any(e.encoding and e.encoding.name == QUANTIZED for e in table.entries),
         "pickle": any(name == PICKLE for name, _ in table.types),
         "types": sorted({name for name, _ in table.types}),
         "references": [{"id": b.ref, "size": b.size} for b in table.bodies if b.ref is not None],

@@ -155,7 +155,9 @@ class _ValueOptions(TypedDict, total=False):
     """Cut arrays into tiles at the n-ths of their first two axes, for sharded receivers."""
 
     quantize: Annotated[int | None, _Option(None, _BITS)]
-    """Store floats in 8 or 4 bits each. This loses precision."""
+    """Store floats in 8 or 4 bits each. This is lossy: each may be off by 1/254, or 1/14, of the
+    largest magnitude among its 64 neighbours. Integers and non-finite values stay exact.
+    """
 
 
 class SendOptions(_BodyOptions, TrustOptions, _ValueOptions, total=False):

@@ -39,6 +39,8 @@ def _describe(checkpoint: Checkpoint) -> Report:
         yield f"{len(table.entries):,} arrays, {show_size(summary['nbytes'])}"
         for reference in summary["references"]:
             yield f"reference {reference['id']}, {show_size(reference['size'])}"
+        if summary["lossy"]:
+            yield "lossy: its floats are quantized"
         if summary["pickle"]:
             yield "holds a pickle, which can run code"
         if summary["signed"]:

@@ -1,8 +1,8 @@
 """From an entry and those who want it to the download loop's targets.
 
 An array that cannot be written as it arrives (strided, on a device, cast, wanted in part or by
-several, compressed, or a delta) is cut into blocks. Each is collected until it is whole, then
-decoded and written once.
+several, compressed, quantized or a delta) is cut into blocks. Each is collected until it is whole,
+then decoded and written once.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes, copy_into, scratch
 from tensorpost.encodings.compression import expand_block
 from tensorpost.encodings.delta import patch_block, patch_target
+from tensorpost.encodings.quantization import restore_block
 from tensorpost.transfer.chunks import Target
 from tensorpost.wire.boxes import (
     Box,
@@ -31,7 +32,8 @@ from tensorpost.wire.boxes import (
     span_of,
     within,
 )
-from tensorpost.wire.encodings import PLANES, Encoding, block_size_for
+from tensorpost.wire.encodings import PLANES, QUANTIZED, Encoding, block_size_for
+from tensorpost.wire.specs import ArraySpec
 from tensorpost.wire.table import Entry
 
 Task = Callable[[], None]
@@ -136,7 +138,7 @@ def targets_for(
     for block in range(start // step, -(-stop // step)):
         last = min((block + 1) * step, entry.spec.nbytes)
         if takers := [sink for sink in sinks if sink.wants(block * step, last)]:
-            decode = partial(_decode, encoding, base, block, last - block * step, takers)
+            decode = partial(_decode, entry.spec, encoding, base, block, takers)
             if size := encoding.sizes[block]:
                 targets.append((offsets[block], offsets[block + 1], _Block(size, decode)))
             else:
@@ -145,10 +147,18 @@ def targets_for(
 
 
 def _decode(
-    encoding: Encoding, base: Base | None, block: int, size: int, sinks: list[Sink], stored: Bytes
+    spec: ArraySpec,
+    encoding: Encoding,
+    base: Base | None,
+    block: int,
+    sinks: list[Sink],
+    stored: Bytes,
 ) -> None:
     offset = block * encoding.block_size
-    if base is None:
+    size = min(encoding.block_size, spec.nbytes - offset)
+    if encoding.name == QUANTIZED:
+        data = restore_block(stored, size, spec, encoding.bits)
+    elif base is None:
         assert encoding.name == PLANES
         data = expand_block(stored, size, encoding)
     elif in_place := next((sink for sink in sinks if sink.is_base), None):

@@ -13,10 +13,13 @@ C_ORDER = "c_order"
 PLANES = "planes"
 DELTA = "delta"
 SAME = "same"
+QUANTIZED = "quantized"
 
 BLOCK_SIZE = 2 << 20
 BLOCK_DIGEST_SIZE = 8
 _MAX_BLOCK_SIZE = 16 << 20
+GROUP_SIZE = 64  # the quantized elements that share a scale
+QUANTIZED_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -29,6 +32,7 @@ class Encoding:
     rotate: bool = False
     sizes: tuple[int, ...] = ()  # stored bytes of each block
     digests: bytes = b""
+    bits: int = 0  # of each quantized element
 
     def stored_size(self, spec: ArraySpec) -> int:
         return spec.nbytes if self.name == C_ORDER else sum(self.sizes)
@@ -38,6 +42,8 @@ class Encoding:
             return PLANES, self.block_size, self.width, self.sizes, self.rotate
         if self.name == DELTA:
             return DELTA, self.block_size, self.width, self.sizes, self.digests
+        if self.name == QUANTIZED:
+            return QUANTIZED, self.block_size, self.bits, self.sizes
         return (SAME, self.digests) if self.name == SAME else (C_ORDER,)
 
 
@@ -57,6 +63,11 @@ def word_width(spec: ArraySpec) -> int:
     return next(width for width in (8, 4, 2, 1) if spec.itemsize % width == 0)
 
 
+def least_quantized_size(size: int, spec: ArraySpec, bits: int) -> int:
+    """The scales and codes of a block of `size` bytes."""
+    return -(-size // (GROUP_SIZE * spec.itemsize)) * (spec.itemsize + GROUP_SIZE * bits // 8)
+
+
 def read_encoding(wire: Any, spec: ArraySpec) -> Encoding:
     is_array = spec.is_array
     match wire:
@@ -71,7 +82,16 @@ def read_encoding(wire: Any, spec: ArraySpec) -> Encoding:
             _check_blocks(spec, block_size, width, sizes, least=0)
             if len(digests) == 2 * BLOCK_DIGEST_SIZE * len(sizes):
                 return Encoding(DELTA, block_size, width, False, sizes, digests)
-        case (str(name), *_) if name not in (C_ORDER, SAME, PLANES, DELTA):
+        case ("quantized", int(block_size), int(bits), tuple(sizes)):
+            if spec.dtype not in QUANTIZED_DTYPES or bits not in (4, 8):
+                raise DecodeError("this kind of quantized array is unknown; upgrade tensorpost")
+            _check_blocks(spec, block_size, spec.itemsize, sizes, least=1)
+            if all(
+                stored >= min(size, least_quantized_size(size, spec, bits))
+                for stored, (_, size) in zip(sizes, blocks_of(spec.nbytes, block_size), strict=True)
+            ):
+                return Encoding(QUANTIZED, block_size, sizes=sizes, bits=bits)
+        case (str(name), *_) if name not in (C_ORDER, SAME, PLANES, DELTA, QUANTIZED):
             raise DecodeError(
                 f"the array encoding {printable(name, 40)!r} is unknown; upgrade tensorpost"
             )

@@ -33,7 +33,7 @@ def prepare(value: Any, options: EncodeOptions) -> tuple[Layout, dict[str, Buffe
 
 def prepare_flat(flat: Flattened, options: EncodeOptions) -> tuple[Layout, dict[str, Buffer]]:
     provider = _provider_of(options)
-    shrinks = options["compress"] or options["base"] is not None
+    shrinks = options["compress"] or options["base"] is not None or options["quantize"]
     local: Sequence[int] = range(len(flat.leaves))
     forwards: list[Forward] = []
     if LazyLeaf in map(type, flat.leaves):
@@ -73,7 +73,13 @@ def _shrunk(flat: Flattened, options: EncodeOptions) -> dict[int, Stored]:
     base = options["base"]
     bases = {} if base is None else find_bases(flat, base, registry_of(options))
     try:
-        return shrink(dict(enumerate(flat.leaves)), bases, options["compress"])
+        return shrink(
+            dict(enumerate(flat.leaves)),
+            bases,
+            options["compress"],
+            options["quantize"],
+            flat.exact,
+        )
     except UnreadableError as error:
         raise located(flat, error) from error.__cause__
 

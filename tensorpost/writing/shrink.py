@@ -1,8 +1,11 @@
-"""The sender's side of deltas and compression."""
+"""The sender's side of deltas, quantization and compression.
+
+Each array is stored in the smallest of the ways that the options allow.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar
 
 from tensorpost.arrays.casting import CastLeaf, is_float
@@ -14,12 +17,16 @@ from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings.compression import compress_block, rotates
 from tensorpost.encodings.delta import diff_with_digests
 from tensorpost.encodings.planes import zstandard
+from tensorpost.encodings.quantization import quantize_block
 from tensorpost.registry.registry import Registry
 from tensorpost.transfer.log import log
 from tensorpost.wire.encodings import (
     BLOCK_SIZE,
     DELTA,
+    GROUP_SIZE,
     PLANES,
+    QUANTIZED,
+    QUANTIZED_DTYPES,
     SAME,
     Encoding,
     block_size_for,
@@ -39,6 +46,7 @@ _BATCH = 64 << 20
 
 def find_bases(flat: Flattened, base: Any, registry: Registry) -> dict[int, ByteReader]:
     """By the index of each leaf, the array or the tile that `base` has at the same path."""
+    zstandard()  # missed now, not when some array first happens to change
     readers: dict[int, ByteReader] = {}
     tried, any_found = set(), False
     for pair in pair_arrays(flat.outline(), base, registry, "base"):
@@ -61,16 +69,33 @@ def find_bases(flat: Flattened, base: Any, registry: Registry) -> dict[int, Byte
 
 
 def shrink(
-    leaves: Mapping[int, Leaf], bases: Mapping[int, ByteReader], compress: bool
+    leaves: Mapping[int, Leaf],
+    bases: Mapping[int, ByteReader],
+    compress: bool,
+    bits: int | None,
+    exact: Container[int],
 ) -> dict[int, Stored]:
-    """The leaves that gain from an encoding, by index."""
-    zstandard()  # missed now, not when some array first happens to change
+    """The leaves that gain from an encoding, by index. None that is `exact` is cut to `bits`."""
+    if compress:
+        zstandard()
     stored: dict[int, Stored] = {}
     for batch in _batches(leaves):
         readers = {index: bases[index] for index in batch if index in bases}
         options = list(_deltas({index: batch[index] for index in readers}, readers).items())
+        if bits is not None:
+            tiny = {index for index, option in options if _cost(option) < leaves[index].size / 16}
+            rounded = {
+                index: leaf
+                for index, leaf in batch.items()
+                if index not in exact and index not in tiny and _can_be_quantized(leaf)
+            }
+            options += _quantized(rounded, bits).items()
         if compress:
-            small = {index for index, option in options if _cost(option) < leaves[index].size / 2}
+            small = {
+                index
+                for index, option in options
+                if option[1].name != QUANTIZED and _cost(option) < leaves[index].size / 2
+            }
             worth = {
                 i: x for i, x in batch.items() if i not in small and x.size >= _LEAST_COMPRESSED
             }
@@ -158,4 +183,20 @@ def _compressed(leaves: Mapping[int, Leaf]) -> dict[int, Stored]:
                 part,
                 Encoding(PLANES, block_size_for(spec), word_width(spec), rotates(spec), sizes),
             )
+    return stored
+
+
+def _can_be_quantized(leaf: Leaf) -> bool:
+    return leaf.spec.dtype in QUANTIZED_DTYPES and leaf.size >= GROUP_SIZE * leaf.spec.itemsize
+
+
+def _quantized(leaves: Mapping[int, Leaf], bits: int) -> dict[int, Stored]:
+    def quantize(index: int, offset: int, n: int) -> bytes | None:
+        return quantize_block(leaves[index].view(offset, n), leaves[index].spec, bits)
+
+    stored: dict[int, Stored] = {}
+    for index, blocks in _each_block(leaves, quantize).items():
+        part, sizes = _joined(leaves[index], blocks)
+        block_size = block_size_for(leaves[index].spec)
+        stored[index] = part, Encoding(QUANTIZED, block_size, sizes=sizes, bits=bits)
     return stored

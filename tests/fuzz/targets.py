@@ -81,6 +81,7 @@ class Messages:
 class Deltas:
     def seeds(self):
         ways = {"base": model(1)}, {"compress": True}, {"base": model(1), "compress": True}
+        ways += {"quantize": 8}, {"quantize": 4}
         messages = [tp.encode(model(2), registry=REGISTRY, **way) for way in ways]
         return [seed for message in messages for seed in _unsealed(message, range(3))]
 

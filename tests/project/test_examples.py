@@ -1,9 +1,11 @@
+import inspect
 import os
 import sys
 
 import torch
 
 import tensorpost as tp
+from examples.federated_averaging import run_server
 from tests.support.processes import run
 
 
@@ -27,10 +29,15 @@ def test_grpc_carries_a_model_of_gpt2s_size_even_offline(tmp_path):
     assert "random weights" in output and "545 MB came whole" in output
 
 
-def test_federated_averaging_learns():
-    lines = example("federated_averaging").splitlines()
-    assert float(lines[-1].split()[-1]) > 0.9
-    assert "east north west," in lines[-1] and any("south" in line for line in lines)
+def test_federated_averaging_learns_as_well_in_8_bits():
+    accuracies = []
+    for arguments in ([], ["--quantize=8"]):
+        lines = example("federated_averaging", *arguments).splitlines()
+        assert "east north south," in lines[1] + lines[2] + lines[3], "west was waited for"
+        assert "east north west," in lines[-1]
+        accuracies.append(float(lines[-1].split()[-1]))
+    assert accuracies[0] > 0.9 and abs(accuracies[0] - accuracies[1]) <= 0.01
+    assert len(inspect.getsource(run_server).splitlines()) < 20
 
 
 def test_weight_sync_on_a_small_model(tmp_path):

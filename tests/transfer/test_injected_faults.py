@@ -116,7 +116,7 @@ def target_for(encoding):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize("encoding", ["plain", "compressed", "strided delta"])
+@pytest.mark.parametrize("encoding", ["plain", "compressed", "quantized", "strided delta"])
 @pytest.mark.parametrize(
     "way", ["message", "frames", "stream", "file", "memory", "own source", "store", "http", "lazy"]
 )
@@ -126,11 +126,14 @@ def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(
     monkeypatch.setattr(staging, "_SLOT_PATIENCE", 0.01)  # only to save time
     rng, value = random.Random(way + encoding), {"w": torch.from_numpy(NEW)}
     options = {"compress": encoding == "compressed"}
+    if encoding == "quantized":
+        options["quantize"] = 8
     if "delta" in encoding:
         options["base"] = target_for(encoding)[1]
     stored = tp.inspect(tp.encode(value, **options))["size"]
     assert (stored < NEW.nbytes) == (encoding != "plain")
     options["chunk_size"] = stored // 3
+    expected = tp.decode(tp.encode(value, quantize=options.get("quantize")))
 
     def attempt(receive, injector):
         memory, target = target_for(encoding)
@@ -145,7 +148,7 @@ def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(
             join_workers()
             assert torch.equal(memory, at_the_end), "a later write"
             got = receive(**given)
-        assert torch.equal(got["w"], value["w"]), (injector.step, injector.error)
+        assert torch.equal(got["w"], expected["w"]), (injector.step, injector.error)
         assert way == "lazy" or got["w"] is target["w"]
         return injector
 

@@ -1,0 +1,101 @@
+"""The "quantized" encoding: floats in 8 or 4 bits each.
+
+A block is cut into groups. Each group has a scale, its largest finite magnitude, and each element
+a signed code: how many steps of that scale it is. So zeros and each group's extreme are exact, no
+sign flips, and nothing overflows. The one spare code marks an element that is not finite, and its
+bits follow the codes.
+
+In this file a code of either width lies in the top bits of an int8.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorpost.buffers.memory import Bytes
+from tensorpost.encodings.planes import Words, words_of
+from tensorpost.wire.dtypes import Dtype, to_numpy
+from tensorpost.wire.encodings import GROUP_SIZE, least_quantized_size
+from tensorpost.wire.packing import malformed
+from tensorpost.wire.specs import ArraySpec
+
+_STEPS = {8: 127, 4: 7}
+_NOT_FINITE = -128
+_GROUPS_AT_ONCE = 2048  # so that the intermediate arrays stay in cache
+
+
+def quantize_block(block: Bytes, spec: ArraySpec, bits: int) -> bytes | None:
+    """None if the block does not shrink."""
+    dtype, words = to_numpy(spec.dtype), words_of(block, spec.itemsize)
+    if spare := -len(words) % GROUP_SIZE:
+        words = np.concatenate([words, np.zeros(spare, words.dtype)])
+    groups = words.reshape(-1, GROUP_SIZE)
+    with np.errstate(all="ignore"):
+        runs = [
+            _quantize(groups[start : start + _GROUPS_AT_ONCE], dtype, bits)
+            for start in range(0, len(groups), _GROUPS_AT_ONCE)
+        ]
+    stored = b"".join([run[part] for part in range(3) for run in runs])
+    return stored if len(stored) < len(block) else None
+
+
+def _quantize(groups: Words, dtype: Dtype, bits: int) -> tuple[Any, Any, Any]:
+    """The scales, the codes, and the elements that are not finite."""
+    # Without their signs, floats sort as their bits do, and infinity and NaN come last.
+    magnitudes = groups & groups.dtype.type(np.iinfo(groups.dtype).max >> 1)
+    infinity = np.array(np.inf, dtype).view(groups.dtype)
+    scales, not_finite = magnitudes.max(axis=1), None
+    if scales.max() >= infinity:
+        not_finite = magnitudes >= infinity
+        scales = np.where(not_finite, 0, magnitudes).max(axis=1)
+    divisors = scales.view(dtype).astype(_working_type(dtype))
+    divisors[scales == 0] = 1
+    steps = groups.view(dtype).astype(divisors.dtype)
+    steps /= divisors[:, None]  # first, since the reciprocal of a tiny scale would overflow
+    steps *= _STEPS[bits]
+    codes = np.rint(steps, out=steps).astype(np.int8)
+    if not_finite is not None:
+        codes[not_finite] = _NOT_FINITE >> (8 - bits)
+    if bits == 4:
+        pairs = codes.view("<u2")
+        codes = ((pairs & 0x0F) | (pairs >> 4 & 0xF0)).astype(np.uint8)
+    return scales, codes, b"" if not_finite is None else groups[not_finite]
+
+
+def restore_block(stored: Bytes, size: int, spec: ArraySpec, bits: int) -> Bytes:
+    if len(stored) == size:
+        return stored
+    dtype, count = to_numpy(spec.dtype), size // spec.itemsize
+    group_count, end = -(-count // GROUP_SIZE), least_quantized_size(size, spec, bits)
+    scales = np.frombuffer(stored, dtype, group_count).astype(_working_type(dtype))
+    packed = np.frombuffer(stored, np.uint8)[group_count * spec.itemsize : end]
+    codes = (packed if bits == 8 else _unpaired(packed)).view(np.int8).reshape(-1, GROUP_SIZE)
+    groups = np.empty(codes.shape, dtype)
+    with np.errstate(all="ignore"):
+        for start in range(0, group_count, _GROUPS_AT_ONCE):
+            run = slice(start, start + _GROUPS_AT_ONCE)
+            values = codes[run].astype(scales.dtype)
+            values /= _STEPS[bits] << (8 - bits)
+            values *= scales[run, None]
+            groups[run] = values
+    words = groups.reshape(-1).view(f"<u{spec.itemsize}")
+    if len(stored) > end or codes.min() == _NOT_FINITE:
+        places = np.flatnonzero(codes == _NOT_FINITE)
+        if len(places) * spec.itemsize != len(stored) - end:
+            raise malformed("a quantized block has other elements than its codes call for")
+        words[places] = words_of(memoryview(stored)[end:], spec.itemsize)
+    return words[:count].view(np.uint8).data
+
+
+def _unpaired(packed: Words) -> Words:
+    pairs: Words = packed.astype("<u2")
+    pairs <<= 4
+    pairs |= pairs << 4
+    pairs &= 0xF0F0
+    return pairs
+
+
+def _working_type(dtype: Dtype) -> str:
+    return "f8" if dtype.itemsize == 8 else "f4"
