@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import struct
-
 from xxhash import xxh3_64_intdigest
 
+from tensorpost.buffers.cursor import Input, Output
 from tensorpost.buffers.digests import MAC_SIZE, mac, mac_matches
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import CorruptError, DecodeError, UsageError
@@ -15,12 +14,9 @@ from tensorpost.wire.limits import Limits, exceeded
 MAGIC = b"\x89TPOST"
 VERSIONS = (1, 2)
 SIGNED = 1
+HEADER_SIZE = 32
 
-_START = struct.Struct("<6sHQ")  # magic, version, checksum of all that follows in the head
-_SIZES = struct.Struct("<IIQ")  # flags, table size, tree size
-_HEADER = struct.Struct("<6sHQIIQ")
-HEADER_SIZE = _HEADER.size
-_CHECKED_FROM = _START.size
+_CHECKED_FROM = 16  # the checksum covers all that follows it in the head
 _MAC_CONTEXT = 8  # the magic and the version
 
 
@@ -29,12 +25,21 @@ class SignatureError(CorruptError):
 
 
 def pack_head(table: bytes, tree: bytes, key: bytes | None, version: int = 1) -> bytes:
-    sizes = _SIZES.pack(0 if key is None else SIGNED, len(table), len(tree))
-    signature = b""
+    output = Output()
+    output.put_bytes(MAGIC)
+    output.put_little(version, 2)
+    output.put_little(0 if key is None else SIGNED, 4)
+    output.put_little(len(table), 4)
+    output.put_little(len(tree), 8)
+    output.put_bytes(table)
+    output.put_bytes(tree)
     if key is not None:
-        signature = mac(key, _START.pack(MAGIC, version, 0)[:_MAC_CONTEXT], sizes, table, tree)
-    checked = b"".join((sizes, table, tree, signature))
-    return _START.pack(MAGIC, version, xxh3_64_intdigest(checked, version)) + checked
+        output.put_bytes(mac(key, output.since(0)))
+    checked = output.since(_MAC_CONTEXT)
+    output.truncate(_MAC_CONTEXT)
+    output.put_little(xxh3_64_intdigest(checked, version), 8)
+    output.put_bytes(checked)
+    return output.since(0)
 
 
 def truncated(have: int, need: int) -> CorruptError:
@@ -44,51 +49,58 @@ def truncated(have: int, need: int) -> CorruptError:
     )
 
 
-def head_size(start: Bytes, limits: Limits, available: int | None) -> int:
-    """The length of header, table, tree and MAC, from a message's first bytes."""
-    if type(limits) is not Limits:
-        raise UsageError("limits must be a Limits, such as Limits(max_bytes=10**9)")
-    if len(start) < HEADER_SIZE:
-        if MAGIC.startswith(bytes(start[: len(MAGIC)])):
+class Header(Input):
+    """A message's first bytes. `size` is that of the head: header, table, tree and MAC."""
+
+    __slots__ = ("checksum", "flags", "size", "tree_end", "tree_start", "version")
+
+    def __init__(self, start: Bytes, limits: Limits, available: int | None) -> None:
+        if type(limits) is not Limits:
+            raise UsageError("limits must be a Limits, such as Limits(max_bytes=10**9)")
+        self.start(start if type(start) is bytes else start[:HEADER_SIZE])
+        if len(start) < HEADER_SIZE and MAGIC.startswith(bytes(start[: len(MAGIC)])):
             raise truncated(len(start), HEADER_SIZE)
-        raise _foreign(start)
-    magic, version, checksum, flags, table_size, tree_size = _HEADER.unpack_from(start)
-    if magic != MAGIC:
-        raise _foreign(start)
-    size: int = HEADER_SIZE + table_size + tree_size + (MAC_SIZE if flags & SIGNED else 0)
-    if version not in VERSIONS:
-        damaged = checksum in [xxh3_64_intdigest(start[_CHECKED_FROM:size], v) for v in VERSIONS]
-        raise (CorruptError if damaged else DecodeError)(
-            f"the message has format version {version}, and this tensorpost reads up to "
-            f"{VERSIONS[-1]}: it is newer, so upgrade tensorpost, or else it is damaged"
-        )
-    if available is not None and size > available:
-        raise truncated(available, size)
-    if table_size + tree_size > limits.max_tree_bytes:
-        raise exceeded(limits, "max_tree_bytes", table_size + tree_size)
-    return size
-
-
-def _foreign(start: Bytes) -> CorruptError:
-    found = recognise(bytes(start[:HEADER_SIZE]))
-    detail = f"it is {found}" if found else "pass exactly what encode() returned"
-    return CorruptError(f"this is not a tensorpost message: {detail}")
-
-
-def split_head(head: memoryview, key: bytes | None) -> tuple[memoryview, memoryview, int, bool]:
-    """Check a head. Return its table, tree and format version, and whether it is signed."""
-    _, version, checksum, flags, table_size, tree_size = _HEADER.unpack_from(head)
-    if xxh3_64_intdigest(head[_CHECKED_FROM:], version) != checksum:
-        raise CorruptError("the message is damaged: its checksum does not match; get it again")
-    if flags & ~SIGNED:
-        raise DecodeError(f"the message has unknown flags {flags:#x}; upgrade tensorpost")
-    tree_start = HEADER_SIZE + table_size
-    end = tree_start + tree_size
-    if key is not None:
-        if not flags & SIGNED:
-            raise DecodeError("key= was given and the message is unsigned; encode it with key=")
-        if not mac_matches(head[end:], key, head[:_MAC_CONTEXT], head[_CHECKED_FROM:end]):
-            raise SignatureError(
-                "the message's signature does not match: it was signed with another key, or altered"
+        if len(start) < HEADER_SIZE or self.take_bytes(len(MAGIC)) != MAGIC:
+            found = recognise(bytes(start[:HEADER_SIZE]))
+            detail = f"it is {found}" if found else "pass exactly what encode() returned"
+            raise CorruptError(f"this is not a tensorpost message: {detail}")
+        self.version = self.take_little(2)
+        self.checksum = self.take_little(8)
+        self.flags = self.take_little(4)
+        self.tree_start = HEADER_SIZE + self.take_little(4)
+        tree_size = self.take_little(8)
+        self.tree_end = self.tree_start + tree_size
+        self.size = self.tree_end + (MAC_SIZE if self.flags & SIGNED else 0)
+        if self.version not in VERSIONS:
+            checked = start[_CHECKED_FROM : self.size]
+            damaged = self.checksum in [xxh3_64_intdigest(checked, v) for v in VERSIONS]
+            raise (CorruptError if damaged else DecodeError)(
+                f"the message has format version {self.version}, and this tensorpost reads up to "
+                f"{VERSIONS[-1]}: it is newer, so upgrade tensorpost, or else it is damaged"
             )
-    return head[HEADER_SIZE:tree_start], head[tree_start:end], version, bool(flags & SIGNED)
+        if available is not None and self.size > available:
+            raise truncated(available, self.size)
+        if self.tree_end - HEADER_SIZE > limits.max_tree_bytes:
+            raise exceeded(limits, "max_tree_bytes", self.tree_end - HEADER_SIZE)
+
+    def check(self, head: Bytes, key: bytes | None) -> bool:
+        """Check the head that starts with this header, and return whether it is signed."""
+        if xxh3_64_intdigest(head[_CHECKED_FROM : self.size], self.version) != self.checksum:
+            raise CorruptError("the message is damaged: its checksum does not match; get it again")
+        if self.flags > SIGNED:
+            raise DecodeError(f"the message has unknown flags {self.flags:#x}; upgrade tensorpost")
+        if key is not None:
+            if self.flags != SIGNED:
+                raise DecodeError("key= was given and the message is unsigned; encode it with key=")
+            claimed, signed = head[self.tree_end : self.size], head[_CHECKED_FROM : self.tree_end]
+            if not mac_matches(claimed, key, head[:_MAC_CONTEXT], signed):
+                raise SignatureError(
+                    "the message's signature does not match: "
+                    "it was signed with another key, or altered"
+                )
+        return self.flags == SIGNED
+
+
+def head_size(start: Bytes, limits: Limits, available: int | None) -> int:
+    """The length of a message's head, from its first bytes."""
+    return Header(start, limits, available).size

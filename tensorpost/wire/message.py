@@ -7,10 +7,10 @@ from typing import Any, Final
 from tensorpost.buffers.access import MemoryReader
 from tensorpost.buffers.body import Body, JoinedBody
 from tensorpost.buffers.digests import BLAKE3
-from tensorpost.buffers.memory import Bytes, flat_view
+from tensorpost.buffers.memory import SMALL, Bytes, flat_view
 from tensorpost.errors import CorruptError, DecodeError, show_type
 from tensorpost.options import check_key
-from tensorpost.wire.header import HEADER_SIZE, head_size, split_head, truncated
+from tensorpost.wire.header import HEADER_SIZE, Header, truncated
 from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_DEPTH, Limits
 from tensorpost.wire.packing import check_structure
 from tensorpost.wire.table import Table, read_table
@@ -55,34 +55,48 @@ class Message:
         return Message(*head, attached, source)
 
 
-def open_head(head: memoryview, limits: Limits, key: bytes | None, attached: Any = None) -> Message:
+def open_head(head: memoryview, limits: Limits, key: bytes | None) -> Message:
+    return _opened(Header(head, limits, len(head)), head, limits, key, None)
+
+
+def _opened(
+    header: Header, head: Bytes, limits: Limits, key: bytes | None, frames: Body | None
+) -> Message:
+    """The attached body is in `frames`, or else it is what follows in `head`."""
     if key is not None:
         check_key("key", key)
-    packed_table, tree, version, signed = split_head(head, key)
-    table = read_table(packed_table, limits, len(tree))
-    if table.bodies:  # the tree is parsed only after they have come. Anchors double its depth.
-        check_structure(tree, limits.max_depth * version, "tree")
-    if key is not None and any(body.algorithm != BLAKE3 for body in table.bodies):
-        raise DecodeError("a signed message must have BLAKE3 digests; encode it again with key=")
-    return Message(table, tree, version, signed, len(head), limits.max_depth, attached)
+    signed = header.check(head, key)
+    tree = head[header.tree_start : header.tree_end]
+    table = read_table(head[HEADER_SIZE : header.tree_start], limits, len(tree))
+    attached: Any = frames
+    if table.bodies:
+        # The tree is parsed only after they have come. Anchors double its depth.
+        check_structure(tree, limits.max_depth * header.version, "tree")
+        if key is not None and {body.algorithm for body in table.bodies} != {BLAKE3}:
+            raise DecodeError(
+                "a signed message must have BLAKE3 digests; encode it again with key="
+            )
+        if frames is None:
+            attached = memoryview(head)[header.size :]
+    return Message(table, tree, header.version, signed, header.size, limits.max_depth, attached)
 
 
 def open_message(data: Any, limits: Limits = DEFAULT_LIMITS, key: bytes | None = None) -> Message:
     """Open a bytes-like object or a list of frames. Without `key`, a MAC goes unchecked."""
-    attached: memoryview | Body
+    head: Bytes
+    attached = None
     if isinstance(data, (list, tuple)):
         frames = [_view(frame) for frame in data]
         whole = JoinedBody([MemoryReader(frame) for frame in frames])
         available = whole.size
-        size = head_size(whole.read(0, HEADER_SIZE), limits, available)
-        head, attached = memoryview(whole.read(0, size)), _without_first(frames, size)
+        header = Header(whole.read(0, HEADER_SIZE), limits, available)
+        head, attached = memoryview(whole.read(0, header.size)), _without_first(frames, header.size)
     else:
-        view = memoryview(data) if type(data) is bytes else _view(data)
-        available = len(view)
-        size = head_size(view, limits, available)
-        head, attached = view[:size], view[size:]
-    message = open_head(head, limits, key, attached)
-    size += message.table.attached_size()
+        head = data if type(data) is bytes and len(data) < SMALL else _view(data)
+        available = len(head)
+        header = Header(head, limits, available)
+    message = _opened(header, head, limits, key, attached)
+    size = header.size + message.table.attached_size()
     if available < size:
         raise truncated(available, size)
     if available > size:

@@ -6,9 +6,8 @@ entries overlap, and the attached body has no byte that belongs to no entry.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Final
 
 from tensorpost.buffers.body import CHUNK_SIZE, MAX_CHUNK_SIZE
 from tensorpost.buffers.digests import DIGEST_SIZES
@@ -30,43 +29,55 @@ def is_ref(text: str) -> bool:
     return len(text) == 2 * REF_SIZE and not text.strip("0123456789abcdef")
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class BodyInfo:
     """A body, as the table describes it."""
 
-    ref: str | None  # None for the attached body
-    size: int
-    chunk_size: int
-    algorithm: str
-    digests: bytes
+    __slots__ = ("algorithm", "chunk_size", "digests", "ref", "size")
+
+    def __init__(
+        self, ref: str | None, size: int, chunk_size: int, algorithm: str, digests: bytes
+    ) -> None:
+        self.ref: Final = ref  # None for the attached body
+        self.size: Final = size
+        self.chunk_size: Final = chunk_size
+        self.algorithm: Final = algorithm
+        self.digests = digests
 
     def digest(self, chunk: int) -> bytes:
         size = DIGEST_SIZES.get(self.algorithm, 0)
         return self.digests[chunk * size : (chunk + 1) * size]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Entry:
     """One array, and where its stored bytes lie."""
 
-    spec: ArraySpec
-    body: int
-    offset: int
-    size: int  # as stored
-    encoding: Encoding | None
+    __slots__ = ("body", "encoding", "offset", "size", "spec")
+
+    def __init__(
+        self, spec: ArraySpec, body: int, offset: int, size: int, encoding: Encoding | None
+    ) -> None:
+        self.spec: Final = spec
+        self.body: Final = body
+        self.offset: Final = offset
+        self.size: Final = size  # as stored
+        self.encoding: Final = encoding
 
     def stored_order(self) -> Order:
         """The order of the axes in the body, which may differ from that in memory."""
         return None if self.encoding and self.encoding.name == C_ORDER else self.spec.order
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Table:
     """All that a message says beside its tree."""
 
-    types: tuple[tuple[str, int], ...]  # name and version; version 0 is the class itself
-    bodies: list[BodyInfo]
-    entries: list[Entry]
+    __slots__ = ("bodies", "entries", "types")
+
+    def __init__(
+        self, types: tuple[tuple[str, int], ...], bodies: list[BodyInfo], entries: list[Entry]
+    ) -> None:
+        self.types: Final = types  # name and version; version 0 is the class itself
+        self.bodies: Final = bodies
+        self.entries: Final = entries
 
     def attached_size(self) -> int:
         bodies = self.bodies
@@ -126,7 +137,8 @@ def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
             refs = {body.ref for body in bodies[1:]}
             if len(refs) < len(bodies) - 1 or None in refs or bodies[0].ref in refs:
                 raise malformed("its bodies repeat, or the attached one is not the first")
-        entries = _read_entries(rows, list(map(read_spec, packed_specs)), bodies, limits, tree_size)
+        specs = [read_spec(packed) for packed in packed_specs]
+        entries = _read_entries(rows, specs, bodies, limits, tree_size)
     except (TypeError, ValueError, IndexError):
         raise malformed("its table has the wrong fields") from None
     return Table(types, bodies, entries)
@@ -163,7 +175,8 @@ def _read_entries(
     ends = [0] * len(bodies)
     adjacent = True
     for start in range(0, len(rows), _ROW):
-        spec_index, body, offset, encoding = rows[start : start + _ROW]
+        spec_index, body = rows[start], rows[start + 1]
+        offset, encoding = rows[start + 2], rows[start + 3]
         if spec_index | body | offset < 0:  # also refuses what is not an int
             raise ValueError
         spec = specs[spec_index]

@@ -15,7 +15,7 @@ from typing import Any
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, LimitError, TensorpostError, printable
-from tensorpost.wire.cursor import Input
+from tensorpost.buffers.cursor import Input
 from tensorpost.wire.packing import malformed, too_deep
 from tensorpost.wire.tree import (
     ANCHOR,
@@ -105,7 +105,7 @@ class TreeReader(Input):
     def __init__(
         self, tree: Bytes, version: int, max_depth: int, types: list[Any], set_types: list[Any]
     ) -> None:
-        Input.__init__(self, tree)
+        self.start(tree)
         self._max_depth, self._types, self._set_types = max_depth, types, set_types
         self._anchors: Any = {} if version > 1 else None
         self._weights: Any = {} if version > 1 else None  # the bytes that each anchor stands for
@@ -186,7 +186,7 @@ class TreeReader(Input):
             return int.from_bytes(self.take_bytes(size), "little", signed=True)
         if size != 4:
             raise ValueError
-        index = self.take_little()
+        index = self.take_little(4)
         if ENTRY <= code <= ENTRY + MAX_FLAGS:
             return self.entry(index, code - ENTRY)
         if code == CLASS and not self._types[index].version:
@@ -250,16 +250,16 @@ class TreeReader(Input):
         if code == TUPLE:
             return tuple(self._items([], count, depth))
         if code == TYPED and 1 <= count <= 2:
-            return self._typed(self._types[self.take_little()], code, count, depth, anchor)
+            return self._typed(self._types[self.take_little(4)], code, count, depth, anchor)
         if code in (SET, FROZENSET):
             return self._typed(self._set_types[code - SET], code, count, depth, anchor)
         if code == PAIRS and not count % 2:
             return self._pairs(count // 2, depth, anchor)
         if self._anchors is not None:
             if code == ANCHOR and count == 1 and anchor == _UNANCHORED:
-                return self._anchored(self.take_little(), depth - 1)
+                return self._anchored(self.take_little(4), depth - 1)
             if code == CONSTRUCTED and count == 3:
-                return self._typed(self._types[self.take_little()], code, 2, depth, anchor)
+                return self._typed(self._types[self.take_little(4)], code, 2, depth, anchor)
         raise ValueError
 
     def _anchored(self, anchor: int, depth: int) -> Any:

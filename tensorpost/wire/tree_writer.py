@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorpost.wire.cursor import Output
+from tensorpost.buffers.cursor import Output
 from tensorpost.wire.tree import ANCHOR, BIG_INT
 
 _FIXED_EXTENSIONS = {1: 0xD4, 2: 0xD5, 4: 0xD6, 8: 0xD7, 16: 0xD8}
@@ -75,7 +75,7 @@ class TreeWriter(Output):
     def indexed(self, code: int, index: int) -> None:
         """An extension whose data is an index."""
         self._tagged(0xD6, code, 1)
-        self.put_little(index)
+        self.put_little(index, 4)
 
     def insert_anchors(self, anchors: list[tuple[int, int]]) -> None:
         """Wrap the node at each of these offsets in an anchor of this number."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tensorpost.arrays.lazy import PendingArray
@@ -73,10 +73,10 @@ def settle_lazies(
 def _forward(info: BodyInfo, group: dict[int, LazyLeaf], provider: Provider) -> Forward:
     lazies = [lazy for leaf in group.values() for lazy in leaf.value]
     lease, timeout = lazies[0].origin.lease, lazies[0].origin.controls.timeout
-    entries = {
-        index: replace(leaf.value[0].node.pieces[0].entry, spec=leaf.spec)
-        for index, leaf in group.items()
-    }
+    entries = {}
+    for index, leaf in group.items():
+        sent = leaf.value[0].node.pieces[0].entry
+        entries[index] = Entry(leaf.spec, sent.body, sent.offset, sent.size, sent.encoding)
     # A hold of its own keeps the reference alive upstream even if the caller closes the Lazys.
     holds = [*(lazy.hold for lazy in lazies if lazy.hold), Hold(lease)]
     spill = provider.spill_policy

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Final
 
 from tensorpost.arrays.leaves import UnreadableError
@@ -75,9 +74,10 @@ def lay_out(
         table.bodies.append(BodyInfo(ref, offset, size, XXH3 if key is None else BLAKE3, b""))
         bodies.append(parts)
     for forward in forwards:
+        body, sent = len(table.bodies), forward.info
         for index, entry in forward.entries.items():
-            table.entries[index] = replace(entry, body=len(table.bodies))
-        table.bodies.append(replace(forward.info, ref=new_ref()))
+            table.entries[index] = Entry(entry.spec, body, entry.offset, entry.size, entry.encoding)
+        table.bodies.append(BodyInfo(new_ref(), sent.size, sent.chunk_size, sent.algorithm, sent.digests))
     return Layout(flat, table, bodies, key)
 
 

@@ -1,4 +1,4 @@
-"""Byte cursors, which know nothing of the format.
+"""Byte cursors and raw copies, which know nothing of the format.
 
 This is the one file that exists twice: the compiled build uses `cursor.pyx` in its place. Every
 read is checked against the end of the data, so the parsers built on it cannot overrun.
@@ -6,9 +6,11 @@ read is checked against the end of the data, so the parsers built on it cannot o
 
 from __future__ import annotations
 
+import ctypes
 import struct
+from typing import Any
 
-from tensorpost.buffers.memory import Bytes
+from tensorpost.buffers.memory import ADDRESS_SPACE, Bytes
 
 COMPILED = False
 
@@ -33,9 +35,8 @@ class Output:
         """The low `size` bytes of a number, the highest first."""
         self._data += (number & ((1 << 8 * size) - 1)).to_bytes(size, "big")
 
-    def put_little(self, number: int) -> None:
-        """Four bytes, the lowest first."""
-        self._data += number.to_bytes(4, "little")
+    def put_little(self, number: int, size: int) -> None:
+        self._data += number.to_bytes(size, "little")
 
     def put_double(self, number: float) -> None:
         self._data += _DOUBLE.pack(number)
@@ -62,7 +63,7 @@ class Input:
 
     __slots__ = ("_data", "position")
 
-    def __init__(self, data: Bytes) -> None:
+    def start(self, data: Bytes) -> None:
         self._data = bytes(data)
         self.position = 0
 
@@ -89,8 +90,8 @@ class Input:
     def take_signed(self, size: int) -> int:
         return int.from_bytes(self.take_bytes(size), "big", signed=True)
 
-    def take_little(self) -> int:
-        return int.from_bytes(self.take_bytes(4), "little")
+    def take_little(self, size: int) -> int:
+        return int.from_bytes(self.take_bytes(size), "little")
 
     def take_float(self, size: int) -> float:
         number: float = (_DOUBLE if size == 8 else _SINGLE).unpack(self.take_bytes(size))[0]
@@ -102,3 +103,20 @@ class Input:
     def take_key(self, size: int) -> str:
         """Text that is likely to come again, and so is worth a cache."""
         return self.take_text(size)
+
+
+def array_address(array: Any) -> int:
+    """Where a numpy array's first element lies."""
+    try:  # three times as fast as the general way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError, BufferError):
+        address: int = array.ctypes.data
+        return address
+
+
+def bytes_at(address: int, size: int) -> bytes:
+    return ADDRESS_SPACE[address : address + size].tobytes()
+
+
+def copy_to(address: int, data: memoryview, start: int, size: int) -> None:
+    ADDRESS_SPACE[address : address + size] = data[start : start + size]

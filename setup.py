@@ -1,0 +1,52 @@
+"""Compile the core with Cython: each module that has a `.pxd` file beside it.
+
+Without a C compiler or Python's headers the package is installed as plain Python, which is slower.
+TENSORPOST_COMPILE=1 makes that an error, and TENSORPOST_COMPILE=0 asks for it.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+WANTED = os.environ.get("TENSORPOST_COMPILE")
+DIRECTIVES = {
+    "language_level": 3,
+    "annotation_typing": False,  # annotations are for mypy, and C types are in the .pxd files
+    "auto_pickle": False,
+}
+
+
+def extensions():
+    from Cython.Build import cythonize
+
+    modules = []
+    for declarations in sorted(Path("tensorpost").rglob("*.pxd")):
+        twin = declarations.with_suffix(".pyx")
+        source = twin if twin.exists() else declarations.with_suffix(".py")
+        name = ".".join(declarations.with_suffix("").parts)
+        flags = [] if os.name == "nt" else ["-O2", "-g0"]
+        modules.append(Extension(name, [source.as_posix()], extra_compile_args=flags))
+    return cythonize(modules, build_dir="build/c", compiler_directives=DIRECTIVES, quiet=True)
+
+
+class AllOrNothing(build_ext):
+    """Compiled modules reach into each other, so none may be left if one fails."""
+
+    def run(self):
+        self.parallel = self.parallel or os.cpu_count()
+        try:
+            super().run()
+        except Exception as error:
+            if WANTED == "1":
+                raise
+            print(f"tensorpost is not compiled, and will be slower: {error}", file=sys.stderr)
+            for extension in self.extensions:
+                built = Path(self.build_lib, self.get_ext_filename(extension.name))
+                built.unlink(missing_ok=True)
+            self.extensions = []
+
+
+setup(ext_modules=[] if WANTED == "0" else extensions(), cmdclass={"build_ext": AllOrNothing})
