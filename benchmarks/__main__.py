@@ -7,14 +7,24 @@ import re
 import warnings
 from pathlib import Path
 
-from benchmarks import chart, collective, files, in_memory, loopback, namespaces, scale, shrinking
+from benchmarks import (
+    chart,
+    collective,
+    files,
+    in_memory,
+    loopback,
+    namespaces,
+    scale,
+    shrinking,
+    values,
+)
 
 DOCS = Path(__file__).parents[1] / "docs"
 GROUPS = {
     group.__name__: group
     for group in (
         in_memory.model,
-        in_memory.small,
+        values.small,
         in_memory.imports,
         loopback.loopback,
         files.files,

@@ -44,9 +44,8 @@ def race(
 
 
 def show_time(seconds: float) -> str:
-    return (
-        f"{seconds * 1e6:,.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.{seconds < 0.1:d}f} ms"
-    )
+    number, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
+    return f"{number:,.{number < 100:d}f} {unit}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import torch
 
 from benchmarks.harness import US, gpt2, race, show_time, size_of, standings, table
 from benchmarks.peers import as_numpy, runners, two_copies
@@ -24,7 +23,7 @@ _TENSOR_PEERS = "pickle 5", "safetensors", "torch.save", "FOBS"
 def model() -> Iterator[str]:
     weights = gpt2()
     floor = {"two plain copies": partial(two_copies, np.ones(size_of(weights), np.uint8))}
-    arrays = runners(as_numpy(weights), "pickle 5, out of band", "msgpack-numpy", note=" (numpy)")
+    arrays = runners(as_numpy(weights), "pickle 5, out of band", note=" (numpy)")
     everyone = runners(weights, US, *_TENSOR_PEERS, "tensorizer") | arrays | floor
     yield standings("GPT-2 to `bytes` and back", race(everyone, 7))
     ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
@@ -32,26 +31,6 @@ def model() -> Iterator[str]:
         yield standings("the same without huge pages", race(everyone, 5))
     finally:
         ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
-
-
-def small() -> Iterator[str]:
-    tensors = {"obs": torch.rand(4, 16), "action": torch.randint(9, (4,)), "reward": torch.rand(4)}
-    message = {"step": 7, "agent": "worker-3", **tensors}
-    times = race(runners(message, US, "pickle 5", "torch.save", "FOBS"), 15, 300)
-    yield standings("a small message with three tensors", times)
-    peers = runners(
-        as_numpy(message), US, "pickle 5", "pickle 5, out of band", "msgpack-numpy", "FOBS"
-    )
-    yield standings("the same with numpy arrays", race(peers, 15, 1000))
-    many = {f"layer.{n}": torch.rand(16, 16) for n in range(10_000)}
-    yield standings("10,000 tensors of 16 by 16", race(runners(many, US, *_TENSOR_PEERS), 7))
-    rows = [
-        {"id": n, "name": f"row {n}", "loss": n / 7, "ok": True, "tags": ["a", "b"]}
-        for n in range(10_000)
-    ]
-    yield standings(
-        "10,000 plain dicts", race(runners(rows, US, "bare msgpack", "pickle 5", "FOBS"), 25)
-    )
 
 
 def imports() -> Iterator[str]:

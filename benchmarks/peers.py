@@ -8,8 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import msgpack
-import msgpack_numpy
+import msgspec
 import numpy as np
 import safetensors.torch
 import torch
@@ -64,6 +63,18 @@ def two_copies(data: np.ndarray) -> Any:
     return data.copy().copy()
 
 
+def fory(shared: bool, *classes: type) -> Callable[[Any], Any]:
+    import pyfory
+
+    serializer = pyfory.Fory(xlang=False, ref=shared, strict=True)
+    for cls in classes:
+        serializer.register(cls)
+    return lambda value: serializer.loads(serializer.dumps(value))
+
+
+# With no schema: tuples and sets come back as lists, and dataclasses as dicts.
+_MSGSPEC = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+
 ROUND_TRIPS: dict[str, Callable[[Any], Any]] = {
     US: lambda value: tp.decode(tp.encode(value)),
     "pickle 5": lambda value: pickle.loads(pickle.dumps(value, 5)),
@@ -72,8 +83,7 @@ ROUND_TRIPS: dict[str, Callable[[Any], Any]] = {
     "torch.save": torch_save,
     "FOBS": lambda value: fobs().loads(fobs().dumps(value)),
     "tensorizer": tensorizer,
-    "bare msgpack": lambda value: msgpack.unpackb(msgpack.packb(value)),
-    "msgpack-numpy": lambda value: msgpack_numpy.unpackb(msgpack_numpy.packb(value)),
+    "msgspec": lambda value: _MSGSPEC[1](_MSGSPEC[0](value)),
 }
 
 

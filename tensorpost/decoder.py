@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensorpost.errors import DecodeError, UsageError
+from tensorpost.errors import UsageError
 from tensorpost.options import (
     DECODE_DEFAULTS,
     DecodeOptions,
@@ -13,19 +13,15 @@ from tensorpost.options import (
     decode_options,
     lists_options,
 )
-from tensorpost.reading.build import read_outlined, read_whole
+from tensorpost.reading.build import NEEDS_OUTLINE, check_source, read_outlined, read_whole
 from tensorpost.reading.editing import merged, rename_keys, selected
 from tensorpost.reading.lazy import read_lazily
-from tensorpost.reading.plan import no_source
 from tensorpost.reading.receiver import Receiver
-from tensorpost.reading.types import UnusableType, check_types, resolve_types
+from tensorpost.reading.types import check_types, resolve_types
 from tensorpost.transfer.lease import Hold, Lease
-from tensorpost.wire.encodings import DELTA, SAME
-from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.message import Message, open_message
+from tensorpost.wire.message import Message
 from tensorpost.wire.outline import read_outline
 from tensorpost.wire.packing import too_deep
-from tensorpost.wire.tree_reader import NodeType
 
 _DEFAULT_RECEIVER = Receiver(DECODE_DEFAULTS)
 
@@ -49,11 +45,11 @@ def decode(data: Any, **options: Unpack[DecodeOptions]) -> Any:
         TransferError: referenced arrays could not be downloaded.
     """
     receiver = Receiver(decode_options(options)) if options else _DEFAULT_RECEIVER
-    message = _opened(data, receiver)
-    bodies = message.table.bodies
-    if not bodies or bodies[-1].ref is None:
-        return _read(message, receiver, None)
-    return _read_leased([(message, receiver.options["source"])], receiver, False)
+    message = receiver.open(data)
+    if message.table.has_refs():
+        return _read_leased([(message, receiver.options["source"])], receiver, False)
+    value = read_whole(message, receiver)
+    return _read_outlines([message], receiver, None, False) if value is NEEDS_OUTLINE else value
 
 
 @lists_options(DecodeOptions)
@@ -81,17 +77,8 @@ def decode_shards(parts: Iterable[Any], **options: Unpack[DecodeOptions]) -> Any
         raise UsageError("decode_shards takes a list with one (message, source) pair for each rank")
     pairs = [part if type(part) is tuple and len(part) == 2 else (part, None) for part in given]
     default = receiver.options["source"]
-    opened = [(_opened(data, receiver), default if src is None else src) for data, src in pairs]
+    opened = [(receiver.open(data), default if src is None else src) for data, src in pairs]
     return _read_leased(opened, receiver, True)
-
-
-def _opened(data: Any, receiver: Receiver) -> Message:
-    limits: Any = receiver.options["limits"]
-    key = receiver.options["key"]
-    message = data if type(data) is Message else open_message(data, limits or DEFAULT_LIMITS, key)
-    if message.signed and key is None:
-        raise DecodeError("the message is signed; pass the sender's key= to check and read it")
-    return message
 
 
 def _read_leased(parts: list[tuple[Message, Any]], receiver: Receiver, join: bool) -> Any:
@@ -105,10 +92,9 @@ def _read_leased(parts: list[tuple[Message, Any]], receiver: Receiver, join: boo
                 holds.append(Hold(leases[-1]))
                 message = message.with_bodies(message.attached, leases[-1].source)
             messages.append(message)
-        if join:
-            value = _read_outlines(messages, receiver, None, True)
-        else:
-            value = _read(messages[0], receiver, leases[0] if leases else None)
+        value = NEEDS_OUTLINE if join else read_whole(messages[0], receiver)
+        if value is NEEDS_OUTLINE:
+            value = _read_outlines(messages, receiver, leases[0] if leases else None, join)
     except BaseException:
         for lease in leases:
             lease.abandon()
@@ -116,38 +102,6 @@ def _read_leased(parts: list[tuple[Message, Any]], receiver: Receiver, join: boo
     for hold in holds:
         hold.release()
     return value
-
-
-def _read(message: Message, receiver: Receiver, lease: Lease | None) -> Any:
-    options = receiver.options
-    if (
-        options["into"] is None
-        and options["select"] is None
-        and options["rename"] is None
-        and not options["lazy"]
-    ):
-        types = resolve_types(message, receiver) if message.table.types else []
-        if not _needs_outline(message, types):
-            _check_source(message)
-            return read_whole(message, types, receiver)
-    return _read_outlines([message], receiver, lease, False)
-
-
-def _needs_outline(message: Message, types: list[NodeType]) -> bool:
-    """Shards are joined in it, and errors and the bases of deltas need its paths."""
-    for kind in types:
-        if type(kind) is NodeType or type(kind) is UnusableType:
-            return True
-    for entry in message.table.entries:
-        if entry.encoding is not None and entry.encoding.name in (DELTA, SAME):
-            return True
-    return False
-
-
-def _check_source(message: Message) -> None:
-    bodies = message.table.bodies
-    if message.source is None and bodies and bodies[-1].ref is not None:
-        raise no_source()
 
 
 def _read_outlines(
@@ -175,7 +129,7 @@ def _read_outlines(
             check_types(root)
         if not receiver.options["lazy"]:
             return read_outlined(root, base_roots(), receiver)
-        _check_source(messages[0])
+        check_source(messages[0])
         return read_lazily(root, base_roots(), messages[0], receiver, lease)
     except RecursionError:
         raise too_deep("tree", messages[0].max_depth) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes
-from tensorpost.options import EncodeOptions, Unpack, encode_options, lists_options
+from tensorpost.options import ENCODE_DEFAULTS, EncodeOptions, Unpack, encode_options, lists_options
 from tensorpost.transfer.provider import offer_all
 from tensorpost.writing.layout import to_bytes, to_pieces
 from tensorpost.writing.prepare import prepare
@@ -27,10 +27,11 @@ def encode(obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
         EncodeError: a part of `obj` cannot travel faithfully. The error gives its path.
         TransferError: the provider did not take the arrays.
     """
-    checked = encode_options(options)
+    checked = encode_options(options) if options else ENCODE_DEFAULTS
     layout, offers = prepare(obj, checked)
     message = to_bytes(layout)
-    offer(offers, checked)
+    if offers:
+        offer(offers, checked)
     return message
 
 

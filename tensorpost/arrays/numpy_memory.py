@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteReader, ByteWriter
+from tensorpost.buffers.cursor import array_address
 from tensorpost.buffers.memory import SMALL, Bytes, footprint
 from tensorpost.wire.boxes import Box, index_of, runs
 from tensorpost.wire.dtypes import Dtype, describe, meaningful_bytes, to_numpy
@@ -22,13 +22,6 @@ Array = np.ndarray[Any, Any]
 def _plain_layout(kind: str, dtype: Dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool]:
     order, dense = dense_order(shape, strides, dtype.itemsize)
     return make_spec(kind, describe(dtype), shape, order), dense
-
-
-def _address(array: Array) -> int:
-    try:  # three times as fast as the general way
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError, BufferError):
-        return array.ctypes.data
 
 
 def _bytes_of(array: Array) -> memoryview:
@@ -61,7 +54,9 @@ class ArrayLeaf(Leaf):
         self.size = spec.nbytes
         self.flags = 0
         self.value = self._array = array
-        self.key = (_address(array), spec.packed, dense or array.strides) if spec.nbytes else None
+        self.key = (
+            (array_address(array), spec.packed, dense or array.strides) if spec.nbytes else None
+        )
         axes = spec.order if isinstance(order, bool) else order
         self._ordered = array.transpose(axes) if axes else array.view()
 

@@ -17,6 +17,7 @@ from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.staging import ring_for
 from tensorpost.buffers.access import ByteReader, ByteWriter
+from tensorpost.buffers.cursor import bytes_at
 from tensorpost.buffers.memory import (
     ADDRESS_SPACE,
     SMALL,
@@ -142,12 +143,12 @@ class TensorLeaf(Leaf):
         storage = self._storage
         if storage.nbytes() < self._end:
             raise _freed()
-        tensor = self._staged
-        if tensor is None:
-            address = storage.data_ptr() + self._start + offset
-            if n < SMALL:
-                return ADDRESS_SPACE[address : address + n].tobytes()
-            return view_at(address, n, storage)
+        if self._staged is not None:
+            return self._gathered(self._staged, offset, n)
+        address = storage.data_ptr() + self._start + offset
+        return bytes_at(address, n) if n < SMALL else view_at(address, n, storage)
+
+    def _gathered(self, tensor: torch.Tensor, offset: int, n: int) -> Bytes:
         skip = offset % self.spec.itemsize
         size = skip + n + -(offset + n) % self.spec.itemsize
 

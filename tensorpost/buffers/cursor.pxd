@@ -11,7 +11,7 @@ cdef class Output:
     cpdef Py_ssize_t tell(self) noexcept
     cdef int put_byte(self, unsigned char byte) except -1
     cdef int put_big(self, long long number, int size) except -1
-    cdef int put_little(self, long long number, int size) except -1
+    cdef int put_little(self, unsigned long long number, int size) except -1
     cdef int put_double(self, double number) except -1
     cdef int put_bytes(self, bytes data) except -1
     cdef Py_ssize_t text_size(self, str text) except -1
@@ -41,4 +41,4 @@ cdef class Input:
 
 cpdef object array_address(array)
 cpdef bytes bytes_at(size_t address, Py_ssize_t size)
-cpdef int copy_to(size_t address, data, Py_ssize_t start, Py_ssize_t size) except -1
+cpdef int copy_part(target, data, Py_ssize_t start) except -1

@@ -118,5 +118,6 @@ def bytes_at(address: int, size: int) -> bytes:
     return ADDRESS_SPACE[address : address + size].tobytes()
 
 
-def copy_to(address: int, data: memoryview, start: int, size: int) -> None:
-    ADDRESS_SPACE[address : address + size] = data[start : start + size]
+def copy_part(target: memoryview, data: memoryview, start: int) -> None:
+    """Fill all of `target` with the bytes of `data` from `start` on."""
+    target[:] = data[start : start + len(target)]

@@ -1,6 +1,7 @@
 """The compiled twin of `cursor.py`, which has the documentation."""
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE
+from cpython.buffer cimport PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
@@ -58,7 +59,7 @@ cdef class Output:
             place[index] = <unsigned char>(<uint64_t>number >> 8 * (size - 1 - index))
         return 0
 
-    cdef int put_little(self, long long number, int size) except -1:
+    cdef int put_little(self, unsigned long long number, int size) except -1:
         cdef unsigned char* place = _extended(self, size)
         cdef int index
         for index in range(size):
@@ -188,13 +189,17 @@ cpdef bytes bytes_at(size_t address, Py_ssize_t size):
     return PyBytes_FromStringAndSize(<const char*>address, size)
 
 
-cpdef int copy_to(size_t address, data, Py_ssize_t start, Py_ssize_t size) except -1:
-    cdef Py_buffer view
-    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+cpdef int copy_part(target, data, Py_ssize_t start) except -1:
+    cdef Py_buffer into, view
+    PyObject_GetBuffer(target, &into, PyBUF_WRITABLE)
     try:
-        if start < 0 or size < 0 or size > view.len - start:
-            raise IndexError
-        memcpy(<void*>address, <const char*>view.buf + start, size)
+        PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+        try:
+            if start < 0 or into.len > view.len - start:
+                raise ValueError
+            memcpy(into.buf, <const char*>view.buf + start, into.len)
+        finally:
+            PyBuffer_Release(&view)
     finally:
-        PyBuffer_Release(&view)
+        PyBuffer_Release(&into)
     return 0

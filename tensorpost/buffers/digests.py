@@ -8,14 +8,13 @@ from typing import Protocol
 import xxhash
 
 from tensorpost.buffers.memory import SMALL, Bytes
-from tensorpost.errors import UsageError, require
+from tensorpost.errors import require
 
 XXH3 = "xxh3"
 BLAKE3 = "blake3"
 UNCHECKED = "unchecked"  # for other people's files; no message can name it
 DIGEST_SIZES = {XXH3: 8, BLAKE3: 32}
 MAC_SIZE = 32
-_MIN_KEY_SIZE = 16
 
 
 class Hasher(Protocol):
@@ -53,11 +52,11 @@ def digest_all(pieces: Iterable[Bytes], algorithm: str = XXH3) -> bytes:
     return hasher.digest()
 
 
-def check_key(key: object) -> None:
-    if not isinstance(key, bytes) or len(key) < _MIN_KEY_SIZE:
-        raise UsageError(
-            f"key must be at least {_MIN_KEY_SIZE} secret bytes, such as secrets.token_bytes(32)"
-        )
+def memory_digests(data: Bytes, chunk_size: int, algorithm: str) -> bytes:
+    if len(data) <= chunk_size:
+        return digest(data, algorithm)
+    starts = range(0, len(data), chunk_size)
+    return b"".join([digest(data[start : start + chunk_size], algorithm) for start in starts])
 
 
 def mac(key: bytes, *pieces: Bytes) -> bytes:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from tensorpost import __version__
+from tensorpost.buffers.cursor import COMPILED
 from tensorpost.cli import convert, describe, move, verify
 from tensorpost.cli.output import BAD_DATA, INTERRUPTED, UNREACHABLE, USAGE, complain, emit
 from tensorpost.errors import (
@@ -34,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Look at, check, convert and move checkpoints.",
         epilog=_EXIT_CODES,
     )
-    parser.add_argument("--version", action="version", version=__version__)
+    build = "compiled" if COMPILED else "plain Python, not compiled"
+    parser.add_argument("--version", action="version", version=f"{__version__} ({build})")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:

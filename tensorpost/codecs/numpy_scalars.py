@@ -10,20 +10,31 @@ from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.codecs.numpy_arrays import ArrayDecomposer
 from tensorpost.codecs.simple import Simple, check, exactly
 from tensorpost.errors import EncodeError
+from tensorpost.registry.decomposer import Decomposer
 from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, to_numpy
 
 _MISSING_TYPES = (type(None), float, np.float64, str)
+_SCALAR: Any = np.int8().__reduce__()[0]  # how numpy itself makes a scalar from its bytes
 
 
-def fixed_scalar(cls: Any, name: str) -> Simple:
+class FixedScalar(Decomposer[Any]):
     """A scalar whose type says all about its dtype: its data is its bytes."""
-    dtype = np.dtype(cls)
 
-    def recompose(data: Any) -> Any:
-        check(len(exactly(bytes, data)) == dtype.itemsize, "it has the wrong size")
-        return np.frombuffer(data, dtype)[0]
+    def __init__(self, cls: Any, name: str) -> None:
+        self.name, self._cls, self._dtype = name, cls, np.dtype(cls)
+        self._size = self._dtype.itemsize
 
-    return Simple(cls, name, lambda value: np.asarray(value).tobytes(), recompose)
+    def supported_type(self) -> Any:
+        return self._cls
+
+    def decompose(self, value: Any) -> bytes:
+        data: bytes = np.asarray(value).tobytes()
+        return data
+
+    def recompose(self, data: Any) -> Any:
+        if type(data) is not bytes or len(data) != self._size:
+            check(len(exactly(bytes, data)) == self._size, "it has the wrong size")
+        return _SCALAR(self._dtype, data)
 
 
 def _described_scalar(cls: type, name: str) -> Simple:
@@ -73,8 +84,8 @@ _SIZED = {np.dtype(name).type: name for name in NUMPY_SIZES}
 _TWINS = {np.dtype(char).type for char in "ilqILQ"} - set(_SIZED)
 
 DECOMPOSERS = [
-    *(fixed_scalar(cls, f"numpy.{name}") for cls, name in _SIZED.items()),
-    *(fixed_scalar(cls, f"numpy.{cls.__name__}") for cls in _TWINS),
+    *(FixedScalar(cls, f"numpy.{name}") for cls, name in _SIZED.items()),
+    *(FixedScalar(cls, f"numpy.{cls.__name__}") for cls in _TWINS),
     *(
         _described_scalar(getattr(np, name), f"numpy.{name}")
         for name in ("longdouble", "clongdouble", "datetime64", "timedelta64", "void", "record")

@@ -13,40 +13,62 @@ from tensorpost.arrays.shards import Shard
 from tensorpost.errors import TensorpostError, restate
 from tensorpost.reading.bases import match_base
 from tensorpost.reading.into import Placement, place
+from tensorpost.reading.plan import no_source
 from tensorpost.reading.receiver import NewArrays, Receiver
+from tensorpost.reading.types import UnusableType, resolve_types
 from tensorpost.registry.walk import Builder
+from tensorpost.transfer.download import QUIET
+from tensorpost.wire.encodings import DELTA, SAME
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode
 from tensorpost.wire.paths import nodes
 from tensorpost.wire.tree_reader import SET_TYPES, NodeType, TreeReader
 
 PARTLY_WRITTEN = "into= may be partly written: discard it, or decode into it again to complete it"
+NEEDS_OUTLINE = object()
+_NO_TYPES: list[NodeType] = []
 
 
 class _ValueReader(TreeReader):
     __slots__ = ("_arrays", "_entries")
 
     def __init__(self, message: Message, types: list[NodeType], arrays: Any) -> None:
-        TreeReader.__init__(
-            self, message.tree, message.version, message.max_depth, types, SET_TYPES
-        )
+        self.begin(message.tree, message.version, message.max_depth, types, SET_TYPES)
         self._entries, self._arrays = message.table.entries, arrays
 
     def entry(self, index: int, flags: int) -> Any:
         entry = self._entries[index]
-        if not entry.spec.is_array:
-            self.name_bytes(index, entry.spec.nbytes)
-        return self._arrays.get(entry, entry.spec, flags)
+        spec = entry.spec
+        if not spec.is_array:
+            self.name_bytes(index, spec.nbytes)
+        return self._arrays.get(entry, spec, flags)
 
 
-def read_whole(message: Message, types: list[NodeType], receiver: Receiver) -> Any:
+def read_whole(message: Message, receiver: Receiver) -> Any:
+    """The value, or NEEDS_OUTLINE if that is the only way to it."""
+    if not receiver.wants_all_as_sent:
+        return NEEDS_OUTLINE
+    table = message.table
+    types = resolve_types(message, receiver) if table.types else _NO_TYPES
+    # Shards are joined in the outline, and errors and the bases of deltas need its paths.
+    for kind in types:
+        if type(kind) is NodeType or type(kind) is UnusableType:
+            return NEEDS_OUTLINE
+    for entry in table.entries:
+        if entry.encoding is not None and entry.encoding.name in (DELTA, SAME):
+            return NEEDS_OUTLINE
+    check_source(message)
     arrays = None
-    if message.table.entries or receiver.options["cancel"] or receiver.options["progress"]:
+    if table.entries or receiver.controls is not QUIET:
         arrays = NewArrays(receiver)
-        for entry in message.table.entries:
-            arrays.add_entry(message, entry)
+        arrays.add_all(message)
         arrays.run(receiver.controls)
     return _ValueReader(message, types, arrays).read()
+
+
+def check_source(message: Message) -> None:
+    if message.source is None and message.table.has_refs():
+        raise no_source()
 
 
 class _ValueBuilder(Builder):

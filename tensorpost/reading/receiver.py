@@ -12,7 +12,9 @@ from tensorpost.arrays.matching import LiveArray
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.buffer import buffer_of
-from tensorpost.buffers.memory import Bytes, address_of, unfilled
+from tensorpost.buffers.cursor import copy_part
+from tensorpost.buffers.digests import memory_digests
+from tensorpost.buffers.memory import SMALL, Bytes, address_of, unfilled
 from tensorpost.errors import (
     DecodeError,
     LimitError,
@@ -30,7 +32,8 @@ from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.transfer.download import QUIET, Controls
 from tensorpost.wire.boxes import Box, show_box, size_of
 from tensorpost.wire.encodings import word_width
-from tensorpost.wire.message import Message
+from tensorpost.wire.limits import DEFAULT_LIMITS
+from tensorpost.wire.message import Message, open_message
 from tensorpost.wire.outline import ArrayNode
 from tensorpost.wire.packing import malformed
 from tensorpost.wire.specs import ArraySpec, make_spec
@@ -40,7 +43,7 @@ from tensorpost.wire.table import BodyInfo, Entry
 class Receiver:
     """The options of one call to `decode`, checked against each other."""
 
-    __slots__ = ("_device", "arrays", "controls", "options", "registry")
+    __slots__ = ("_device", "arrays", "controls", "options", "registry", "wants_all_as_sent")
 
     def __init__(self, options: DecodeOptions) -> None:
         registry: Any = options["registry"]
@@ -51,6 +54,9 @@ class Receiver:
         self.controls: Final = (
             QUIET if controls == (None, None, QUIET.timeout) else Controls(*controls)
         )
+        self.wants_all_as_sent: Final = not options["lazy"] and (
+            options["into"] is options["select"] is options["rename"] is None
+        )
         if options["into"] is not None and options["lazy"]:
             raise UsageError("into= fills its target at once; leave out lazy=True")
         if self.arrays not in (None, "numpy", "torch"):
@@ -59,6 +65,14 @@ class Receiver:
             except DecodeError as error:
                 raise UsageError(f"arrays={printable(repr(self.arrays))}: {error}") from error
         self._device: Final = _checked_device(options["device"], self.arrays)
+
+    def open(self, data: Any) -> Message:
+        limits: Any = self.options["limits"] or DEFAULT_LIMITS
+        key = self.options["key"]
+        message: Message = data if type(data) is Message else open_message(data, limits, key)
+        if message.signed and key is None:
+            raise DecodeError("the message is signed; pass the sender's key= to check and read it")
+        return message
 
     def spec(self, sent: ArraySpec) -> ArraySpec:
         """An entry's spec once `arrays=` is applied."""
@@ -117,6 +131,36 @@ class NewArrays:
         self._flagged: dict[tuple[Hashable, int], Any] = {}
         self._mapped: dict[BodyInfo, Any] = {}
 
+    def add_all(self, message: Message) -> None:
+        """Small arrays that are at hand are copied at once: planning them would cost more."""
+        at_hand = self._verified_small_body(message)
+        for entry in message.table.entries:
+            if at_hand is None or entry.encoding is not None:
+                self.add_entry(message, entry)
+                continue
+            spec = self._receiver.spec(entry.spec)
+            writer = self._allocate(message, entry, spec)
+            if writer.memory is None:
+                self.plan.append(Read(message, entry, None, writer))
+            else:
+                copy_part(writer.memory, at_hand, entry.offset)
+            self._remember(entry, message, entry, spec, writer.value)
+
+    def _verified_small_body(self, message: Message) -> memoryview | None:
+        table, attached = message.table, message.attached
+        if (
+            type(attached) is not memoryview
+            or len(table.bodies) != 1
+            or not 0 < table.attached_size() <= SMALL * len(table.entries)
+            or self._receiver.controls is not QUIET
+            or not self._receiver.options["copy"]
+        ):
+            return None
+        body = table.bodies[0]
+        # If it is damaged, the plan finds that too, and says where.
+        found = memory_digests(attached, body.chunk_size, body.algorithm)
+        return attached if found == body.digests and len(attached) == body.size else None
+
     def add_entry(self, message: Message, entry: Entry) -> None:
         spec = self._receiver.spec(entry.spec)
         array = None if self._receiver.options["copy"] else self._view(message, entry, spec)
@@ -156,7 +200,8 @@ class NewArrays:
         bases: Mapping[Entry, Base] | None = None,
         spares: Mapping[BodyInfo, Any] | None = None,
     ) -> None:
-        run(self.plan, controls, bases, spares, self._mapped)
+        if self.plan or controls is not QUIET:
+            run(self.plan, controls, bases, spares, self._mapped)
         self.plan = []
         for key, message, entry, spec, array in self._made:
             try:

@@ -15,15 +15,8 @@ from tensorpost.registry.decomposer import Decomposer
 
 
 class Derived(Decomposer[Any]):
-    """A decomposer that `register` makes for one class, and that takes no subclasses.
+    """A decomposer that `register` makes for one class, and that takes no subclasses."""
 
-    With `stores_dict`, the encoder and the decoder may skip it for an instance whose `__dict__`
-    has exactly the keys `plain_fields`, or where that is None only keys in `safe_names`: the data
-    is then `(vars(value), None)`, and the value a bare instance with that `__dict__`.
-    """
-
-    plain_fields: tuple[str, ...] | None = None
-    stores_dict = False
     reads_items = False  # filling runs the class's code on the items, so none may be a `Lazy`
 
     def __init__(self, cls: Any) -> None:
@@ -148,14 +141,35 @@ class DataclassDecomposer(RecordDecomposer):
             for f in dataclasses.fields(cls)
         }
         super().__init__(cls, fields)
-        self.plain_fields = tuple(fields)
+        self._names = list(fields)
         members = [vars(owner)[name] for name in fields if (owner := owner_of(cls, name))]
-        self.stores_dict = (
+        self._stores_dict = (
             cls.__dictoffset__ != 0
             and not self._slots
             and cls.__getattribute__ is object.__getattribute__
             and not any(hasattr(type(member), "__set__") for member in members)
         )
+
+    # Usually an instance's `__dict__` holds just its fields, and so is its data as it stands.
+
+    def decompose(self, value: Any) -> Any:
+        if self._stores_dict:
+            items = value.__dict__
+            if list(items) == self._names:
+                return items.copy(), None
+        return RecordDecomposer.decompose(self, value)
+
+    def fill(self, value: Any, data: Any) -> None:
+        items, extra = data
+        if (
+            self._stores_dict
+            and extra is None
+            and type(items) is dict
+            and list(items) == self._names
+        ):
+            value.__dict__.update(items)
+        else:
+            RecordDecomposer.fill(self, value, data)
 
 
 class NamedTupleDecomposer(Derived):

@@ -214,8 +214,9 @@ class InstanceDecomposer(StateDecomposer):
             # A class's own `__new__` may need arguments, or hand out a shared instance.
             self._new = cls.__new__ if self.takes_arguments else _compiled_new(cls)
         self.reads_items |= self.takes_arguments or self.base in (*_IMMUTABLES, set, bytearray)
-        self.safe_names = self.attributes.safe_names
-        self.stores_dict = (
+        self._safe_names = self.attributes.safe_names
+        # Then an instance whose names are all known to be harmless is just its `__dict__`.
+        self._stores_dict = (
             self._new is object.__new__
             and self.base is object
             and self.attributes.has_dict
@@ -224,6 +225,8 @@ class InstanceDecomposer(StateDecomposer):
         )
 
     def decompose(self, value: Any) -> Any:
+        if self._stores_dict and self._safe_names.issuperset(value.__dict__):
+            return value.__dict__.copy(), None
         if self.hidden:
             raise EncodeError(
                 f"it keeps hidden state in {show_type(self.hidden)}, which would be lost; "
@@ -257,6 +260,8 @@ class InstanceDecomposer(StateDecomposer):
         return tuple(self.cls.__getnewargs__(value)), {}
 
     def create(self, *arguments: Any) -> Any:
+        if self._stores_dict and not arguments:
+            return self._new(self.cls)
         if self.hidden:
             raise DecodeError(
                 f"here it keeps hidden state in {show_type(self.hidden)}; "
@@ -270,6 +275,11 @@ class InstanceDecomposer(StateDecomposer):
         return self._made(self._new(self.cls, *arguments))
 
     def fill(self, value: Any, data: Any) -> None:
+        items, extra = data[0], data[1]
+        is_plain = self._stores_dict and extra is None and type(items) is dict
+        if is_plain and self._safe_names.issuperset(items):
+            value.__dict__.update(items)
+            return
         state, contents = self._unpack(data, self.base in (*_MAPPINGS, *_COLLECTIONS))
         if contents is not None:
             self._store(value, contents, extra_of(data))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorpost.errors import DecodeError, TensorpostError, show_error
+from tensorpost.errors import DecodeError, EncodeError, TensorpostError, show_error
 from tensorpost.registry.binding import Binding
+from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.derived import Derived
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import TypedNode, read_outline
@@ -16,11 +17,12 @@ from tensorpost.wire.tree_reader import NodeType
 class BoundType(NodeType):
     """A type that has a decomposer, whose data has this `version` and comes from this `message`."""
 
-    __slots__ = ("_message", "_upgrade", "binding")
+    __slots__ = ("_decomposer", "_message", "_upgrade", "binding")
 
     def __init__(self, binding: Binding, version: int, message: Message | None = None) -> None:
         NodeType.__init__(self, binding.name, version)
         self.binding, self._message = binding, message
+        self._decomposer = binding.decomposer
         self._upgrade = binding.upgrade if version != binding.version else None
         self.two_phase = binding.two_phase
         if message is not None and message.version > 1:
@@ -30,7 +32,7 @@ class BoundType(NodeType):
 
     def make(self, children: list[Any], position: int) -> Any:
         try:
-            return self.binding.decomposer.recompose(self._data(children))
+            return self._decomposer.recompose(self._data(children))
         except Exception as error:
             raise self._failure(error, position) from self._cause(error)
 
@@ -38,13 +40,13 @@ class BoundType(NodeType):
         try:
             if type(arguments) is not list or not self.two_phase:
                 raise DecodeError("its decomposer here takes no arguments; update it")
-            return self.binding.decomposer.create(*arguments)
+            return self._decomposer.create(*arguments)
         except Exception as error:
             raise self._failure(error, position) from self._cause(error)
 
     def fill(self, value: Any, children: list[Any], position: int) -> None:
         try:
-            self.binding.decomposer.fill(value, self._data(children))
+            self._decomposer.fill(value, self._data(children))
         except Exception as error:
             raise self._failure(error, position) from self._cause(error)
 
@@ -75,6 +77,15 @@ class NamedType(NodeType):
 
     def itself(self) -> Any:
         return self._value
+
+
+def container_parts(data: Any) -> tuple[Any, Any, Any]:
+    """The arguments, items and extra in what a container's `decompose` returned."""
+    if type(data) is Constructed:
+        return data.arguments, data.items, data.extra
+    if type(data) is not tuple or len(data) != 2 or type(data[0]) not in (list, dict):
+        raise EncodeError("a container's decompose must return (list or dict, extra)")
+    return (), data[0], data[1]
 
 
 def _hashes_its_fields(cls: type) -> bool:

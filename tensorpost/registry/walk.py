@@ -10,10 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 from tensorpost.buffers.access import ByteReader
-from tensorpost.errors import EncodeError
 from tensorpost.registry.binding import Binding
-from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.node_types import BoundType, NamedType
+from tensorpost.registry.node_types import BoundType, NamedType, container_parts
 from tensorpost.registry.registry import Registry
 from tensorpost.wire.outline import LiveNode, TypedNode
 from tensorpost.wire.paths import NODES, holders, nodes
@@ -21,15 +19,6 @@ from tensorpost.wire.tree import add_keys
 from tensorpost.wire.tree_reader import SET_TYPES
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-
-
-def container_parts(data: Any) -> tuple[Any, Any, Any]:
-    """The arguments, items and extra in what a container's `decompose` returned."""
-    if type(data) is Constructed:
-        return data.arguments, data.items, data.extra
-    if type(data) is not tuple or len(data) != 2 or type(data[0]) not in (list, dict):
-        raise EncodeError("a container's decompose must return (list or dict, extra)")
-    return (), data[0], data[1]
 
 
 def parts_of(binding: Binding, data: Any) -> tuple[BoundType, Any, Any]:

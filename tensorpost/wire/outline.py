@@ -171,7 +171,7 @@ class _OutlineReader(TreeReader):
             for kind in types
         ]
         depth = MAX_DEPTH if message is None else message.max_depth
-        super().__init__(tree, version, depth, outlined, _OUTLINED_SETS)
+        self.begin(tree, version, depth, outlined, _OUTLINED_SETS)
         self._entries, self._message = entries, message
 
     def entry(self, index: int, flags: int) -> Any:

@@ -80,11 +80,22 @@ class Table:
         self.entries: Final = entries
 
     def attached_size(self) -> int:
-        bodies = self.bodies
-        return bodies[0].size if bodies and bodies[0].ref is None else 0
+        if not self.bodies:
+            return 0
+        first = self.bodies[0]
+        return first.size if first.ref is None else 0
+
+    def has_refs(self) -> bool:
+        if not self.bodies:
+            return False
+        last = self.bodies[-1]
+        return last.ref is not None
 
     def refs(self) -> list[str]:
         return [body.ref for body in self.bodies if body.ref is not None]
+
+
+EMPTY_TABLE = Table((), [], [])
 
 
 def blank_digests(size: int, chunk_size: int, algorithm: str) -> bytes:
@@ -99,8 +110,10 @@ def pack_table(table: Table, aligned_after: int | None = None) -> bytes:
     specs: dict[bytes, int] = {}
     rows: list[Any] = []  # flat: a list for each array would keep the garbage collector busy
     for entry in table.entries:
-        spec = specs.setdefault(entry.spec.packed, len(specs))
-        rows += spec, entry.body, entry.offset, entry.encoding and entry.encoding.to_wire()
+        rows.append(specs.setdefault(entry.spec.packed, len(specs)))
+        rows.append(entry.body)
+        rows.append(entry.offset)
+        rows.append(None if entry.encoding is None else entry.encoding.to_wire())
     bodies = [
         (b.ref and bytes.fromhex(b.ref), b.size, b.chunk_size, b.algorithm, b.digests)
         for b in table.bodies
@@ -119,7 +132,7 @@ def _padding(extra: int) -> bytes:
 
 def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
     if len(data) == len(_EMPTY) and data == _EMPTY and tree_size <= limits.max_bytes:
-        return Table((), [], [])
+        return EMPTY_TABLE
     try:
         types, body_rows, packed_specs, rows = unpack_plain(data, "table")
         if not tuple is type(types) is type(body_rows) is type(packed_specs) is type(rows):

@@ -26,7 +26,10 @@ def hashes_collide(keys: Collection[Any]) -> bool:
         return False
     for key in keys:
         if type(key) is not str and not (type(key) is int and abs(key) < _HASH_MODULUS):
-            return sum(n * n for n in Counter(map(hash, keys)).values()) > 64 * len(keys)
+            hashes = [hash(key) for key in keys]
+            if len(set(hashes)) == len(hashes):
+                return False
+            return sum([n * n for n in Counter(hashes).values()]) > 64 * len(keys)
     return False
 
 
@@ -34,8 +37,13 @@ def add_keys(container: Any, keys: list[Any], values: list[Any] | None = None) -
     """Fill an empty set with `keys`, or a dict with them and `values`, and return it."""
     try:
         collide = hashes_collide(keys)
-        if not collide:
-            container.update(keys if values is None else zip(keys, values, strict=True))
+        if collide:
+            pass
+        elif values is None:
+            container.update(keys)
+        else:
+            for index, key in enumerate(keys):
+                container[key] = values[index]
     except Exception as error:
         raise DecodeError(
             f"a dict key or set member cannot be hashed here ({type(error).__name__}); "

@@ -13,9 +13,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorpost.buffers.cursor import Input
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, LimitError, TensorpostError, printable
-from tensorpost.buffers.cursor import Input
 from tensorpost.wire.packing import malformed, too_deep
 from tensorpost.wire.tree import (
     ANCHOR,
@@ -102,7 +102,7 @@ class TreeReader(Input):
         "_weights",
     )
 
-    def __init__(
+    def begin(
         self, tree: Bytes, version: int, max_depth: int, types: list[Any], set_types: list[Any]
     ) -> None:
         self.start(tree)

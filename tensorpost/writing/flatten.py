@@ -20,8 +20,8 @@ from tensorpost.errors import Aside, EncodeError, show_error, show_type
 from tensorpost.options import EncodeOptions
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.builtin import CORE_TYPES
+from tensorpost.registry.node_types import container_parts
 from tensorpost.registry.registry import Registry, default_registry
-from tensorpost.registry.walk import container_parts
 from tensorpost.wire.limits import MAX_DEPTH
 from tensorpost.wire.outline import outline_of_tree
 from tensorpost.wire.paths import ARGUMENTS, EXTRA
@@ -49,6 +49,7 @@ _LONG_TEXT = 256  # from this size on, a graph shares text
 _LARGE_NODE = 4096
 _MAX_UNCHECKED_COPIES = 8 << 20
 _ENTRY_SIZE = 6
+_LARGEST_COUNT = 1 << 60  # below this, an int is its own hash
 
 
 class Flattened:
@@ -375,9 +376,11 @@ class _Flattener(TreeWriter):
     def _set(self, value: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise self._too_deep()
-        _check_hashes(value)
         try:
-            members = self._sorted(value, depth)
+            members = _sorted_atoms(value)
+            if members is None:
+                _check_hashes(value)
+                members = self._sorted(value, depth)
             self.list_head(len(members) + 1)
             self.marker(SET if type(value) is set else FROZENSET)
             entries: set[bytes] = set()
@@ -396,7 +399,8 @@ class _Flattener(TreeWriter):
             alone = _Flattener(self._options, None)
             alone._set_orders, alone._bindings = self._set_orders, self._bindings
             keys = [alone._sort_key(member, depth + 1, self._graph is None) for member in members]
-            members = [members[i] for i in sorted(range(len(members)), key=keys.__getitem__)]
+            order = sorted(range(len(members)), key=keys.__getitem__)
+            members = [members[index] for index in order]
         self._set_orders[id(value)] = value, members
         return members
 
@@ -519,7 +523,8 @@ class _Flattener(TreeWriter):
             if isinstance(data, Leaf):
                 arguments = children = None
             elif decomposer.container:
-                arguments, *children = container_parts(data)
+                arguments, items, extra = container_parts(data)
+                children = [items, extra]
             else:
                 arguments, children = (), [data]
         except EncodeError as error:
@@ -571,6 +576,25 @@ class _Flattener(TreeWriter):
         seen = None if self._graph is None else self._graph.current
         if seen is not None and seen.value is value:
             seen.identity, seen.ready = identity, ready
+
+
+def _sorted_atoms(value: Any) -> list[Any] | None:
+    """The order of `_sorted`, if the members are all ASCII or all counts: it is known."""
+    members = list(value)
+    texts = counts = 0
+    for member in members:
+        if type(member) is str:
+            texts += member.isascii()
+        elif type(member) is int:
+            counts += 0 <= member < _LARGEST_COUNT
+        else:
+            return None
+    if texts != len(members) and counts != len(members):
+        return None
+    members.sort()
+    if texts:
+        members.sort(key=len)
+    return members
 
 
 def _check_hashes(keys: Any) -> None:

@@ -77,7 +77,9 @@ def lay_out(
         body, sent = len(table.bodies), forward.info
         for index, entry in forward.entries.items():
             table.entries[index] = Entry(entry.spec, body, entry.offset, entry.size, entry.encoding)
-        table.bodies.append(BodyInfo(new_ref(), sent.size, sent.chunk_size, sent.algorithm, sent.digests))
+        table.bodies.append(
+            BodyInfo(new_ref(), sent.size, sent.chunk_size, sent.algorithm, sent.digests)
+        )
     return Layout(flat, table, bodies, key)
 
 

@@ -12,7 +12,7 @@ from tensorpost.options import EncodeOptions
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
 from tensorpost.wire.encodings import word_width
-from tensorpost.wire.table import ALIGNMENT
+from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, Table
 from tensorpost.writing.flatten import Flattened, flatten, registry_of
 from tensorpost.writing.forwarding import Forward, LazyLeaf, settle_lazies
 from tensorpost.writing.layout import (
@@ -33,6 +33,9 @@ def prepare(value: Any, options: EncodeOptions) -> tuple[Layout, dict[str, Buffe
 
 def prepare_flat(flat: Flattened, options: EncodeOptions) -> tuple[Layout, dict[str, Buffer]]:
     provider = _provider_of(options)
+    if not flat.leaves and options["base"] is None:
+        table = Table(flat.types, [], []) if flat.types else EMPTY_TABLE
+        return Layout(flat, table, [], options["key"]), {}
     shrinks = options["compress"] or options["base"] is not None or options["quantize"]
     local: Sequence[int] = range(len(flat.leaves))
     forwards: list[Forward] = []
@@ -46,7 +49,7 @@ def prepare_flat(flat: Flattened, options: EncodeOptions) -> tuple[Layout, dict[
     if provider is not None:
         inline = _smallest(flat, stored, local, options["inline_limit"])
         groups = [(None, sorted(inline)), (new_ref(), [i for i in local if i not in inline])]
-    viewed = getattr(type(provider), "view", Source.view) is not Source.view
+    viewed = provider is None or getattr(type(provider), "view", Source.view) is not Source.view
     groups = [(ref, _ordered(flat, stored, at, ref is None or viewed)) for ref, at in groups if at]
     layout = lay_out(flat, groups, stored, options["chunk_size"], options["key"], forwards)
     offers: dict[str, Buffer] = {}
@@ -85,7 +88,8 @@ def _shrunk(flat: Flattened, options: EncodeOptions) -> dict[int, Stored]:
 
 
 def _stored_size(flat: Flattened, stored: Mapping[int, Stored], index: int) -> int:
-    return stored[index][0].size if index in stored else flat.leaves[index].size
+    part = stored[index][0] if index in stored else flat.leaves[index]
+    return part.size
 
 
 def _smallest(
@@ -105,7 +109,7 @@ def _ordered(
 ) -> Sequence[int]:
     """The leaves as the tree met them, unless that parts like tiles or misaligns a large array."""
     if flat.tile_order:
-        return sorted(indices, key=lambda i: flat.tile_order.get(flat.leaves[i].key, ()))
+        return _sorted_by(indices, [flat.tile_order.get(flat.leaves[i].key, ()) for i in indices])
     offset = 0
     for index in indices if aligned else ():
         size = _stored_size(flat, stored, index)
@@ -114,7 +118,11 @@ def _ordered(
             and index not in stored
             and offset % word_width(flat.leaves[index].spec)
         ):
-            sizes = {i: _stored_size(flat, stored, i) for i in indices}
-            return sorted(indices, key=lambda i: -min(ALIGNMENT, sizes[i] & -sizes[i]))
+            sizes = [_stored_size(flat, stored, i) for i in indices]
+            return _sorted_by(indices, [-min(ALIGNMENT, n & -n) for n in sizes])
         offset += size
     return indices
+
+
+def _sorted_by(indices: Sequence[int], keys: list[Any]) -> list[int]:
+    return [index for _, index in sorted(zip(keys, indices, strict=True))]

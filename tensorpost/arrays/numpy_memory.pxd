@@ -1,0 +1,11 @@
+from tensorpost.arrays.leaves cimport Leaf
+from tensorpost.buffers.access cimport ByteWriter
+from tensorpost.buffers.cursor cimport array_address
+
+
+cdef class ArrayLeaf(Leaf):
+    cdef object _array, _mask, _ordered
+
+
+cdef object _bytes_of(array)
+cpdef ByteWriter allocate(spec)

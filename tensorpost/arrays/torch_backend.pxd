@@ -1,0 +1,7 @@
+from tensorpost.arrays.leaves cimport Leaf
+from tensorpost.buffers.access cimport ByteWriter
+from tensorpost.buffers.cursor cimport bytes_at
+
+
+cdef class TensorLeaf(Leaf):
+    cdef object _end, _ready, _staged, _start, _storage

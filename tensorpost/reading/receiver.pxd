@@ -1,0 +1,37 @@
+cimport cython
+
+from tensorpost.buffers.access cimport ByteWriter
+from tensorpost.buffers.cursor cimport copy_part
+from tensorpost.buffers.digests cimport memory_digests
+from tensorpost.wire.message cimport Message, open_message
+from tensorpost.wire.table cimport BodyInfo, Entry, Table
+
+
+@cython.final
+cdef class Receiver:
+    cdef readonly object arrays, controls, options, registry
+    cdef readonly bint wants_all_as_sent
+    cdef object _device
+
+    @cython.locals(message=Message)
+    cpdef Message open(self, data)
+    cpdef object spec(self, sent)
+    cpdef object backend(self, spec)
+    cpdef object device(self, kind)
+
+
+@cython.final
+cdef class NewArrays:
+    cdef public list plan
+    cdef dict _flagged, _mapped, _values
+    cdef list _made
+    cdef Receiver _receiver
+
+    @cython.locals(entry=Entry, writer=ByteWriter)
+    cdef int add_all(self, Message message) except -1
+    @cython.locals(table=Table, body=BodyInfo)
+    cdef object _verified_small_body(self, Message message)
+    cpdef object run(self, controls, bases=*, spares=*)
+    cpdef object get(self, key, sent, int flags)
+    cdef int _remember(self, key, Message message, Entry entry, spec, array) except -1
+    cdef ByteWriter _allocate(self, Message message, Entry entry, spec)

@@ -1,0 +1,11 @@
+from tensorpost.wire.tree_reader cimport NodeType
+
+
+cdef class BoundType(NodeType):
+    cdef readonly object binding
+    cdef object _decomposer, _message, _upgrade
+
+    cdef inline object _data(self, list children)
+
+
+cpdef tuple container_parts(data)

@@ -1,0 +1,19 @@
+cimport cython
+
+from tensorpost.buffers.cursor cimport Input, Output
+
+cdef bytes MAGIC
+cdef Py_ssize_t _CHECKED_FROM, _MAC_CONTEXT
+
+
+@cython.locals(output=Output)
+cpdef bytes pack_head(bytes table, bytes tree, key, version=*)
+
+
+@cython.final
+@cython.no_gc
+cdef class Header(Input):
+    cdef readonly unsigned long long checksum, flags
+    cdef readonly object size, tree_end, tree_start, version
+
+    cdef bint check(self, head, key) except -1

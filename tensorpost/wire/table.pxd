@@ -1,0 +1,34 @@
+cimport cython
+
+cdef Py_ssize_t _ROW
+cdef bytes _EMPTY
+
+
+@cython.no_gc
+cdef class BodyInfo:
+    cdef readonly object ref, size, chunk_size, algorithm
+    cdef public object digests
+
+
+@cython.no_gc
+cdef class Entry:
+    cdef readonly object spec, body, offset, size, encoding
+
+
+cdef class Table:
+    cdef readonly object types
+    cdef readonly list bodies, entries
+
+    @cython.locals(first=BodyInfo)
+    cpdef object attached_size(self)
+    @cython.locals(last=BodyInfo)
+    cpdef bint has_refs(self) except -1
+
+
+@cython.locals(entry=Entry, b=BodyInfo, specs=dict, rows=list)
+cpdef bytes pack_table(Table table, aligned_after=*)
+@cython.locals(body=BodyInfo)
+cpdef Table read_table(data, limits, tree_size)
+cdef BodyInfo _read_body(row, limits)
+@cython.locals(start=Py_ssize_t, adjacent=bint, ends=list, entries=list)
+cdef list _read_entries(tuple rows, list specs, list bodies, limits, total)

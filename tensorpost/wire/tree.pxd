@@ -1,0 +1,6 @@
+cimport cython
+
+cpdef bint hashes_collide(keys) except -1
+
+@cython.locals(index=Py_ssize_t)
+cpdef object add_keys(container, list keys, list values=*)
