@@ -2,7 +2,6 @@ cimport cython
 
 from tensorpost.buffers.cursor cimport Input, Output
 
-cdef bytes MAGIC
 cdef Py_ssize_t _CHECKED_FROM, _MAC_CONTEXT
 
 

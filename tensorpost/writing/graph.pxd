@@ -3,10 +3,10 @@ cimport cython
 
 @cython.final
 cdef class Seen:
-    cdef object value
-    cdef Seen parent
-    cdef Py_ssize_t start, end, anchor
-    cdef bint ready, identity
+    cdef readonly object value
+    cdef readonly Seen parent
+    cdef readonly Py_ssize_t start, end, anchor
+    cdef readonly bint ready, identity
 
 
 @cython.final
