@@ -142,6 +142,7 @@ def lay_out(
     }
     bodies = [(body_ref(number), indices) for number, indices in enumerate(groups)]
     layout, shards = layouts.lay_out(flat, bodies, stored, None, key), []
+    new_hasher(layout.table.bodies[0].algorithm)  # its library loads now, not on a saving thread
     for indices, body, parts in zip(groups, layout.table.bodies, layout.parts, strict=True):
         body.digests = blank_digests(body.size, body.chunk_size, body.algorithm)
         specs = {names[index]: leaves[index].spec for index in indices}

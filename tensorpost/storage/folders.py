@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -172,8 +173,6 @@ class Folder(ABC):
 
 def machine_id() -> str:
     """Processes with the same ID see each other's locks, even where locks are local to a node."""
-    import socket
-
     boot = b""  # containers on different machines may have the same host name
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
         boot = file.read()

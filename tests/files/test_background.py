@@ -10,7 +10,7 @@ import pytest
 import tensorpost as tp
 from tensorpost.files import background
 from tensorpost.testing import assert_same
-from tests.support.processes import ROOT, command
+from tests.support.processes import ROOT, command, python
 
 
 @pytest.fixture
@@ -121,6 +121,20 @@ def test_the_interpreter_waits_at_exit_and_reports_a_failure(tmp_path):
     assert done.stderr.count(b"the background save to") == 1 and b"/file/a." in done.stderr
     assert_same([np.ones(2), "late"], [tp.load(tmp_path / "slow"), tp.load(tmp_path / "late")])
     assert not hasattr(os, "fork") or tp.load(tmp_path / "child") == "child"
+
+
+def test_the_saving_thread_imports_nothing(tmp_path):
+    """A DataLoader's worker that is forked meanwhile would get half of the module."""
+    code = """
+        import sys, threading, numpy as np, tensorpost as tp
+        def note(event, arguments):
+            if event == "import" and threading.current_thread() is not threading.main_thread():
+                print(arguments[0])
+        sys.addaudithook(note)
+        for options in ({}, {"max_shard_size": 8, "key": bytes(16)}, {"dtype": "float16"}):
+            tp.save_in_background([np.ones(9), np.eye(3).T], sys.argv[1], **options).result()
+    """
+    assert python(code, tmp_path, torch=False) == ""
 
 
 def test_a_save_that_interrupts_a_snapshot_does_not_wait_for_it(tmp_path):
