@@ -15,6 +15,7 @@ from tensorpost.options import (
     decode_options,
     encode_options,
 )
+from tensorpost.reading.receiver import Receiver
 from tensorpost.wire.limits import Limits
 
 _LONGEST_WAIT = 2_000_000  # sockets and locks overflow on longer ones
@@ -55,7 +56,7 @@ def for_decode(options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     """A `receive`'s options, checked. With `timeout=0`, the download has the usual timeout."""
     check_wait("timeout", timeout)
     _refuse(options, "source")
-    decode_options(options)
+    Receiver(decode_options(options))  # it checks them against each other
     return {**options, "timeout": timeout or DEFAULT_TIMEOUT}
 
 

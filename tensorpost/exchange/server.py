@@ -353,9 +353,12 @@ class Server(MemoryProvider):
                 try:
                     # In a list, so that the value and its quota are not held while we wait again.
                     answer = [(peer, self._decode(envelope, options, failed.append))]
-                except (TransferCancelledError, UsageError):  # not the peer's doing
+                except TransferCancelledError:
                     raise
                 except TensorpostError as error:
+                    # The caller's own mistake, unless a peer's keys could have tripped rename=.
+                    if isinstance(error, UsageError) and options.get("rename") is None:
+                        raise
                     on_error(peer, error)
                     continue
                 finally:

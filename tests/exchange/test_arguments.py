@@ -12,6 +12,8 @@ import tensorpost as tp
         (lambda server: server.collect(1, on_error=1), "on_error"),
         (lambda server: server.collect(1, lazzy=True), "did you mean lazy="),
         (lambda server: server.receive(1, timeout=float("nan")), "timeout"),
+        (lambda server: server.collect(1, into={}, lazy=True), "leave out lazy="),
+        (lambda server: server.receive(1, arrays="tensorflow"), "arrays="),
         (lambda server: server.receive(1, source=server), "sets source="),
         (lambda server: server.send(1, task_id=1, compres=True), "did you mean compress="),
         (lambda server: tp.connect(server.url).receive_next(limits=3), "Limits"),

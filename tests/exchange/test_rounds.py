@@ -74,6 +74,26 @@ def test_a_bad_message_is_reported_once_and_the_round_goes_on(hub, sites, caplog
     assert hub.receive(1, allow_pickle=True, timeout=0) is len
 
 
+def test_no_key_that_a_peer_chooses_ends_the_round(hub, sites):
+    sent = {"a": {"model": {"w": 1, "W": 2}}, "b": {"other": 1}, "c": {"model": {"w": 3}}}
+    for name, value in sent.items():
+        sites[name].send(value, task_id=1)
+    errors = {}
+    got = hub.collect(1, deadline=0, select="model", rename=str.upper, on_error=errors.__setitem__)
+    assert dict(got) == {"c": {"W": 3}} and list(errors) == ["a", "b"]
+    with pytest.raises(ValueError, match="Lazy"):
+        next(hub.collect(1, deadline=0, into=tp.decode(tp.encode(DATA), lazy=True)))
+
+
+def test_a_message_that_is_read_in_part_is_done_with(hub, sites):
+    value = {"wanted": DATA, "rest": DATA + 1}
+    sites["a"].send(value, task_id=1)
+    delivery = hub.send(value, task_id=1, peers="a")
+    for side in (hub, sites["a"]):
+        assert_same(DATA, side.receive(1, select="wanted"))
+    assert delivery.state() == {"a": "done"} and hub.stats()["references"] == 0
+
+
 def test_receive_next_gives_the_oldest_task_and_its_id(hub, sites):
     ids = [7, "7", uuid.UUID(int=5), "", "重み\udc80\r\n" * 200, -(10**30)]
     for n, task_id in enumerate(ids):
