@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import argparse
 import re
+from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -20,12 +22,25 @@ class _Dtype:
     """Stands in for `numpy.dtype`."""
 
     def __init__(self, code: str, *_: object) -> None:
-        if not re.fullmatch(r"[biufcSU]\d+", code):
+        if not re.fullmatch(r"[biufcSUVMm]\d+", code):
             raise ValueError(f"the numpy dtype {code}")
         self.dtype = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
+        order, subarray, names, fields, itemsize = state[1:6]
+        if subarray is not None:
+            self.dtype = np.dtype((subarray[0].dtype, subarray[1]))
+        elif names is not None:
+            formats = [fields[name][0].dtype for name in names]
+            offsets = [fields[name][1] for name in names]
+            self.dtype = np.dtype(
+                {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
+            )
+        elif self.dtype.kind in "Mm":
+            unit, count = state[8][1][:2]
+            self.dtype = np.dtype(f"{order}{self.dtype.kind}8[{count}{unit.decode()}]")
+        else:
+            self.dtype = self.dtype.newbyteorder(order)
 
 
 class _Array:
@@ -44,8 +59,11 @@ def _scalar(dtype: _Dtype, data: bytes) -> Any:
     return np.frombuffer(data, dtype.dtype)[0] if data else dtype.dtype.type()
 
 
+_NAMESPACES = argparse.Namespace, SimpleNamespace
+_PATHS = "PosixPath", "WindowsPath"  # Python 3.13 keeps them in `pathlib._local`
 _ALLOWED: list[Any] = [
-    argparse.Namespace,
+    *_NAMESPACES,
+    *((Path, f"pathlib{home}.{name}") for home in ("", "._local") for name in _PATHS),
     (lambda: b"", "builtins.bytes"),  # how an empty array's data is pickled
     (_Dtype, "numpy.dtype"),
     (_Array, "numpy.ndarray"),
@@ -72,14 +90,14 @@ def _finished(value: Any, seen: dict[int, tuple[Any, Any]]) -> Any:
     """`value`, with numpy's objects in the place of their stand-ins."""
     if isinstance(value, (_Array, _Dtype)):
         return value.array if isinstance(value, _Array) else value.dtype
-    if not (isinstance(value, (dict, list, argparse.Namespace)) or type(value) is tuple):
+    if not (isinstance(value, (dict, list, *_NAMESPACES)) or type(value) is tuple):
         return value
     if id(value) not in seen:
         seen[id(value)] = value, value
         if isinstance(value, tuple):
             seen[id(value)] = value, tuple(_finished(item, seen) for item in value)
         else:
-            items: Any = vars(value) if isinstance(value, argparse.Namespace) else value
+            items: Any = vars(value) if isinstance(value, _NAMESPACES) else value
             for key in list(items) if isinstance(items, dict) else range(len(items)):
                 items[key] = _finished(items[key], seen)
     return seen[id(value)][1]

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import TensorpostError
+from tensorpost.errors import TensorpostError, UsageError
 from tensorpost.files.contents import Contents, ShardContents, changed
 from tensorpost.files.index import pack_index, read_index
 from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX, shard_names, shard_pattern
@@ -69,6 +69,11 @@ def _place(
     parent, name = split_location(path)
     folder = open_folder(parent, options)
     if not name or (not name.endswith(SUFFIX) and (may_shard or folder.is_folder(name))):
+        if name and folder.is_local and os.path.isfile(folder.path(name)):
+            raise UsageError(
+                f"{show_location(path)} is a file, and shards need a folder or a name that ends in "
+                f"{SUFFIX}; choose one of those, or leave out max_shard_size="
+            )
         return open_folder(path, options), DEFAULT_NAME
     target = folder.link_target(name)
     # Shards are named after their checkpoint, so its name must be a safetensors file's.

@@ -7,6 +7,8 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -112,6 +114,11 @@ def test_a_training_checkpoint_with_numpy_values_and_a_namespace(run, zipped):
     value = {
         "model": torch.nn.Linear(2, 2).state_dict(),
         "args": argparse.Namespace(rate=np.float32(0.5), mean=np.ones(3), kind=np.dtype("f2")),
+        "more": SimpleNamespace(
+            out=Path("runs/a"), mean=np.ones(1), began=np.datetime64("2020-03")
+        ),
+        "times": (np.arange(3).astype(">m8[5s]"), np.datetime64("NaT")),
+        "records": np.ones(2, [("a", "<i4", (2,)), ("b", [("c", "M8[D]"), ("d", ">f2")])]),
         "random": np.random.RandomState(0).get_state(),
         "rest": (shared, shared, np.zeros((0, 2)), np.array(["é"]), np.str_(""), np.bool_(True)),
     }
@@ -121,7 +128,12 @@ def test_a_training_checkpoint_with_numpy_values_and_a_namespace(run, zipped):
 
 
 @pytest.mark.parametrize(
-    ("value", "said"), [(np.array([None]), "numpy dtype O"), (argparse.FileType, "FileType")]
+    ("value", "said"),
+    [
+        (np.array([None]), "numpy dtype O"),
+        (np.zeros(1, "i4,O"), "numpy dtype O"),
+        (argparse.FileType, "FileType"),
+    ],
 )
 def test_anything_else_in_a_torch_file_is_refused_by_name(run, value, said):
     torch.save([value], "a.pt")

@@ -280,6 +280,13 @@ def test_an_unreadable_array_is_named(tmp_path):
             save({"w": tp.Buffer(99_999, lambda offset, n: 1 / 0)}, tmp_path)
 
 
+def test_shards_never_take_the_place_of_a_file_with_another_ending(tmp_path):
+    tp.save("old", path := tmp_path / "last.ckpt")
+    with pytest.raises(ValueError, match="shards need a folder"):
+        tp.save([np.ones(2), np.zeros(2)], path, max_shard_size=9)
+    assert tp.load(path) == "old"
+
+
 def test_a_damaged_index_can_be_saved_over(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps([]))
     with LocalFolder(str(tmp_path)).sole_writer("model.safetensors"):
