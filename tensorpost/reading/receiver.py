@@ -63,7 +63,7 @@ class Receiver:
             try:
                 backend_for(str(self.arrays), self.registry)
             except DecodeError as error:
-                raise UsageError(f"arrays={printable(repr(self.arrays))}: {error}") from error
+                raise UsageError(f"arrays must be a kind that is known here: {error}") from error
         self._device: Final = _checked_device(options["device"], self.arrays)
 
     def open(self, data: Any) -> Message:

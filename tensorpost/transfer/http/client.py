@@ -1,4 +1,9 @@
-"""An HTTP client with kept-alive connections, proxies, and a token that stays with its origin."""
+"""An HTTP client with kept-alive connections, proxies, and a token that stays with its origin.
+
+It is built on `http.client`, not on urllib3, which reads a body in place only through a private
+attribute, takes a 103 for the answer, knows no proxy settings, and hides the socket until the
+headers have come, so that a wait for them cannot be interrupted.
+"""
 
 from __future__ import annotations
 
