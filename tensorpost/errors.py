@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 import importlib
+import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 Path = tuple[Any, ...]
+_SEQUENCES = list, tuple, set, frozenset
 
 
 class TensorpostError(Exception):
@@ -107,6 +111,34 @@ def printable(text: str, limit: int = 200) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+class _Brief(reprlib.Repr):
+    """A tuple that shares its parts may be vast, and so may the `repr` of whatever holds one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxtuple, self.maxstring, self.maxlong, self.maxother = 4, 8, *[400] * 3
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        attributes = [*getattr(x, "__dict__", {}).values()] if not isinstance(x, type) else []
+        slots = [getattr(x, name, None) for name in getattr(type(x), "__slots__", ())]
+        parts = [*x, *x.values()] if isinstance(x, dict) else x if isinstance(x, _SEQUENCES) else ()
+        if isinstance(x, enum.Enum) or all(map(_is_flat, chain(attributes, slots, parts))):
+            return super().repr_instance(x, level)
+        return f"<{type(x).__name__}>"
+
+
+def _is_flat(value: Any) -> bool:
+    return isinstance(value, (str, bytes, int, float, type(None), type, enum.Enum))
+
+
+def brief(value: Any) -> str:
+    """A short `repr` that is safe for a terminal, and quick for a value of any shape."""
+    try:
+        return printable(_Brief().repr(value))
+    except Exception:  # such as an int with too many digits to print
+        return f"<{type(value).__name__}>"
+
+
 def show_path(path: Iterable[Any]) -> str:
     steps = [_show_step(step) for step in path]
     if len(steps) > 24:
@@ -121,10 +153,7 @@ def _show_step(step: Any) -> str:
         return f"<{printable(step.text)}>"
     if isinstance(step, str):
         return '["' + printable(step.replace("\\", "\\\\").replace('"', '\\"')) + '"]'
-    try:
-        return f"[{printable(repr(step))}]"
-    except Exception:  # such as an int with too many digits to print
-        return f"[<{type(step).__name__}>]"
+    return f"[{step}]" if type(step) is int and abs(step) < 1 << 64 else f"[{brief(step)}]"
 
 
 def show_type(cls: type) -> str:
@@ -134,7 +163,10 @@ def show_type(cls: type) -> str:
 def show_error(error: BaseException) -> str:
     if isinstance(error, TensorpostError):
         return str(error)
-    return printable(f"{type(error).__name__}: {error}".removesuffix(": "), 400)
+    # Its text is made of its arguments, which a decomposer may have taken from a message.
+    is_flat = all(_is_flat(item) or isinstance(item, BaseException) for item in error.args)
+    text = error if is_flat else ", ".join(map(brief, error.args[:4]))
+    return printable(f"{type(error).__name__}: {text}".removesuffix(": "), 400)
 
 
 def restate(error: TensorpostError, text: str) -> TensorpostError:

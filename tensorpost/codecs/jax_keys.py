@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from tensorpost.codecs.parts import as_numpy
-from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import check, exactly, fallback
 from tensorpost.errors import EncodeError
+from tensorpost.wire.scans import charge
 
 
 def _decompose(key: Any) -> Any:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import attributes_of, exactly, fallback, one_of, set_attributes
 from tensorpost.errors import EncodeError
+from tensorpost.wire.scans import charge
 
 
 def _state(file: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from tensorpost.codecs.simple import Simple, check, exactly, list_of
 from tensorpost.errors import EncodeError
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.wire.dtypes import Dtype
+from tensorpost.wire.scans import copied, follow
 from tensorpost.wire.specs import is_shape
 
 
@@ -19,6 +20,7 @@ class ArrayDecomposer(Decomposer[Array]):
     """Plain data goes to the table. Objects and variable-width strings go item by item."""
 
     name = "numpy.ndarray"
+    stores_data = True
 
     def supported_type(self) -> type[Array]:
         return np.ndarray
@@ -35,6 +37,7 @@ class ArrayDecomposer(Decomposer[Array]):
         return {"dtype": value.dtype, "shape": list(value.shape), "fortran": fortran, "flat": items}
 
     def recompose(self, data: Any) -> Array:
+        follow([data["dtype"], data["shape"]])
         dtype, shape, items = data["dtype"], list_of(int, data["shape"]), data["flat"]
         check(isinstance(dtype, np.dtype) and dtype.hasobject, "its dtype holds no objects")
         check(dtype.subdtype is None and _is_compact(dtype), "its dtype is impossible")
@@ -71,6 +74,7 @@ def _items(array: Array) -> Any:
 def _check_items(dtype: Dtype, count: int, items: Any) -> None:
     count *= math.prod(dtype.shape)
     dtype = dtype.base
+    copied(items)
     if not dtype.hasobject:
         check(len(exactly(bytes, items)) == count * dtype.itemsize, "a field has the wrong size")
     elif dtype.names is None:
@@ -78,6 +82,7 @@ def _check_items(dtype: Dtype, count: int, items: Any) -> None:
         if dtype.kind == "T":
             missing = type(getattr(dtype, "na_object", ""))
             check(all(type(item) in (str, missing) for item in items), "an item is not a string")
+            copied(*items)
     else:
         for name, field in zip(dtype.names, exactly(list, items), strict=True):
             _check_items(dtype[name], count, field)

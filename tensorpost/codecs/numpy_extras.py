@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tensorpost.codecs.parts import as_numpy
-from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import exactly, fallback, list_of, small_fallback
+from tensorpost.wire.scans import charge
 
 
 def _memmap(data: Any) -> Any:

@@ -14,8 +14,8 @@ from pandas.core.dtypes.cast import coerce_indexer_dtype
 
 from tensorpost.codecs.pandas_scalars import unit_of
 from tensorpost.codecs.parts import Array, as_numpy, bounds_of, vector
-from tensorpost.codecs.scans import charge, once
 from tensorpost.codecs.simple import Simple, check, exactly, fallback
+from tensorpost.wire.scans import charge, once
 
 _arrays = pd.arrays
 _INVALID = "its positions are not valid for its length"

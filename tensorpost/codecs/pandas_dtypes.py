@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from tensorpost.codecs.pandas_scalars import offset_from, unit_of, zone_data, zone_from
-from tensorpost.codecs.scans import once
 from tensorpost.codecs.simple import (
     Simple,
     check,
@@ -18,6 +17,7 @@ from tensorpost.codecs.simple import (
     one_of,
     small_fallback,
 )
+from tensorpost.wire.scans import once
 
 _NULLABLE = [f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)]
 _NULLABLE += ["Float32", "Float64", "Boolean"]

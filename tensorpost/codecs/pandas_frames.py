@@ -15,8 +15,8 @@ from pandas.core.internals.blocks import ensure_block_shape, maybe_coerce_values
 from pandas.core.internals.managers import BlockManager, SingleBlockManager
 
 from tensorpost.codecs.pandas_arrays import values_from
-from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import check, exactly, fallback, list_of
+from tensorpost.wire.scans import charge, follow
 
 # Shallow copies of a frame share memory, which arrives tied, and yet a write to one must not show
 # in another. pandas copies a block before a write if another block refers to its memory, so every
@@ -62,6 +62,7 @@ def _series(data: Any) -> Any:
     index = _axis(data["index"])
     block = _block(data["values"], slice(0, len(index)), (len(index),))
     series = _finished(pd.Series, SingleBlockManager(block, index), data)
+    follow([data["name"]])
     series.name = data["name"]
     return series
 
@@ -94,3 +95,5 @@ DECOMPOSERS = [
     fallback("pandas", pd.Series, _series_data, _series),
     fallback("pandas", pd.DataFrame, _frame_data, _frame),
 ]
+for _decomposer in DECOMPOSERS:  # any number of cells may hold one object
+    _decomposer.stores_data = True

@@ -10,8 +10,8 @@ import pandas as pd
 from tensorpost.codecs.pandas_arrays import codes_from, values_from
 from tensorpost.codecs.pandas_dtypes import check_unique
 from tensorpost.codecs.pandas_scalars import offset_from
-from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import Simple, check, exactly, fallback, one_of
+from tensorpost.wire.scans import charge
 
 
 def _flat(cls: Any) -> Simple:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import (
     Simple,
     check,
@@ -19,6 +18,7 @@ from tensorpost.codecs.simple import (
 )
 from tensorpost.codecs.times import known_zone, zone_keys
 from tensorpost.errors import EncodeError
+from tensorpost.wire.scans import charge
 
 _OFFSETS = {
     cls: None

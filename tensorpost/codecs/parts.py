@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes
-from tensorpost.codecs.scans import charge, once
 from tensorpost.codecs.simple import check, exactly
+from tensorpost.wire.scans import charge, once
 
 Array = np.ndarray[Any, Any]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from tensorpost.codecs.scans import once
 from tensorpost.codecs.simple import check, checked_by_sender, exactly, one_of, small_fallback
+from tensorpost.wire.scans import once
 
 _MAX_LENGTH = 1 << 16  # compiling can take time in the square of the length
 _FLAGS = int(re.A | re.I | re.L | re.M | re.S | re.U | re.X)  # not DEBUG, which prints

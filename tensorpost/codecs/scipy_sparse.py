@@ -12,8 +12,8 @@ import numpy as np
 import scipy.sparse
 
 from tensorpost.codecs.parts import Array, as_numpy, bounds_of, vector
-from tensorpost.codecs.scans import charge, once
 from tensorpost.codecs.simple import Simple, check, checked_by_sender, exactly, fallback, list_of
+from tensorpost.wire.scans import charge, once
 
 _INVALID = "its indices are not valid for its shape"
 _Parts = dict[str, Any]

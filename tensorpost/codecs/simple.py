@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.registry.decomposer import Decomposer
+from tensorpost.wire.scans import copied
 
 T = TypeVar("T")
 
 
 class Simple(Decomposer[Any]):
     """A decomposer made of two functions. The keywords are `Decomposer`'s attributes."""
+
+    stores_data = False  # `recompose` itself counts what it reads, and only stores the rest
 
     def __init__(
         self,
@@ -114,6 +117,7 @@ def attributes_of(value: Any, *besides: str) -> dict[str, Any]:
 def set_attributes(value: Any, attributes: Any) -> None:
     """A message may add data to an instance, but may not replace its behaviour."""
     names = exactly(dict, attributes)
+    copied(names)
     check(all(_may_set(value, name) for name in names), "an attribute would hide a method")
     vars(value).update(attributes)
 

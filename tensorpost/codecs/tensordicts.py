@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 
-from tensorpost.codecs.scans import charge
 from tensorpost.codecs.simple import Simple, check, exactly, fallback, list_of, one_of
 from tensorpost.errors import EncodeError
+from tensorpost.wire.scans import charge
 
 _STACKS = LazyStackedTensorDict, NonTensorStack
 _COLLECTIONS = TensorDict, NonTensorData, *_STACKS

@@ -11,7 +11,6 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.nn.utils.rnn import PackedSequence
 from torch.torch_version import TorchVersion
 
-from tensorpost.codecs.scans import charge, once
 from tensorpost.codecs.simple import (
     Simple,
     check,
@@ -22,6 +21,7 @@ from tensorpost.codecs.simple import (
     small_fallback,
 )
 from tensorpost.codecs.torch_nested import dense
+from tensorpost.wire.scans import charge, once
 
 
 def _result_tuple(cls: Any) -> Simple:

@@ -11,9 +11,9 @@ from torch.nested._internal.nested_tensor import (
     nested_view_from_values_offsets_lengths,
 )
 
-from tensorpost.codecs.scans import once
 from tensorpost.codecs.simple import check, checked_by_sender, exactly, fallback
 from tensorpost.codecs.torch_nested import dense
+from tensorpost.wire.scans import once
 
 _INVALID = "its offsets are not valid for its values"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tensorpost.codecs.scans import once
 from tensorpost.codecs.simple import check, exactly, small_fallback
+from tensorpost.wire.scans import once
 
 
 class Nested:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tensorpost.codecs.scans import once
 from tensorpost.codecs.simple import check, checked_by_sender, exactly
 from tensorpost.errors import DecodeError
+from tensorpost.wire.scans import once
 
 _INVALID = "its indices are not valid for its shape"
 _ROWS = ("crow_indices", "col_indices", "values")

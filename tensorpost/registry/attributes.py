@@ -11,6 +11,7 @@ import types
 from typing import Any
 
 from tensorpost.errors import DecodeError, EncodeError, printable
+from tensorpost.wire.scans import copied
 
 _METHODS = (
     types.FunctionType,
@@ -105,6 +106,7 @@ class Attributes:
     def check_received(self, items: Any) -> None:
         if type(items) is not dict:
             raise DecodeError("its attributes are not a dict")
+        copied(items)
         for name, item in items.items():
             if type(name) is not str:
                 raise DecodeError("the name of one of its attributes is not a string")

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
-from tensorpost.errors import DecodeError, EncodeError, printable, show_type
+from tensorpost.errors import DecodeError, EncodeError, brief, show_type
 from tensorpost.registry.attributes import is_dunder, owner_of, slots_of
 from tensorpost.registry.decomposer import Decomposer
+from tensorpost.wire.scans import copied
 
 
 class Derived(Decomposer[Any]):
@@ -38,7 +39,7 @@ class Derived(Decomposer[Any]):
         for name in sent:
             if name not in known:
                 raise DecodeError(
-                    f"the message has a field {printable(repr(name))} that {show_type(self.cls)} "
+                    f"the message has a field {brief(name)} that {show_type(self.cls)} "
                     "lacks here; add the field, or drop it in an upgrade"
                 )
 
@@ -113,9 +114,10 @@ class RecordDecomposer(Derived):
                 raise self._missing(name)
         if extra is not None and type(extra) is not dict:
             raise DecodeError("its attributes are not a dict")
+        copied(extra)
         for name, item in (extra or {}).items():
-            if not self._may_set(name):
-                raise DecodeError(f"the attribute {printable(name)!r} would hide a method")
+            if type(name) is not str or not self._may_set(name):
+                raise DecodeError(f"the attribute {brief(name)} would hide a method")
             object.__setattr__(value, name, item)
 
     def _set(self, value: Any, name: str, item: Any) -> None:
@@ -201,9 +203,7 @@ class EnumDecomposer(Derived):
         if issubclass(self.cls, enum.Flag):
             return self.cls(data)
         if data not in self.cls.__members__:
-            raise DecodeError(
-                f"{show_type(self.cls)} has no member {printable(repr(data), 60)} here; add it"
-            )
+            raise DecodeError(f"{show_type(self.cls)} has no member {brief(data)} here; add it")
         return self.cls[data]
 
 

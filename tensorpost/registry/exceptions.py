@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
-from tensorpost.errors import DecodeError, EncodeError, UsageError, printable, show_type
+from tensorpost.errors import DecodeError, EncodeError, UsageError, brief, show_type
 from tensorpost.registry.decomposer import Constructed, Decomposer
+from tensorpost.wire.scans import copied
 
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11 on
 _BASE = vars(BaseException)  # its descriptors, which a subclass cannot intercept
@@ -74,6 +75,7 @@ class ExceptionDecomposer(Decomposer[Any]):
         expected = [str, list] if issubclass(self.cls, _GROUP) else []
         if [type(argument) for argument in arguments] != expected:
             raise DecodeError("its constructor's arguments are not valid")
+        copied(*arguments)
         return self._base.__new__(self.cls, *arguments)
 
     def fill(self, value: Any, data: Any) -> None:
@@ -82,9 +84,10 @@ class ExceptionDecomposer(Decomposer[Any]):
         shapes = type(attributes), type(fields), type(args), list if notes is None else type(notes)
         if shapes != (dict, dict, list, list) or not self._are_safe(fields):
             raise DecodeError("its data is not that of an exception")
+        copied(args, fields)
         for name in attributes:
             if not self._may_set(name):
-                raise DecodeError(f"the attribute {printable(repr(name))} would hide a method")
+                raise DecodeError(f"the attribute {brief(name)} would hide a method")
         vars(value).update(attributes)
         if notes is not None:
             vars(value)["__notes__"] = notes

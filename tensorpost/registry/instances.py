@@ -13,13 +13,14 @@ from __future__ import annotations
 
 import struct
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from tensorpost.errors import DecodeError, EncodeError, printable, show_type
 from tensorpost.registry.attributes import Attributes, owner_of, slots_of, without_hint
 from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.derived import Derived
+from tensorpost.wire.scans import copied, is_large, once
 
 _POINTER = struct.calcsize("P")
 _MAPPINGS = (OrderedDict, defaultdict, dict)
@@ -114,10 +115,29 @@ class StateDecomposer(Derived):
             self.attributes.check_sent(state)
             return state
         stored = self.attributes.dict_of(value)
-        for name, item in _named_items(state):
+        for name, item in self._risky_items(state):
             if callable(item) or (name in stored and stored[name] is item):
                 self.attributes.check_sent({name: item})
         return state
+
+    def _risky_items(self, state: Any) -> list[tuple[str, Any]]:
+        """What would hide a method if a `__setstate__` turned it into an attribute."""
+
+        def remembered(scan: Any, part: Any) -> Any:  # many instances may hold one large part
+            if isinstance(part, (dict, list, tuple)) and is_large(part):
+                return once((self.cls, scan.__name__, len(part)), [part], partial(scan, part))
+            return scan(part)
+
+        def in_dict(part: Any) -> list[tuple[str, Any]]:
+            named = (pair for pair in dict.items(part) if isinstance(pair[0], str))
+            return [pair for pair in named if not self.attributes.may_set(*pair)]
+
+        def in_state(state: Any) -> list[tuple[str, Any]]:
+            return [pair for part in _dicts_in(state) for pair in remembered(in_dict, part)]
+
+        found: list[tuple[str, Any]] = remembered(in_state, state)
+        copied(found)
+        return found
 
     def _restore(self, value: Any, state: Any) -> None:
         if state is None:
@@ -126,7 +146,7 @@ class StateDecomposer(Derived):
             self.attributes.write(value, _as_attributes(state))
             return
         # A `__setstate__` usually stores what it is given, and may then call its own methods.
-        risky = [pair for pair in _named_items(state) if not self.attributes.may_set(*pair)]
+        risky = self._risky_items(state)
         for name, item in risky:
             if callable(item):
                 raise _hides(name)
@@ -182,18 +202,18 @@ def _as_attributes(state: Any) -> Any:
         return None
     if type(state) is dict:
         return state
+    copied(*parts)
     return {name: item for part in parts for name, item in dict.items(part or {})}
 
 
-def _named_items(state: Any) -> Iterator[tuple[str, Any]]:
-    """What a `__setstate__` may turn into attributes: the dicts at the top of its state."""
+def _dicts_in(state: Any) -> list[dict[Any, Any]]:
+    """The dicts at the top of a state."""
     parts = state if type(state) in (tuple, list) else (state,)
     dicts = {id(part): part for part in parts if isinstance(part, dict)}
     for part in list(dicts.values()):
         if isinstance(inner := dict.get(part, "__dict__"), dict):
             dicts[id(inner)] = inner
-    for part in dicts.values():
-        yield from ((name, item) for name, item in dict.items(part) if isinstance(name, str))
+    return list(dicts.values())
 
 
 class InstanceDecomposer(StateDecomposer):
@@ -237,12 +257,19 @@ class InstanceDecomposer(StateDecomposer):
             extra["factory"] = vars(defaultdict)["default_factory"].__get__(value)
         elif self.base is deque:
             extra["maxlen"] = vars(deque)["maxlen"].__get__(value)
-        items, rest = self._pack(self._state_of(value), self._contents(value), extra)
+        state = self._state_of(value)
+        if self.gets_state and self.sets_state and self._holds(value, state):
+            extra["state"], state = state, None  # as items it would be copied, and lose its sharing
+        items, rest = self._pack(state, self._contents(value), extra)
         if self.takes_arguments:
             return Constructed(self._new_arguments(value), items, rest)
         if self.base in _IMMUTABLES:
             return Constructed((_IMMUTABLES[self.base](value),), items, rest)
         return items, rest
+
+    def _holds(self, value: Any, state: Any) -> bool:
+        stored = self.attributes.dict_of(value).values()
+        return type(state) is dict and any(item is state for item in stored)
 
     def _contents(self, value: Any) -> Any:
         if self.base in _MAPPINGS:
@@ -270,6 +297,7 @@ class InstanceDecomposer(StateDecomposer):
         expected = [self.base] if self.base in _IMMUTABLES else []
         if [type(a) for a in arguments] != ([tuple, dict] if self.takes_arguments else expected):
             raise DecodeError("its constructor's arguments do not suit its class here")
+        copied(*arguments)
         if self.takes_arguments:
             return self._made(self._new(self.cls, *arguments[0], **arguments[1]))
         return self._made(self._new(self.cls, *arguments))
@@ -300,6 +328,7 @@ class InstanceDecomposer(StateDecomposer):
         elif base is list:
             list.extend(value, contents)
         elif [type(item) for item in contents] == [base]:
+            copied(contents[0])
             base.__init__(value, contents[0])
         else:
             raise DecodeError(f"its items are not those of a {base.__name__}")

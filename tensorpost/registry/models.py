@@ -12,6 +12,7 @@ from tensorpost.errors import DecodeError
 from tensorpost.registry.attributes import Attributes
 from tensorpost.registry.derived import Derived, Field, RecordDecomposer, has_no_builtin_base
 from tensorpost.registry.instances import hook_owner
+from tensorpost.wire.scans import copied
 
 _ATTRS_HASH = "_attrs_cached_hash"
 
@@ -95,6 +96,7 @@ class PydanticDecomposer(Derived):
     def fill(self, value: Any, data: Any) -> None:
         items, (names, extra, private, others) = data
         self._check_fields(items, self.cls.model_fields)
+        copied(names)
         has_form = type(names) is list and all(type(name) is str for name in names)
         if not has_form or not {type(extra), type(private)} <= {dict, type(None)}:
             raise DecodeError("its data is not that of a pydantic model")

@@ -25,6 +25,7 @@ from tensorpost.registry.instances import (
     hidden_state_in,
     hook_owner,
 )
+from tensorpost.wire.scans import copied
 
 _COPYREG: Any = copyreg
 _PROTOCOL = 4  # with 5, a reduction may hold a `PickleBuffer`
@@ -100,6 +101,7 @@ class ReduceDecomposer(StateDecomposer):
         way, positional, keywords = arguments or ("new", (), {})
         if (type(way), type(positional), type(keywords)) != (str, tuple, dict):
             raise DecodeError("its constructor's arguments have the wrong form")
+        copied(positional, keywords)
         if way == "new":
             return self._made(self.cls.__new__(self.cls, *positional, **keywords))
         if way == "call" and not keywords:
@@ -108,6 +110,7 @@ class ReduceDecomposer(StateDecomposer):
         is_copy = way == "base" and [type(argument) for argument in positional] == [base]
         if not is_copy or hidden_state_in(self.cls, base):
             raise DecodeError("its constructor's arguments have the wrong form")
+        copied(*positional)
         value = base.__new__(self.cls, *positional)
         if base.__init__ is not object.__init__:
             base.__init__(value, *positional)
@@ -119,6 +122,7 @@ class ReduceDecomposer(StateDecomposer):
         appended = contents if type(contents) is list else extra.get("appended", [])
         if type(appended) is not list:
             raise DecodeError("its items are not a list")
+        copied(appended)
         # Methods are looked up on the class, where a message can put nothing.
         if appended and hasattr(self.cls, "extend"):
             self.cls.extend(value, appended)

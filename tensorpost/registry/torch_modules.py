@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorpost.errors import DecodeError
 from tensorpost.registry.instances import InstanceDecomposer, extra_of
+from tensorpost.wire.scans import copied
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -29,7 +30,10 @@ class ModuleDecomposer(InstanceDecomposer):
         members = extra_of(data).get("members")
         if members is None or has_contents:
             return super()._unpack(data, has_contents)
-        is_listed = type(members) is list and all(type(names) is list for names in members)
+        is_listed = type(members) is list and [type(names) for names in members[:4]] == [list] * 3
+        if is_listed:
+            copied(*members)
+            is_listed = all(type(name) is str for names in members for name in names)
         if type(data[0]) is not dict or not is_listed:
             raise DecodeError("its data is not that of a module")
         state = dict(data[0])

@@ -9,27 +9,51 @@ or factory holds a stand-in that refuses to be called.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 from tensorpost.errors import DecodeError, printable
 from tensorpost.registry.attributes import slots_of
-from tensorpost.registry.binding import label_of
+from tensorpost.registry.binding import Binding, label_of
+from tensorpost.registry.node_types import BoundType
+from tensorpost.wire.message import Message
+from tensorpost.wire.scans import current_call, once
 
 _FACTORY = vars(defaultdict)["default_factory"]
 
 
-class _StandIn:
-    """Equal to its function. A copy that some `__setstate__` has kept works once it is released."""
+class WithholdingType(BoundType):
+    """A container in a message that names the `functions` with these ids, or has partials."""
 
-    __slots__ = ("function", "released")
+    __slots__ = ("functions",)
+
+    def __init__(
+        self, binding: Binding, version: int, message: Message | None, functions: Collection[int]
+    ) -> None:
+        super().__init__(binding, version, message)
+        self.functions = functions
+
+    def make(self, children: list[Any], position: int) -> Any:
+        value = BoundType.make(self, children, position)
+        withhold(value, self.functions)
+        return value
+
+    def fill(self, value: Any, children: list[Any], position: int) -> None:
+        BoundType.fill(self, value, children, position)
+        withhold(value, self.functions)
+
+
+class _StandIn:
+    """Equal to its function. A copy that some `__setstate__` has kept works after this call."""
+
+    __slots__ = ("_call", "function")
 
     def __init__(self, function: Any) -> None:
-        self.function, self.released = function, False
+        self.function, self._call = function, current_call()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if not self.released:
+        if current_call() is self._call:
             name = "a partial" if isinstance(self.function, partial) else label_of(self.function)
             raise DecodeError(
                 f"it would call {printable(name)}, and decoding calls no "
@@ -44,41 +68,34 @@ class _StandIn:
         return hash(self.function)
 
 
-class Withheld:
-    """For one build of a value: `hold` each object as it is finished, and `release` at the end."""
+def withhold(value: Any, functions: Collection[int]) -> None:
+    """Put stand-ins in a finished object, until the current call ends."""
+    call, cls = current_call(), type(value)
+    if call is None or isinstance(value, type):
+        return
 
-    def __init__(self, functions: Iterable[Any]) -> None:
-        self._stand_ins = {id(function): _StandIn(function) for function in functions}
-        self._places: list[tuple[Callable[[], Any], Callable[[Any], None]]] = []
-        self._slots: dict[type, list[Any]] = {}
+    def is_function(item: Any) -> bool:  # a partial has arguments of the message's choosing
+        return id(item) in functions or isinstance(item, partial)
 
-    def hold(self, value: Any) -> None:
-        cls = type(value)
-        if isinstance(value, partial):  # a function too, with arguments of the message's choosing
-            self._stand_ins[id(value)] = _StandIn(value)
-        if cls not in self._slots:
-            factory = [_FACTORY] if issubclass(cls, defaultdict) else []
-            self._slots[cls] = [*slots_of(cls).values(), *factory]
-        for slot in self._slots[cls]:
-            self._swap(partial(_read_slot, slot, value), partial(slot.__set__, value))
-        if cls.__dictoffset__ and not isinstance(value, type):
-            stored = getattr(value, "__dict__", {})
-            for name in [name for name, item in stored.items() if id(item) in self._stand_ins]:
-                self._swap(partial(stored.get, name), partial(stored.__setitem__, name))
+    def swap(read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+        write(_StandIn(read()))
+        call.at_exit.append(partial(_release, read, write))
 
-    def _swap(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
-        stand_in = self._stand_ins.get(id(read()))
-        if stand_in is not None:
-            write(stand_in)
-            self._places.append((read, write))
+    for slot in once(("slots", cls), (), partial(_slots, cls)):
+        if is_function(_read_slot(slot, value)):
+            swap(partial(_read_slot, slot, value), partial(slot.__set__, value))
+    stored = getattr(value, "__dict__", {}) if cls.__dictoffset__ else {}
+    for name in [name for name, item in stored.items() if is_function(item)]:
+        swap(partial(stored.get, name), partial(stored.__setitem__, name))
 
-    def release(self) -> None:
-        for stand_in in self._stand_ins.values():
-            stand_in.released = True
-        for read, write in self._places:
-            if type(found := read()) is _StandIn:
-                write(found.function)
-        self._places.clear()
+
+def _release(read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+    if type(found := read()) is _StandIn:
+        write(found.function)
+
+
+def _slots(cls: type) -> list[Any]:
+    return [*slots_of(cls).values(), *([_FACTORY] if issubclass(cls, defaultdict) else [])]
 
 
 def _read_slot(slot: Any, value: Any) -> Any:

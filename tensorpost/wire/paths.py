@@ -19,6 +19,7 @@ NODES = frozenset({list, tuple, dict, TypedNode, ArrayNode, LiveNode})
 
 _HERE = object()  # no step
 _KEY_PARTS = 1024
+_TYPED_PARTS = 16  # an object counts as this many, since it may lead to all of a graph
 _NAMELESS = Aside("key")  # a key that holds an array, or has more parts, goes by its position
 
 
@@ -143,6 +144,8 @@ def _step(key: Any, allowance: Iterator[int]) -> Any:
 def _text(node: Any, allowance: Iterator[int]) -> str:
     next(allowance)
     if type(node) is TypedNode:
+        for _ in range(_TYPED_PARTS - 1):
+            next(allowance)
         if node.name in ("builtins.set", "builtins.frozenset") and node.children:
             members = sorted([_text(member, allowance) for member in node.children[0]])
             return f"{node.name}([{', '.join(members)}])"

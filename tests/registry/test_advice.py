@@ -89,7 +89,7 @@ def test_a_modules_paths_are_those_of_its_state_dict():
     sent, target = (nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2))
     registry = pasted(sent)
     message = tp.encode(sent, registry=registry)
-    assert '"0"' not in tp.inspect(message)["arrays"][0]["path"]
+    assert tp.inspect(message)["arrays"][0]["path"] == 'obj["0"]["weight"]'
     tp.decode(message, registry=registry, into=target)
     assert_same(sent.state_dict(), target.state_dict())
 
@@ -159,7 +159,7 @@ def test_hidden_state_is_sent_to_a_decomposer_or_left_out():
 
 def test_a_lambda_is_registered_under_a_name_and_a_method_goes_as_its_object(registry):
     function = lambda: 1  # noqa: E731
-    code = re.search(r"call (.*) on both sides", refusal(function, registry))[1]
+    code = re.search(r"call (.*?) on both sides", refusal(function, registry))[1]
     exec(code.replace("...", "app.one"), {"registry": registry, "function": function})
     assert_roundtrip(function, registry=registry)
     assert "bound method; send its object" in refusal([].append)
