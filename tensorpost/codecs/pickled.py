@@ -38,6 +38,18 @@ _IMMUTABLE = frozenset(
 )
 
 
+def was_pickled(name: str, value: Any) -> bool:
+    """Whether the first release pickled this value of a built-in type, and lost nothing by that.
+
+    With `allow_pickle=True` it is still pickled, since that release has no other way to read it.
+    """
+    if not name.startswith("tensorpost.") or name.startswith("tensorpost.nested."):
+        return False
+    if isinstance(value, BaseException):
+        return value.__cause__ is None
+    return type(value) is not memoryview
+
+
 def is_pickled_by_name(value: Any) -> bool:
     """Whether any two pickles of it give the same object."""
     if isinstance(value, (type, types.ModuleType, enum.Enum, np.ufunc)):
@@ -78,13 +90,18 @@ class _Survey(_Pickler):
     def __init__(self, owners: dict[int, tuple[Any, _Survey]], registry: Registry) -> None:
         super().__init__(io.BytesIO())
         self._owners, self._registry = owners, registry
+        self._constants: set[int] = set()  # the classes that were met, and their attributes
         self.overlaps = False
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) in _IMMUTABLE:
+        cls = type(value)
+        if cls in _IMMUTABLE:
             return None
-        if is_pickled_by_name(value):
+        if is_pickled_by_name(value) or id(value) in self._constants:
             return 0
+        if id(cls) not in self._constants:
+            attributes = (item for base in cls.__mro__ for item in vars(base).values())
+            self._constants.update(map(id, (cls, *attributes)))
         if (array := super().persistent_id(value)) is not None:
             return array
         binding = self._registry._for_type(type(value))

@@ -14,6 +14,6 @@ cdef class _ValueReader(TreeReader):
     cpdef object entry(self, Py_ssize_t index, int flags)
 
 
-@cython.locals(table=Table, entry=Entry, arrays=NewArrays, types=list)
+@cython.locals(table=Table, entry=Entry, arrays=NewArrays, types=list, is_counted=bint)
 cpdef object read_whole(Message message, Receiver receiver)
 cpdef int check_source(Message message) except -1

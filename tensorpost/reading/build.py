@@ -17,11 +17,13 @@ from tensorpost.reading.plan import no_source
 from tensorpost.reading.receiver import NewArrays, Receiver
 from tensorpost.reading.types import UnusableType, resolve_types
 from tensorpost.registry.walk import Builder
+from tensorpost.registry.withheld import WithholdingType
 from tensorpost.transfer.download import QUIET
 from tensorpost.wire.encodings import DELTA, SAME
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode
 from tensorpost.wire.paths import nodes
+from tensorpost.wire.scans import one_call
 from tensorpost.wire.tree_reader import SET_TYPES, NodeType, TreeReader
 
 PARTLY_WRITTEN = "into= may be partly written: discard it, or decode into it again to complete it"
@@ -40,7 +42,7 @@ class _ValueReader(TreeReader):
         entry = self._entries[index]
         spec = entry.spec
         if not spec.is_array:
-            self.name_bytes(index, spec.nbytes)
+            self.name_bytes(index)
         return self._arrays.get(entry, spec, flags)
 
 
@@ -51,9 +53,12 @@ def read_whole(message: Message, receiver: Receiver) -> Any:
     table = message.table
     types = resolve_types(message, receiver) if table.types else _NO_TYPES
     # Shards are joined in the outline, and errors and the bases of deltas need its paths.
+    is_counted = False  # whether a codec may read an array for each mention, or meet a function
     for kind in types:
         if type(kind) is NodeType or type(kind) is UnusableType:
             return NEEDS_OUTLINE
+        if table.entries or type(kind) is WithholdingType:
+            is_counted = True
     for entry in table.entries:
         if entry.encoding is not None and entry.encoding.name in (DELTA, SAME):
             return NEEDS_OUTLINE
@@ -63,7 +68,10 @@ def read_whole(message: Message, receiver: Receiver) -> Any:
         arrays = NewArrays(receiver)
         arrays.add_all(message)
         arrays.run(receiver.controls)
-    return _ValueReader(message, types, arrays).read()
+    if message.version == 1 and not is_counted:
+        return _ValueReader(message, types, arrays).read()
+    with one_call(message.version > 1):
+        return _ValueReader(message, types, arrays).read()
 
 
 def check_source(message: Message) -> None:
@@ -98,7 +106,8 @@ def read_outlined(root: Any, base_roots: Iterable[Any], receiver: Receiver) -> A
     try:
         arrays.run(receiver.controls, bases)
         builder = _ValueBuilder(dict(placement.values), arrays)
-        value = builder.build(root)
+        with one_call():
+            value = builder.build(root)
         placement.finish(builder)
     except TensorpostError as error:
         if into is not None:

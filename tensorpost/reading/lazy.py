@@ -21,12 +21,14 @@ from tensorpost.registry.binding import Binding
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import default_registry
 from tensorpost.registry.walk import Builder, Walk
+from tensorpost.registry.withheld import WithholdingType, withhold
 from tensorpost.transfer.download import Controls
 from tensorpost.transfer.lease import Hold, Lease
 from tensorpost.wire.boxes import Box, box_at, size_of, whole, within
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, LiveNode, TypedNode
 from tensorpost.wire.paths import holders, nodes
+from tensorpost.wire.scans import one_call
 from tensorpost.wire.tree_reader import NodeType
 
 _SPARE_CHUNKS = 2  # so that small neighbours, fetched one by one, move their chunk once
@@ -192,7 +194,8 @@ def read_lazily(
     bases = match_base(base_roots, entries, receiver.options["base"], receiver.registry)
     origin = LazyOrigin(message, receiver, lease, bases)
     waiting = holders(root, arrays) if message.table.types else set()
-    return _LazyBuilder(origin, waiting).build(root)
+    with one_call():
+        return _LazyBuilder(origin, waiting).build(root)
 
 
 class _ShardType(NodeType):
@@ -288,7 +291,9 @@ def resolve(tree: Any, controls: Controls | None, into: Any = None) -> Any:
         inside = (node for _, node in nodes(walk.values))
         renewed = [n for n in inside if type(n) in (list, dict) and n is not walk.values]
         builder = walk.rebuilder(root, values, [*walk.values, *renewed])
-        value = builder.build(root)
+        with one_call():
+            _withhold_again(walk.values, builder)
+            value = builder.build(root)
         placement.finish(builder)
     except TensorpostError as error:
         if into is not None:
@@ -297,3 +302,14 @@ def resolve(tree: Any, controls: Controls | None, into: Any = None) -> Any:
     for lazy in walk.arrays.values():
         lazy.close()
     return value
+
+
+def _withhold_again(waiting: list[TypedNode], builder: Builder) -> None:
+    """A lazy value's own code runs only now, on data whose functions were released long ago."""
+    guarded = [node.kind for node in waiting if type(node.kind) is WithholdingType]
+    functions = {function for kind in set(guarded) for function in kind.functions}
+    for _, node in nodes(waiting) if guarded else ():
+        if type(node) is LiveNode or (type(node) is TypedNode and id(node) in builder.values):
+            withhold(builder.build(node), functions)
+        elif type(node) is TypedNode and type(kind := node.kind) is BoundType:
+            node.kind = WithholdingType(kind.binding, kind.version, None, functions)

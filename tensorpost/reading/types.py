@@ -11,13 +11,12 @@ from tensorpost.reading.receiver import Receiver
 from tensorpost.registry.advice import unknown_types_error
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.node_types import BoundType, NamedType
+from tensorpost.registry.withheld import withholding
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import TypedNode
 from tensorpost.wire.paths import nodes
-from tensorpost.wire.table import PICKLE, PICKLED_ITEM, SHARD
+from tensorpost.wire.table import PICKLE, PICKLED_ITEM, SHARD, TENSORS
 from tensorpost.wire.tree_reader import NodeType
-
-_TENSORS = ("torch.Tensor", "torch.nn.Parameter")  # as typed nodes, they are not dense
 
 
 class UnusableType(NodeType):
@@ -48,7 +47,7 @@ def resolve_types(message: Message, receiver: Receiver) -> list[NodeType]:
         except DecodeError as error:
             found = UnusableType(name, version, error.with_traceback(None))
         resolved.append(found)
-    return resolved
+    return withholding(resolved, message) if len(resolved) > 1 else resolved
 
 
 def check_types(root: Any) -> None:
@@ -74,7 +73,7 @@ def _resolve(name: str, version: int, message: Message, receiver: Receiver) -> N
         return NamedType(receiver.registry._name_of(value) or name, value)
     if (name, version) == (SHARD, 1):
         return NodeType(name, version)  # the outline knows it
-    if name in _TENSORS and arrays not in (None, "torch"):
+    if name in TENSORS and arrays not in (None, "torch"):
         raise DecodeError(f"{arrays} has no sparse, quantized or meta tensors; leave out arrays=")
     is_pickle = name in (PICKLE, PICKLED_ITEM)
     binding = _pickle_binding(name, receiver) if is_pickle else receiver.registry._for_name(name)

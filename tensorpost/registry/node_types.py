@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorpost.errors import DecodeError, EncodeError, TensorpostError, show_error
+from tensorpost.errors import DecodeError, EncodeError, LimitError, TensorpostError, show_error
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.derived import Derived
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import TypedNode, read_outline
 from tensorpost.wire.paths import where
+from tensorpost.wire.scans import follow
 from tensorpost.wire.tree_reader import NodeType
 
 
 class BoundType(NodeType):
     """A type that has a decomposer, whose data has this `version` and comes from this `message`."""
 
-    __slots__ = ("_decomposer", "_message", "_upgrade", "binding")
+    __slots__ = ("_decomposer", "_follows_data", "_message", "_upgrade", "binding")
 
     def __init__(self, binding: Binding, version: int, message: Message | None = None) -> None:
         NodeType.__init__(self, binding.name, version)
@@ -25,10 +26,10 @@ class BoundType(NodeType):
         self._decomposer = binding.decomposer
         self._upgrade = binding.upgrade if version != binding.version else None
         self.two_phase = binding.two_phase
+        self._follows_data = False  # whether it may hand shared data to a library
         if message is not None and message.version > 1:
             is_ours = binding.built_in or isinstance(binding.decomposer, Derived)
-            self.follows_data = is_ours and not (binding.two_phase or binding.decomposer.container)
-            self.hashes_data = _hashes_its_fields(binding.cls)
+            self._follows_data = is_ours and not getattr(binding.decomposer, "stores_data", False)
 
     def make(self, children: list[Any], position: int) -> Any:
         try:
@@ -51,6 +52,8 @@ class BoundType(NodeType):
             raise self._failure(error, position) from self._cause(error)
 
     def _data(self, children: list[Any]) -> Any:
+        if self._follows_data and (len(children) == 1 or not self._decomposer.container):
+            follow(children)
         data = children[0] if len(children) == 1 else tuple(children)
         return data if self._upgrade is None else self._upgrade(data, self.version)
 
@@ -63,7 +66,8 @@ class BoundType(NodeType):
         why = f"its data is not valid ({type(error).__name__})" if hidden else show_error(error)
         root = None if self._message is None else read_outline(self._message)
         path = where(root, lambda node: type(node) is TypedNode and node.position == position)
-        return DecodeError(f"cannot decode {path} as {self.name}: {why}")
+        kind = LimitError if type(error) is LimitError else DecodeError
+        return kind(f"cannot decode {path} as {self.name}: {why}")
 
 
 class NamedType(NodeType):
@@ -86,12 +90,3 @@ def container_parts(data: Any) -> tuple[Any, Any, Any]:
     if type(data) is not tuple or len(data) != 2 or type(data[0]) not in (list, dict):
         raise EncodeError("a container's decompose must return (list or dict, extra)")
     return (), data[0], data[1]
-
-
-def _hashes_its_fields(cls: type) -> bool:
-    """True for a hash that a library made. One that is written by hand is trusted to be quick."""
-    method: Any = cls.__hash__
-    if method is None or method is object.__hash__:
-        return False
-    source = getattr(getattr(method, "__code__", None), "co_filename", "<")
-    return source.startswith("<") or "pydantic" in source

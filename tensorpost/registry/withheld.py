@@ -8,23 +8,27 @@ or factory holds a stand-in that refuses to be called.
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from tensorpost.errors import DecodeError, printable
 from tensorpost.registry.attributes import slots_of
 from tensorpost.registry.binding import Binding, label_of
-from tensorpost.registry.node_types import BoundType
+from tensorpost.registry.node_types import BoundType, NamedType
 from tensorpost.wire.message import Message
 from tensorpost.wire.scans import current_call, once
+from tensorpost.wire.table import PICKLE, PICKLED_ITEM
+from tensorpost.wire.tree_reader import NodeType
 
 _FACTORY = vars(defaultdict)["default_factory"]
 
 
 class WithholdingType(BoundType):
-    """A container in a message that names the `functions` with these ids, or has partials."""
+    """A type in a message that names the `functions` with these ids, or has partials."""
 
     __slots__ = ("functions",)
 
@@ -42,6 +46,24 @@ class WithholdingType(BoundType):
     def fill(self, value: Any, children: list[Any], position: int) -> None:
         BoundType.fill(self, value, children, position)
         withhold(value, self.functions)
+
+
+def withholding(types: list[NodeType], message: Message) -> list[NodeType]:
+    """A message's types, or if it can hold a function, types that withhold it."""
+    functions, has_partials = set(), False
+    for kind in types:
+        if type(kind) is BoundType:
+            has_partials |= issubclass(kind.binding.cls, partial)
+        elif type(kind) is NamedType and not isinstance(kind.itself(), type):
+            functions.add(id(kind.itself()))
+    if not (functions or has_partials):
+        return types
+    return [
+        WithholdingType(kind.binding, kind.version, message, functions)
+        if type(kind) is BoundType and kind.name not in (PICKLE, PICKLED_ITEM)
+        else kind
+        for kind in types
+    ]
 
 
 class _StandIn:
@@ -71,7 +93,7 @@ class _StandIn:
 def withhold(value: Any, functions: Collection[int]) -> None:
     """Put stand-ins in a finished object, until the current call ends."""
     call, cls = current_call(), type(value)
-    if call is None or isinstance(value, type):
+    if call is None or isinstance(value, (type, enum.Enum, FunctionType)):  # those are global
         return
 
     def is_function(item: Any) -> bool:  # a partial has arguments of the message's choosing

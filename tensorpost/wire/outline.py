@@ -14,6 +14,7 @@ from tensorpost.buffers.memory import Bytes
 from tensorpost.wire.boxes import Box, box_at, contains, size_of, whole, within
 from tensorpost.wire.limits import MAX_DEPTH
 from tensorpost.wire.message import Message
+from tensorpost.wire.scans import follow, one_call
 from tensorpost.wire.specs import ArraySpec, Shape, is_shape, make_spec
 from tensorpost.wire.table import SHARD, Entry
 from tensorpost.wire.tree_reader import SET_TYPES, NodeType, TreeReader
@@ -80,7 +81,6 @@ class _Outlined(NodeType):
     def __init__(self, kind: NodeType) -> None:
         super().__init__(kind.name, kind.version)
         self._kind, self.two_phase = kind, True
-        self.follows_data, self.hashes_data = kind.follows_data, kind.hashes_data
 
     def make(self, children: list[Any], position: int) -> Any:
         return TypedNode(self._kind, children, position)
@@ -104,12 +104,13 @@ class _Shards(NodeType):
 
     def __init__(self, owners: dict[Entry, Hashable]) -> None:
         super().__init__(SHARD, 1)
-        self._owners, self.follows_data = owners, True
+        self._owners = owners
 
     def create(self, arguments: list[Any], position: int) -> Any:
         raise ValueError
 
     def make(self, children: list[Any], position: int) -> Any:
+        follow(children)
         match children:
             case [
                 {
@@ -178,7 +179,7 @@ class _OutlineReader(TreeReader):
         entry = self._entries[index]
         spec, box = entry.spec, whole(entry.spec.shape)
         if not spec.is_array:
-            self.name_bytes(index, spec.nbytes)
+            self.name_bytes(index)
         piece = Piece(self._message, index, entry, box)
         return ArrayNode(spec, flags, (piece,), spec.shape, box, False, entry)
 
@@ -190,7 +191,8 @@ def read_outline(message: Message, types: Sequence[NodeType] | None = None) -> A
     """The root of a message's outline. Its typed nodes keep their `types`, to be built later."""
     table = message.table
     types = [NodeType(*row) for row in table.types] if types is None else types
-    return _OutlineReader(message.tree, message.version, types, table.entries, message).read()
+    with one_call(message.version > 1):
+        return _OutlineReader(message.tree, message.version, types, table.entries, message).read()
 
 
 def outline_of_tree(

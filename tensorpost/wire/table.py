@@ -20,6 +20,7 @@ from tensorpost.wire.specs import ArraySpec, Order, make_spec, read_spec
 
 REF_SIZE = 16
 PICKLE, PICKLED_ITEM, SHARD = "tensorpost.pickle", "tensorpost.pickle.item", "tensorpost.shard"
+TENSORS = ("torch.Tensor", "torch.nn.Parameter")  # as typed nodes, they are not dense
 ALIGNMENT = 16
 _ROW = 4
 _EMPTY = pack(((), (), (), ()))

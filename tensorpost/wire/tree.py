@@ -10,6 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tensorpost.errors import DecodeError, LimitError
+from tensorpost.wire.scans import current_call, follow_keys
 
 # A mention of an entry of the table has the code ENTRY + flags. Its backend says what they mean.
 ENTRY, MAX_FLAGS = 1, 3
@@ -36,6 +37,8 @@ def hashes_collide(keys: Collection[Any]) -> bool:
 def add_keys(container: Any, keys: list[Any], values: list[Any] | None = None) -> Any:
     """Fill an empty set with `keys`, or a dict with them and `values`, and return it."""
     try:
+        if current_call() is not None:
+            follow_keys(keys)
         collide = hashes_collide(keys)
         if collide:
             pass
@@ -44,10 +47,13 @@ def add_keys(container: Any, keys: list[Any], values: list[Any] | None = None) -
         else:
             for index, key in enumerate(keys):
                 container[key] = values[index]
+    except LimitError:
+        raise
     except Exception as error:
         raise DecodeError(
             f"a dict key or set member cannot be hashed here ({type(error).__name__}); "
-            "if it holds an array, leave out arrays= and lazy="
+            "if it holds an array, leave out arrays= and lazy=, and if its hash needs attributes, "
+            "keep it out of cycles"
         ) from error
     if collide:
         raise LimitError("a dict or set in the message has too many keys with one hash")

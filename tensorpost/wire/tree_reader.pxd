@@ -5,14 +5,13 @@ from tensorpost.wire.tree cimport add_keys
 
 cdef int ANCHOR, BIG_INT, CLASS, CONSTRUCTED, ENTRY, FROZENSET, MAX_FLAGS, PAIRS, REPEAT, SET
 cdef int TUPLE, TYPED, _UNANCHORED
-cdef double _BUDGET, _BUDGET_PER_BYTE
 
 ctypedef long long Anchor
 
 
 cdef class NodeType:
     cdef public object name, version
-    cdef public bint two_phase, follows_data, hashes_data
+    cdef public bint two_phase
 
     cpdef object make(self, list children, Py_ssize_t position)
     cpdef object create(self, arguments, Py_ssize_t position)
@@ -24,8 +23,7 @@ cdef class SetType(NodeType):
 
 
 cdef class TreeReader(Input):
-    cdef dict _anchors, _weights
-    cdef double _budget, _repeated
+    cdef dict _anchors, _unmade
     cdef object _last_shared
     cdef int _max_depth
     cdef set _named_bytes
@@ -33,7 +31,7 @@ cdef class TreeReader(Input):
 
     cpdef int begin(self, tree, int version, int max_depth, list types, list set_types) except -1
     cpdef object entry(self, Py_ssize_t index, int flags)
-    cpdef int name_bytes(self, index, size) except -1
+    cpdef int name_bytes(self, index) except -1
     cpdef object read(self)
     @cython.locals(tag=int)
     cdef inline object _node(self, int depth)
@@ -49,17 +47,15 @@ cdef class TreeReader(Input):
     @cython.locals(_=Py_ssize_t)
     cdef inline list _items(self, list items, Py_ssize_t count, int depth)
     cdef inline object _marked(self, int code, Py_ssize_t count, int depth, Anchor anchor)
-    @cython.locals(start=Py_ssize_t, outside=double, tag=int)
+    @cython.locals(tag=int)
     cdef inline object _anchored(self, Anchor anchor, int depth)
-    @cython.locals(outside=double, keys=list, values=list, _=Py_ssize_t)
+    @cython.locals(keys=list, values=list, _=Py_ssize_t)
     cdef inline object _pairs(self, Py_ssize_t count, int depth, Anchor anchor)
-    @cython.locals(position=Py_ssize_t, outside=double, in_two_phases=bint, children=list)
+    @cython.locals(position=Py_ssize_t, in_two_phases=bint, children=list)
     cdef inline object _typed(
         self, NodeType kind, int code, Py_ssize_t count, int depth, Anchor anchor
     )
     cdef inline object _own_items(self, int depth)
-    cdef inline double _count_afresh(self) noexcept
-    cdef inline int _charge(self) except -1
 
 
 cdef bint _is_extension(int tag) noexcept

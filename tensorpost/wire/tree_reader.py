@@ -5,8 +5,7 @@ node is created before its children are read, so they may repeat it. An immutabl
 in a cycle it is written once more inside itself, and the first one to be complete counts.
 
 Repeats let a short tree stand for a vast value. That is harmless until something follows them,
-as a hash does. So the reader counts the bytes that repeats stand for, and charges them to a budget
-wherever they will be followed.
+as a hash does. `wire.scans` counts such work, so a tree of format 2 is read inside its `one_call`.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from typing import Any
 
 from tensorpost.buffers.cursor import Input
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import DecodeError, LimitError, TensorpostError, printable
+from tensorpost.errors import DecodeError, TensorpostError, printable
 from tensorpost.wire.packing import malformed, too_deep
 from tensorpost.wire.tree import (
     ANCHOR,
@@ -33,21 +32,17 @@ from tensorpost.wire.tree import (
     add_keys,
 )
 
-_BUDGET = 64 << 20
-_BUDGET_PER_BYTE = 256
 _UNANCHORED = -1
 
 
 class NodeType:
     """How the nodes of one type of the table become values. `position` locates a node."""
 
-    __slots__ = ("follows_data", "hashes_data", "name", "two_phase", "version")
+    __slots__ = ("name", "two_phase", "version")
 
     def __init__(self, name: str, version: int) -> None:
         self.name, self.version = name, version
         self.two_phase = False  # whether it has `create` and `fill`
-        self.follows_data = False  # whether making a value takes time for all that its data holds
-        self.hashes_data = False  # whether hashing a value does
 
     def make(self, children: list[Any], position: int) -> Any:
         raise NotImplementedError
@@ -71,7 +66,6 @@ class SetType(NodeType):
     def __init__(self, frozen: bool) -> None:
         super().__init__("builtins.frozenset" if frozen else "builtins.set", 1)
         self._frozen, self.two_phase = frozen, not frozen
-        self.follows_data = self.hashes_data = True
 
     def make(self, children: list[Any], position: int) -> Any:
         members = add_keys(set(), children[0])
@@ -92,14 +86,12 @@ class TreeReader(Input):
 
     __slots__ = (
         "_anchors",
-        "_budget",
         "_last_shared",
         "_max_depth",
         "_named_bytes",
-        "_repeated",
         "_set_types",
         "_types",
-        "_weights",
+        "_unmade",
     )
 
     def begin(
@@ -108,25 +100,20 @@ class TreeReader(Input):
         self.start(tree)
         self._max_depth, self._types, self._set_types = max_depth, types, set_types
         self._anchors: Any = {} if version > 1 else None
-        self._weights: Any = {} if version > 1 else None  # the bytes that each anchor stands for
-        self._repeated = 0.0  # the bytes that this node's repeats stand for; it may be infinite
-        self._budget = float(_BUDGET + _BUDGET_PER_BYTE * len(tree))
+        self._unmade: Any = {} if version > 1 else None  # by anchor: the types without `create`
         self._last_shared: Any = None
         self._named_bytes: set[int] | None = None
 
     def entry(self, index: int, flags: int) -> Any:
         raise NotImplementedError
 
-    def name_bytes(self, index: int, size: int) -> None:
+    def name_bytes(self, index: int) -> None:
         """`entry` calls this for a run of bytes. Decomposers copy those, so each is named once."""
         if self._named_bytes is None:
             self._named_bytes = set()
         if index in self._named_bytes:
             raise ValueError
         self._named_bytes.add(index)
-        if self._anchors is not None:
-            self._repeated += size
-            self._budget += 8.0 * size
 
     def read(self) -> Any:
         try:
@@ -194,16 +181,13 @@ class TreeReader(Input):
         if code != REPEAT or self._anchors is None:
             raise ValueError
         if index not in self._anchors:
-            unmade = self._weights.get(index)
-            if not isinstance(unmade, NodeType):
+            unmade = self._unmade.get(index)
+            if unmade is None:
                 raise ValueError
             raise DecodeError(
                 f"a cycle passes through a {printable(unmade.name)}; "
                 "give its decomposer create() and fill(), as the sender's has"
             )
-        weight = self._weights.get(index)
-        if type(weight) is float:
-            self._repeated += weight
         self._last_shared = self._anchors[index]
         return self._last_shared
 
@@ -263,14 +247,11 @@ class TreeReader(Input):
         raise ValueError
 
     def _anchored(self, anchor: int, depth: int) -> Any:
-        start, outside = self.position, self._count_afresh()
         tag = self.peek()
         if 0x80 <= tag < 0xA0 or 0xDC <= tag < 0xE0:
             value = self._container(self.take_byte(), depth, anchor)
         else:
             value = self._node(depth)
-        self._weights[anchor] = self.position - start + self._repeated
-        self._repeated += outside
         self._last_shared = self._anchors.setdefault(anchor, value)
         return self._last_shared
 
@@ -282,10 +263,7 @@ class TreeReader(Input):
             self._anchors.setdefault(anchor, result)
         keys, values = [], []
         for _ in range(count):
-            outside = self._count_afresh()
             keys.append(self._node(depth))
-            self._charge()
-            self._repeated += outside
             values.append(self._node(depth))
         return add_keys(result, keys, values)
 
@@ -294,9 +272,9 @@ class TreeReader(Input):
             raise ValueError
         if depth > self._max_depth:
             raise too_deep("tree", self._max_depth)
-        position, outside = self.position, self._count_afresh()
-        if anchor != _UNANCHORED:
-            self._weights[anchor] = kind
+        position = self.position
+        if anchor != _UNANCHORED and not kind.two_phase:
+            self._unmade[anchor] = kind
         in_two_phases = code == CONSTRUCTED or (anchor != _UNANCHORED and kind.two_phase)
         value: Any = None
         if in_two_phases:
@@ -309,9 +287,6 @@ class TreeReader(Input):
             children = [self._node(depth)]
         else:
             children = [self._own_items(depth), self._node(depth)]
-        if kind.follows_data:
-            self._charge()
-        self._repeated = outside + self._repeated if kind.hashes_data else outside
         if not in_two_phases:
             return kind.make(children, position)
         kind.fill(value, children, position)
@@ -323,19 +298,6 @@ class TreeReader(Input):
         if items is self._last_shared and items is not None:
             raise ValueError
         return items
-
-    def _count_afresh(self) -> float:
-        """Return the count so far, and start one for the next node alone."""
-        outside, self._repeated = self._repeated, 0.0
-        return outside
-
-    def _charge(self) -> None:
-        self._budget -= self._repeated
-        if self._budget < 0:
-            raise LimitError(
-                "the message shares values so often inside keys, members or built-in types "
-                "that following them would take too long; send those in a list"
-            )
 
 
 def _is_extension(tag: int) -> bool:

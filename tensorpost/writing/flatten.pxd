@@ -58,6 +58,7 @@ cdef class _Flattener(TreeWriter):
     @cython.locals(index=Py_ssize_t, count=Py_ssize_t)
     cdef bint _entry(self, Leaf leaf) except -1
     cdef bint _array(self, Leaf leaf, shard, int depth) except -1
+    cdef bint _pickles_as_released(self, name, value) except -1
     cdef Py_ssize_t _type_index(self, name, version) except -1
     cdef bint _typed(self, binding, value, int depth) except -1
     @cython.locals(start=Py_ssize_t)

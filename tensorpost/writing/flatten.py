@@ -22,10 +22,12 @@ from tensorpost.registry.binding import Binding
 from tensorpost.registry.builtin import CORE_TYPES
 from tensorpost.registry.node_types import container_parts
 from tensorpost.registry.registry import Registry, default_registry
+from tensorpost.registry.walk import ATOMS
 from tensorpost.wire.limits import MAX_DEPTH
 from tensorpost.wire.outline import outline_of_tree
 from tensorpost.wire.paths import ARGUMENTS, EXTRA
-from tensorpost.wire.table import PICKLE, PICKLED_ITEM, SHARD
+from tensorpost.wire.scans import one_call
+from tensorpost.wire.table import PICKLE, PICKLED_ITEM, SHARD, TENSORS
 from tensorpost.wire.tree import (
     CLASS,
     CONSTRUCTED,
@@ -49,6 +51,7 @@ _LONG_TEXT = 256  # from this size on, a graph shares text
 _LARGE_NODE = 4096
 _MAX_UNCHECKED_COPIES = 8 << 20
 _ENTRY_SIZE = 6
+_SORTED_DEPTH = 12
 _LARGEST_COUNT = 1 << 60  # below this, an int is its own hash
 
 
@@ -93,9 +96,10 @@ def flatten(value: Any, options: EncodeOptions) -> Flattened:
         if not options["shared"]:
             try:
                 return _Flattener(options, None).run(value)
-            except _NeedsGraph:
+            except (_NeedsGraph, RecursionError):
                 pass
-        return _flatten_graph(value, options)
+        with one_call():
+            return _flatten_graph(value, options)
     except Refusal as refusal:
         error = explain(refusal, value, registry_of(options), options["shared"])
         raise error from refusal.__cause__
@@ -395,25 +399,33 @@ class _Flattener(TreeWriter):
         if id(value) in self._set_orders:
             return self._set_orders[id(value)][1]
         members = list(value)
+        self._set_orders[id(value)] = value, members
         if len(members) > 1:
             alone = _Flattener(self._options, None)
             alone._set_orders, alone._bindings = self._set_orders, self._bindings
-            keys = [alone._sort_key(member, depth + 1, self._graph is None) for member in members]
+            alone._copied, is_tree = self._copied, self._graph is None
+            try:
+                keys = [alone._sort_key(member, depth + 1, is_tree) for member in members]
+            finally:
+                self._copied = alone._copied
             order = sorted(range(len(members)), key=keys.__getitem__)
             members = [members[index] for index in order]
         self._set_orders[id(value)] = value, members
         return members
 
     def _sort_key(self, member: Any, depth: int, is_tree: bool) -> tuple[Any, ...]:
+        """A member of a graph may lead to all of it, so there the keys are cut short."""
         self.truncate(0)
-        if not is_tree:
-            self._copied = _MAX_UNCHECKED_COPIES
         try:
-            self._node(member, depth)
+            if is_tree:
+                self._node(member, depth)
+            elif self._copied <= _MAX_UNCHECKED_COPIES or type(member) in ATOMS:
+                self._node(member, MAX_DEPTH - _SORTED_DEPTH)
         except _NeedsGraph:
             if is_tree:
                 raise
-            self.truncate(0)  # members of a graph that have no encoding of their own go first
+        finally:
+            self._copied += max(0, self.tell() - _LONG_TEXT)
         if not (self._types or self._leaves):
             return (self.since(0),)
         leaves = [leaf for leaf in self._leaves if not isinstance(leaf, LazyLeaf)]
@@ -468,7 +480,7 @@ class _Flattener(TreeWriter):
         if leaf is not None:
             return self._array(leaf, shard, depth)
         name = self._registry._name_of(value)
-        if name is not None:
+        if name is not None and not self._pickles_as_released(name, value):
             self.indexed(CLASS, self._type_index(name, 0))
             return False
         if not self._options["allow_pickle"]:
@@ -488,6 +500,13 @@ class _Flattener(TreeWriter):
         if not isinstance(leaf, Leaf):
             raise EncodeError("a shard must hold a dense array, and not on the meta device")
         return leaf
+
+    def _pickles_as_released(self, name: str, value: Any) -> bool:
+        if not self._options["allow_pickle"] or self._options["shared"]:
+            return False
+        from tensorpost.codecs.pickled import was_pickled
+
+        return was_pickled(name, value)
 
     def _pickled(self, value: Any, depth: int) -> bool:
         from tensorpost.codecs.pickled import BINDING, is_pickled_by_name
@@ -515,6 +534,12 @@ class _Flattener(TreeWriter):
         return self._types.setdefault((name, version), len(self._types))
 
     def _typed(self, binding: Binding, value: Any, depth: int) -> bool:
+        if binding.built_in and self._pickles_as_released(binding.name, value):
+            if binding.identity:
+                return self._pickled(value, depth)
+            from tensorpost.codecs.pickled import BINDING
+
+            binding = BINDING
         if binding.identity and self._graph is None:
             raise _NeedsGraph
         decomposer = binding.decomposer
@@ -534,6 +559,8 @@ class _Flattener(TreeWriter):
             raise Refusal(reason) from error
         if children is None:
             return self._array(data, None, depth)
+        if self._graph is None and binding.name in TENSORS:
+            raise _NeedsGraph  # in which a sparse tensor is checked once for all its mentions
         self._children(binding, binding.version, value, arguments, children, depth)
         return True
 
