@@ -1,7 +1,8 @@
-"""A byte stream over a process group.
+"""A byte stream over a process group, and a transport of device memory beside it.
 
 Bytes go in rounds. A round is one fixed-size tensor that lists the sizes of some buckets, and then
 those buckets. A large piece is a bucket by itself and is not copied; small ones share a bucket.
+Buckets of device memory come after all the bytes, and are listed with negative sizes.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ _ROUND_SIZE = 32 << 20
 
 
 class Channel:
+    """One end of a collective. Bytes move on `device`, and tensors may stay on `tensor_device`."""
+
     def __init__(
         self,
         group: Any,
@@ -31,7 +34,10 @@ class Channel:
         get: Callable[[torch.Tensor], object],
     ) -> None:
         self.put, self.get = put, get
-        self.device, self.keeps_tensors = placement(group)
+        self.device, keeps_tensors = placement(group)
+        self.tensor_device = None
+        if keeps_tensors:
+            self.tensor_device = torch.device("cuda") if _has_nccl(group) else self.device
 
     def put_bytes(self, data: Any) -> None:
         self.put(torch.frombuffer(data, dtype=torch.uint8).to(self.device))
@@ -45,11 +51,22 @@ class Channel:
 
 
 def placement(group: Any) -> tuple[torch.device, bool]:
-    """Where the group moves tensors, and whether those already there should stay there."""
+    """The device on which the group moves bytes, and whether it can keep tensors off the host.
+
+    As in torch's `*_object` calls, that is the CPU if the group has a backend for it, and else its
+    first kind of device. With no index, a device is the current one of its kind.
+    """
+    kinds = [pair.partition(":")[0] for pair in _backends(group)]
+    return torch.device("cpu" if "cpu" in kinds else kinds[0]), _has_nccl(group)
+
+
+def _backends(group: Any) -> list[str]:
     # `get_backend` says "undefined" for a group that was left to choose.
-    if "nccl" in dist.get_backend_config(group) and torch.cuda.is_available():  # pragma: no cover
-        return torch.device("cuda", torch.cuda.current_device()), True
-    return torch.device("cpu"), False
+    return dist.get_backend_config(group).split(",")
+
+
+def _has_nccl(group: Any) -> bool:
+    return "cuda:nccl" in _backends(group) and torch.cuda.is_available()
 
 
 class Outflow:
@@ -67,11 +84,18 @@ class Outflow:
         if copied and isinstance(last, bytearray) and len(last) < BUCKET_SIZE:
             last += data
         else:
-            if self._size >= _ROUND_SIZE or len(self._buckets) == _BUCKETS_PER_ROUND:
-                self._round(_MORE)
-            self._buckets.append(bytearray(data) if copied else data)
+            self._add(bytearray(data) if copied else data)
         self._size += len(data)
         return len(data)
+
+    def write_tensor(self, bucket: torch.Tensor) -> None:
+        self._add(bucket)
+        self._size += len(bucket)
+
+    def _add(self, bucket: Any) -> None:
+        if self._size >= _ROUND_SIZE or len(self._buckets) == _BUCKETS_PER_ROUND:
+            self._round(_MORE)
+        self._buckets.append(bucket)
 
     def finish(self) -> None:
         self._round(_LAST)
@@ -83,15 +107,18 @@ class Outflow:
 
     def _round(self, state: int) -> None:
         buckets, self._buckets, self._size = self._buckets, [], 0
-        listing = [state, *map(len, buckets)] + [0] * (_BUCKETS_PER_ROUND - len(buckets))
+        sizes = [-len(b) if isinstance(b, torch.Tensor) else len(b) for b in buckets]
+        listing = [state, *sizes] + [0] * (_BUCKETS_PER_ROUND - len(buckets))
         self._broken = True
         self._channel.put(torch.tensor(listing, dtype=torch.int64, device=self._channel.device))
-        for bucket in buckets:
-            self._channel.put_bytes(bucket)
+        for size, bucket in zip(sizes, buckets, strict=True):
+            (self._channel.put if size < 0 else self._channel.put_bytes)(bucket)
         self._broken = False
 
 
 class Inflow:
+    """The other end of an `Outflow`, which `tensorpost.read` can read."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._sizes: deque[int] = deque()
@@ -110,9 +137,22 @@ class Inflow:
         buffer[:n], self._rest = self._rest[:n], self._rest[n:]
         return n
 
+    def read_tensor(self, room: torch.Tensor) -> torch.Tensor:
+        """The next bucket of device memory: the start of `room` if it fits, or a new tensor."""
+        if unread := [self._get(bytearray(size)) for size in iter(self._next_size, 0)]:
+            self._rest = memoryview(b"".join([self._rest, *unread]))  # what select= passes over
+        if not self._sizes:
+            raise tp.TransferError("the sender stopped before all its tensors had come")
+        size = -self._sizes.popleft()
+        bucket: torch.Tensor = self._get(room[:size] if size <= len(room) else room.new_empty(size))
+        return bucket
+
     def drain(self) -> None:
         while size := self._next_size():
             self._get(bytearray(size))
+        while self._sizes:
+            self.read_tensor(torch.empty(0, dtype=torch.uint8, device=self._channel.tensor_device))
+            self._listen()
 
     def raise_if_failed(self) -> None:
         if self._failure is not None:
@@ -123,13 +163,15 @@ class Inflow:
     def _get(self, buffer: Any) -> Any:
         state, self._state = self._state, _LAST  # if the group itself fails, nothing more will come
         sizes, self._sizes = self._sizes, deque()
-        self._channel.get_bytes(buffer)
+        is_tensor = isinstance(buffer, torch.Tensor)
+        (self._channel.get if is_tensor else self._channel.get_bytes)(buffer)
         self._state, self._sizes = state, sizes
         return buffer
 
     def _next_size(self) -> int:
+        """Of a bucket of bytes, or 0 after the last."""
         self._listen()
-        return self._sizes.popleft() if self._sizes else 0
+        return self._sizes.popleft() if self._sizes and self._sizes[0] > 0 else 0
 
     def _listen(self) -> None:
         if not self._sizes and self._state == _MORE:

@@ -6,6 +6,7 @@ Ranks are global ranks, as in torch. Every call is collective over those who tak
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ except ImportError as error:
     raise ImportError('this module needs torch: pip install "tensorpost[torch]"') from error
 
 from tensorpost.integrations._channel import Channel, Inflow, Outflow
-from tensorpost.integrations._resident import Resident, describe, send_resident, take_resident
+from tensorpost.integrations._device_transport import DeviceProvider, DeviceSource
 
 __all__ = ["broadcast", "gather", "recv", "send"]
 
@@ -98,36 +99,31 @@ def _between(rank: int, group: Any) -> Channel:
 
 
 def _send(obj: Any, channel: Channel, options: dict[str, Any]) -> None:
-    ours = _without(options, _DECODE - _ENCODE)
-    # Deltas, compression and signatures are made on the host.
-    on_host = ours.get("compress") or any(ours.get(name) is not None for name in ("base", "key"))
-    outflow = Outflow(channel)
+    ours = {"chunk_size": _CHUNK_SIZE, **_without(options, _DECODE - _ENCODE)}
+    outflow, provider = Outflow(channel), None
+    if channel.tensor_device is not None and ours.get("provider") is None:
+        provider = DeviceProvider(channel.tensor_device)
+        ours.update(provider=provider, inline_limit=sys.maxsize)  # the rest stays in the message
     try:
-        if channel.keeps_tensors:
-            obj, tensors = take_resident(obj, None if on_host else channel.device)
-            tp.write(describe(tensors), outflow)
-        tp.write(obj, outflow, **{"chunk_size": _CHUNK_SIZE, **ours})
+        tp.write(obj, outflow, **ours)
+        for bucket in provider.buckets() if provider else ():
+            outflow.write_tensor(bucket)
     except Exception as error:
         outflow.fail(error)
         raise
     outflow.finish()
-    if channel.keeps_tensors:
-        send_resident(tensors, channel)
 
 
 def _receive(channel: Channel, options: dict[str, Any]) -> Any:
     ours = _without(options, _ENCODE - _DECODE)
     inflow = Inflow(channel)
-    resident = Resident([], channel.device)
+    if channel.tensor_device is not None and ours.get("source") is None:
+        ours["source"] = DeviceSource(inflow, channel.tensor_device)
     try:
-        if channel.keeps_tensors:
-            resident = Resident(tp.read(inflow), channel.device)
-        value = tp.read(inflow, **resident.prepare(ours))
+        value = tp.read(inflow, **ours)
     except Exception:
         inflow.drain()  # whatever went wrong here, the other ranks must not wait for us
         inflow.raise_if_failed()
-        resident.receive(channel, discard=True)
         raise
     inflow.drain()
-    resident.receive(channel)
-    return resident.restore(value, ours)
+    return value

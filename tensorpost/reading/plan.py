@@ -24,7 +24,7 @@ from tensorpost.wire.encodings import BLOCK_SIZE
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, Piece, read_outline
 from tensorpost.wire.paths import pieces
-from tensorpost.wire.table import BodyInfo, Entry
+from tensorpost.wire.table import ON_DEVICE, BodyInfo, Entry
 
 _SHOWN = 8
 _MAX_GAPS = 4096
@@ -97,18 +97,29 @@ def run(
         if job is None:
             origin = (mapped and mapped.get(body)) or origin_of(read.message, body)
             job = jobs[body] = Job(body, origin, [], spares.get(body) if spares else None)
-        if isinstance(destination, ByteWriter) and entry.encoding is None and destination.memory:
+        is_plain = entry.encoding is None and body.algorithm != ON_DEVICE
+        if is_plain and isinstance(destination, ByteWriter) and destination.memory:
             job.targets.append((entry.offset, entry.offset + entry.size, destination))
         elif entry.spec.nbytes:
             base = bases.get(entry) if bases else None
             sinks.setdefault(entry, (job, []))[1].append(_sink(read, base))
     tasks: list[Task] = []
+    on_device: dict[Job, dict[Entry, list[Sink]]] = {}
     for entry, (job, wanted) in sinks.items():
+        if job.body.algorithm == ON_DEVICE:
+            on_device.setdefault(job, {})[entry] = wanted
+            continue
         targets, more = targets_for(entry, bases.get(entry) if bases else None, wanted)
         job.targets += targets
         tasks += more
     try:
-        download([job for job in jobs.values() if job.targets], controls)
+        on_host = [job for job in jobs.values() if job.targets]
+        if on_device:
+            from tensorpost.reading.on_device import download_with_tensors  # it needs torch
+
+            download_with_tensors(on_host, on_device, controls)
+        else:
+            download(on_host, controls)
         if tasks:
             map_threads(lambda task: task(), tasks, len(tasks) * BLOCK_SIZE)
     except DamagedChunkError as error:
@@ -128,6 +139,11 @@ def origin_of(message: Message, body: BodyInfo) -> Any:
         return FrameSource(attached) if isinstance(attached, Body) else attached
     if message.source is None:
         raise no_source()
+    if body.algorithm == ON_DEVICE and getattr(message.source, "tensor_device", None) is None:
+        raise DecodeError(
+            "the message's tensors were left in device memory; receive it through the transport "
+            "that sent it, or encode it with another provider"
+        )
     return message.source
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorpost.buffers.buffer import Buffer
@@ -28,12 +28,26 @@ class Provider(ABC):
     By default, all providers share 256 MiB of memory, and the rest goes to temporary files.
     """
 
+    tensor_device: Any = None
+    """A torch device whose memory this transport carries without the host, as NCCL does.
+
+    Dense tensors on it go to `offer_tensors`, and have no digests. Those that are cast, stored in
+    an encoding or signed still go through the host.
+    """
+
     @abstractmethod
     def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
         """Make `body` readable as `ref`, until `receivers` different ones are done with it.
 
         A provider that cannot count receivers raises `EncodeError` unless `receivers` is None.
         """
+
+    def offer_tensors(self, ref: str, tensors: Sequence[Any], receivers: int | None) -> None:
+        """Like `offer`, for a body that is these tensors, one after another.
+
+        Each is flat, of uint8, and on `tensor_device`. `Source.read_tensor` is the other end.
+        """
+        raise NotImplementedError("a Provider with a tensor_device must define offer_tensors")
 
     @abstractmethod
     def withdraw(self, ref: str) -> None:
@@ -81,13 +95,24 @@ class Provider(ABC):
         offer_all(self, bodies, receivers)
 
 
+class TensorBody(Buffer):
+    """A body that only `offer_tensors` can take."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        super().__init__(sum(map(len, tensors)))
+        self.tensors = tensors
+
+
 def offer_all(provider: Provider, bodies: Mapping[str, Buffer], receivers: int | None) -> None:
     """Offer every body, or none."""
     offered = []
     try:
         for ref, body in bodies.items():
             offered.append(ref)
-            provider.offer(ref, body, receivers)
+            if isinstance(body, TensorBody):
+                provider.offer_tensors(ref, body.tensors, receivers)
+            else:
+                provider.offer(ref, body, receivers)
     except BaseException as error:
         for ref in offered[:-1]:
             with contextlib.suppress(Exception):

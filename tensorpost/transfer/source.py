@@ -37,6 +37,9 @@ class Source(ABC):
     )
     """The end of the `CorruptError` for bytes that keep failing their digest."""
 
+    tensor_device: Any = None
+    """The torch device in whose memory `read_tensor` delivers, if this transport carries any."""
+
     @abstractmethod
     def open(self, ref: str, start: int, stop: int) -> Stream:
         """Return a stream of these bytes: an object with `readinto(buffer)`, like a binary file.
@@ -56,6 +59,15 @@ class Source(ABC):
             ExpiredError: `ref` is unknown. Any `TensorpostError`, from here or from the stream, is
                 final. After other errors, the rest of the range is asked for again.
         """
+
+    def read_tensor(self, ref: str, start: int, tensor: Any) -> None:
+        """Fill `tensor` with the bytes from `start` on of what `Provider.offer_tensors` was given.
+
+        `tensor` is flat, of uint8, on `tensor_device`, and often the receiver's own memory. The
+        work may be left queued on the current stream. Within one download these calls come last,
+        in rising order of `start`, and on the caller's thread. None is verified or tried again.
+        """
+        raise NotImplementedError("a Source with a tensor_device must define read_tensor")
 
     def done(self, ref: str, receiver_id: str) -> None:  # noqa: B027 - optional
         """Learn that this receiver needs `ref` no more. It may say so more than once."""

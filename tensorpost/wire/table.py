@@ -22,6 +22,7 @@ REF_SIZE = 16
 PICKLE, PICKLED_ITEM, SHARD = "tensorpost.pickle", "tensorpost.pickle.item", "tensorpost.shard"
 TENSORS = ("torch.Tensor", "torch.nn.Parameter")  # as typed nodes, they are not dense
 ALIGNMENT = 16
+ON_DEVICE = "device"  # in place of a digest's name: the body travels in device memory, with none
 _ROW = 4
 _EMPTY = pack(((), (), (), ()))
 
@@ -160,7 +161,7 @@ def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
 
 def _read_body(row: Any, limits: Limits) -> BodyInfo:
     ref, size, chunk_size, algorithm, digests = row
-    if algorithm not in DIGEST_SIZES:
+    if algorithm not in DIGEST_SIZES and (algorithm != ON_DEVICE or ref is None):
         raise DecodeError(
             f"the digest {printable(repr(algorithm), 40)} is unknown; upgrade tensorpost"
         )
@@ -170,7 +171,7 @@ def _read_body(row: Any, limits: Limits) -> BodyInfo:
         or type(digests) is not bytes
         or size < 0
         or not 0 < chunk_size <= MAX_CHUNK_SIZE
-        or len(digests) != -(-size // chunk_size) * DIGEST_SIZES[algorithm]
+        or len(digests) != -(-size // chunk_size) * DIGEST_SIZES.get(algorithm, 0)
     ):
         raise malformed("a body's size, chunks and digests disagree")
     if ref is not None:
@@ -197,6 +198,8 @@ def _read_entries(
         size = spec.nbytes
         total += size
         if encoding is not None:
+            if bodies[body].algorithm == ON_DEVICE:
+                raise ValueError
             encoding = read_encoding(encoding, spec)
             size = encoding.stored_size(spec)
         if offset != ends[body]:

@@ -9,10 +9,10 @@ from tensorpost.arrays.leaves import UnreadableError
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import UsageError, show_type
 from tensorpost.options import EncodeOptions
-from tensorpost.transfer.provider import Provider
+from tensorpost.transfer.provider import Provider, TensorBody
 from tensorpost.transfer.source import Source
 from tensorpost.wire.encodings import word_width
-from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, Table
+from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, ON_DEVICE, BodyInfo, Table
 from tensorpost.writing.flatten import Flattened, flatten, registry_of
 from tensorpost.writing.forwarding import Forward, LazyLeaf, settle_lazies
 from tensorpost.writing.layout import (
@@ -36,27 +36,40 @@ def prepare_flat(flat: Flattened, options: EncodeOptions) -> tuple[Layout, dict[
     if not flat.leaves and options["base"] is None:
         table = Table(flat.types, [], []) if flat.types else EMPTY_TABLE
         return Layout(flat, table, [], options["key"]), {}
+    device = None if provider is None else provider.tensor_device
     shrinks = options["compress"] or options["base"] is not None or options["quantize"]
     local: Sequence[int] = range(len(flat.leaves))
     forwards: list[Forward] = []
     if LazyLeaf in map(type, flat.leaves):
-        forwarder = None if options["snapshot"] or shrinks else provider
+        fetches = options["snapshot"] or shrinks or device is not None
+        forwarder = None if fetches else provider
         leaves, forwards = settle_lazies(flat.leaves, forwarder, options["key"] is not None)
         flat = flat.with_leaves(leaves)
         local = [index for index in local if type(leaves[index]) is not LazyLeaf]
     stored = _shrunk(flat, options) if shrinks else {}
     groups: list[tuple[str | None, Sequence[int]]] = [(None, local)]
+    tensors: dict[int, Any] = {}
     if provider is not None:
+        if device is not None and options["key"] is None:
+            tensors = _on_device(flat, stored, device, options["snapshot"])
+            local = [index for index in local if index not in tensors]
         inline = _smallest(flat, stored, local, options["inline_limit"])
         groups = [(None, sorted(inline)), (new_ref(), [i for i in local if i not in inline])]
     viewed = provider is None or getattr(type(provider), "view", Source.view) is not Source.view
     groups = [(ref, _ordered(flat, stored, at, ref is None or viewed)) for ref, at in groups if at]
+    if tensors:
+        groups.append((new_ref(), list(tensors)))
     layout = lay_out(flat, groups, stored, options["chunk_size"], options["key"], forwards)
     offers: dict[str, Buffer] = {}
     if provider is not None:
         for position, info in enumerate(layout.table.bodies):
             if position >= len(groups):
                 offers[str(info.ref)] = forwards[position - len(groups)].body
+            elif tensors and position == len(groups) - 1:
+                layout.table.bodies[position] = BodyInfo(
+                    info.ref, info.size, info.chunk_size, ON_DEVICE, b""
+                )
+                offers[str(info.ref)] = TensorBody(list(tensors.values()))
             elif info.ref is not None:
                 offers[info.ref] = referenced_body(layout, position, options["snapshot"])
     return layout, offers
@@ -85,6 +98,16 @@ def _shrunk(flat: Flattened, options: EncodeOptions) -> dict[int, Stored]:
         )
     except UnreadableError as error:
         raise located(flat, error) from error.__cause__
+
+
+def _on_device(
+    flat: Flattened, stored: Mapping[int, Stored], device: Any, snapshot: bool
+) -> dict[int, Any]:
+    """By index, the bytes of the leaves that can leave `device` as they are."""
+    from tensorpost.arrays.device_memory import leaf_bytes  # it needs torch
+
+    found = ((i, leaf_bytes(leaf, device)) for i, leaf in enumerate(flat.leaves) if i not in stored)
+    return {i: data.clone() if snapshot else data for i, data in found if data is not None}
 
 
 def _stored_size(flat: Flattened, stored: Mapping[int, Stored], index: int) -> int:
