@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tensorpost.errors import UsageError
@@ -19,9 +19,13 @@ from tensorpost.reading.lazy import read_lazily
 from tensorpost.reading.receiver import Receiver
 from tensorpost.reading.types import check_types, resolve_types
 from tensorpost.transfer.lease import Hold, Lease
+from tensorpost.wire.limits import DEFAULT_LIMITS, Limits, exceeded
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import read_outline
+from tensorpost.wire.outline import ArrayNode, read_outline
 from tensorpost.wire.packing import too_deep
+from tensorpost.wire.paths import nodes
+
+Join = Callable[[list[Any]], Any]  # makes one outline of those of several messages
 
 _DEFAULT_RECEIVER = Receiver(DECODE_DEFAULTS)
 
@@ -47,9 +51,9 @@ def decode(data: Any, **options: Unpack[DecodeOptions]) -> Any:
     receiver = Receiver(decode_options(options)) if options else _DEFAULT_RECEIVER
     message = receiver.open(data)
     if message.table.has_refs():
-        return _read_leased([(message, receiver.options["source"])], receiver, False)
+        return _read_leased([(message, receiver.options["source"])], receiver, None)
     value = read_whole(message, receiver)
-    return _read_outlines([message], receiver, None, False) if value is NEEDS_OUTLINE else value
+    return _read_outlines([message], receiver, None, None) if value is NEEDS_OUTLINE else value
 
 
 @lists_options(DecodeOptions)
@@ -78,10 +82,16 @@ def decode_shards(parts: Iterable[Any], **options: Unpack[DecodeOptions]) -> Any
     pairs = [part if type(part) is tuple and len(part) == 2 else (part, None) for part in given]
     default = receiver.options["source"]
     opened = [(receiver.open(data), default if src is None else src) for data, src in pairs]
-    return _read_leased(opened, receiver, True)
+    return _read_leased(opened, receiver, merged)
 
 
-def _read_leased(parts: list[tuple[Message, Any]], receiver: Receiver, join: bool) -> Any:
+def decode_joined(messages: list[Message], join: Join, options: Any) -> Any:
+    """Decode messages that have their bodies at hand, as one."""
+    receiver = Receiver(decode_options(options))
+    return _read_outlines([receiver.open(message) for message in messages], receiver, None, join)
+
+
+def _read_leased(parts: list[tuple[Message, Any]], receiver: Receiver, join: Join | None) -> Any:
     """Each source is told that we are done only if all went well, so that we can try again."""
     leases: list[Lease] = []
     holds, messages = [], []
@@ -104,14 +114,21 @@ def _read_leased(parts: list[tuple[Message, Any]], receiver: Receiver, join: boo
     return value
 
 
+def _check_size(root: Any, limits: Limits) -> None:
+    """Each message was within the limit. What is joined from them must be too."""
+    sizes = {node.key: node.spec.nbytes for _, node in nodes(root) if type(node) is ArrayNode}
+    if (size := sum(sizes.values())) > limits.max_bytes:
+        raise exceeded(limits, "max_bytes", size)
+
+
 def _read_outlines(
-    messages: list[Message], receiver: Receiver, lease: Lease | None, join: bool
+    messages: list[Message], receiver: Receiver, lease: Lease | None, join: Join | None
 ) -> Any:
     select, rename = receiver.options["select"], receiver.options["rename"]
 
     def as_sent() -> Any:
         roots = [read_outline(message, resolve_types(message, receiver)) for message in messages]
-        return merged(roots) if join else roots[0]
+        return roots[0] if join is None else join(roots)
 
     def base_roots() -> Iterator[Any]:
         """`base=` may be like the result, or like what was sent."""
@@ -121,6 +138,8 @@ def _read_outlines(
 
     try:
         root = as_sent()
+        if join is not None:
+            _check_size(root, receiver.options["limits"] or DEFAULT_LIMITS)
         if select is not None:
             root = selected(root, select, receiver.registry)
         if rename is not None:
@@ -129,7 +148,8 @@ def _read_outlines(
             check_types(root)
         if not receiver.options["lazy"]:
             return read_outlined(root, base_roots(), receiver)
-        check_source(messages[0])
-        return read_lazily(root, base_roots(), messages[0], receiver, lease)
+        for message in messages:
+            check_source(message)
+        return read_lazily(root, base_roots(), messages, receiver, lease)
     except RecursionError:
         raise too_deep("tree", messages[0].max_depth) from None

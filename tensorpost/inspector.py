@@ -13,7 +13,7 @@ from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
 from tensorpost.wire.message import Message, open_message
 from tensorpost.wire.outline import ArrayNode, Piece, TypedNode, read_outline
 from tensorpost.wire.paths import NODES, nodes, pieces
-from tensorpost.wire.table import PICKLE, Table
+from tensorpost.wire.table import PICKLE
 
 _LONG_TEXT = 256
 
@@ -28,24 +28,32 @@ def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
         CorruptError: the message is damaged.
     """
     message = data if type(data) is Message else open_message(data, limits or DEFAULT_LIMITS)
-    table, root = message.table, read_outline(message)
+    return summarize([message], read_outline(message))
+
+
+def summarize(messages: list[Message], root: Any) -> dict[str, Any]:
+    """`root` is the outline of these messages together."""
+    tables = [message.table for message in messages]
+    types = {name for table in tables for name, _ in table.types}
+    bodies = [body for table in tables for body in table.bodies]
+    version = max(message.version for message in messages)
     return {
-        "format": message.version,
-        "size": message.head_size + table.attached_size(),
-        "nbytes": sum(entry.spec.nbytes for entry in table.entries),
-        "signed": message.signed,
-        "lossy": any(e.encoding and e.encoding.name == QUANTIZED for e in table.entries),
-        "pickle": any(name == PICKLE for name, _ in table.types),
-        "types": sorted({name for name, _ in table.types}),
-        "references": [{"id": b.ref, "size": b.size} for b in table.bodies if b.ref is not None],
-        "arrays": [
-            {"path": show_path(path), **_entry(table, piece)} for path, piece in pieces(root)
-        ],
-        "tree": _Summary(root, message.version > 1).plain(root),
+        "format": version,
+        "size": sum(m.head_size + m.table.attached_size() for m in messages),
+        "nbytes": sum(entry.spec.nbytes for table in tables for entry in table.entries),
+        "signed": any(message.signed for message in messages),
+        "lossy": any(
+            e.encoding and e.encoding.name == QUANTIZED for t in tables for e in t.entries
+        ),
+        "pickle": PICKLE in types,
+        "types": sorted(types),
+        "references": [{"id": b.ref, "size": b.size} for b in bodies if b.ref is not None],
+        "arrays": [{"path": show_path(path), **_entry(piece)} for path, piece in pieces(root)],
+        "tree": _Summary(root, version > 1).plain(root),
     }
 
 
-def _entry(table: Table, piece: Piece) -> dict[str, Any]:
+def _entry(piece: Piece) -> dict[str, Any]:
     entry = piece.entry
     return {
         "index": piece.index,
@@ -55,7 +63,7 @@ def _entry(table: Table, piece: Piece) -> dict[str, Any]:
         "nbytes": entry.spec.nbytes,
         "stored": entry.size,
         "encoding": entry.encoding and entry.encoding.name,
-        "reference": table.bodies[entry.body].ref,
+        "reference": piece.message.table.bodies[entry.body].ref,
     }
 
 

@@ -19,7 +19,9 @@ from tensorpost.cli.numpy_files import NPY_MAGIC, ZIP_MAGICS, read_numpy, write_
 from tensorpost.cli.output import OK, emit, show_size, wants_bar
 from tensorpost.cli.torch_files import read_torch
 from tensorpost.decoder import decode
+from tensorpost.encoder import encode_frames
 from tensorpost.errors import DecodeError, EncodeError, UsageError, printable, require
+from tensorpost.files.loading import load
 from tensorpost.files.naming import SUFFIX, dotted
 from tensorpost.files.opening import READ_ADVICE, open_checkpoint
 from tensorpost.files.saving import SaveOptions, prepare_save
@@ -57,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("the target must end in .tp, .safetensors, .npz or .pt, or be a folder")
     if writer is not None and shard_size:
         raise UsageError("--max-shard-size is for safetensors only")
-    flat, metadata = _read(arguments.source)
+    flat, metadata = _read(arguments.source, arguments.select)
     if writer is None:
         options = SaveOptions(max_shard_size=shard_size, metadata=metadata, progress=wants_bar())
         prepare_save(flat, target, options)[1]()
@@ -71,9 +73,13 @@ def run(arguments: argparse.Namespace) -> int:
     return OK
 
 
-def _read(path: str) -> tuple[Flattened, dict[str, str]]:
+def _read(path: str, select: list[str] | None) -> tuple[Flattened, dict[str, str]]:
     with file_errors(f"read {show_location(path)}", READ_ADVICE):
         foreign = _read_foreign(path)
+    if foreign and select:
+        return flatten(
+            decode(encode_frames(foreign[0]), select=select, copy=False), ENCODE_DEFAULTS
+        ), {}
     if foreign:
         return flatten(foreign[0], ENCODE_DEFAULTS), {}
     checkpoint = open_checkpoint(path, DEFAULT_LIMITS)
@@ -91,6 +97,9 @@ def _read(path: str) -> tuple[Flattened, dict[str, str]]:
     is_delta = any(e.encoding and e.encoding.name in (DELTA, SAME) for e in message.table.entries)
     if is_delta or (message.table.refs() and not checkpoint.headers):
         raise DecodeError("this message is a delta, or refers to a provider; decode it in Python")
+    if select or checkpoint.ranks:  # the tree changes, so it cannot be passed on as it is
+        value = load(path, select=select, progress=wants_bar())
+        return flatten(value, ENCODE_DEFAULTS), checkpoint.metadata
     read_outline(message)  # a tree that is not valid is not passed on
     arrays = NewArrays(_OpaqueReceiver(DECODE_DEFAULTS))
     for entry in message.table.entries:

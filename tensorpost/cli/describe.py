@@ -10,10 +10,10 @@ from tensorpost.cli.output import show_size
 from tensorpost.cli.several import Report, report_on
 from tensorpost.errors import printable
 from tensorpost.files.opening import Checkpoint, open_checkpoint
-from tensorpost.inspector import inspect
+from tensorpost.inspector import summarize
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.outline import ArrayNode, TypedNode, read_outline
+from tensorpost.wire.outline import ArrayNode, TypedNode
 from tensorpost.wire.paths import NODES, step_of
 
 _SHOWN_ITEMS = 8  # of a list with no array in it
@@ -24,9 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(checkpoint: Checkpoint) -> Report:
-    table, headers = checkpoint.message.table, checkpoint.headers
-    summary = inspect(checkpoint.message)
-    summary["size"] = sum(reader.size for reader, _ in checkpoint.spans)
+    headers, root, parts = checkpoint.headers, checkpoint.outline(), [checkpoint, *checkpoint.ranks]
+    messages = checkpoint.joined_messages() if checkpoint.rank_index else [checkpoint.message]
+    count = sum(len(message.table.entries) for message in messages)
+    summary = summarize(messages, root)
+    summary["size"] = sum(reader.size for part in parts for reader, _ in part.spans)
     summary["has_digests"] = checkpoint.has_digests
     if headers:
         summary["references"] = []
@@ -35,8 +37,8 @@ def _describe(checkpoint: Checkpoint) -> Report:
         summary["metadata"] = checkpoint.metadata
 
     def lines() -> Iterator[str]:
-        yield from _lines("obj", read_outline(checkpoint.message), set(), "")
-        yield f"{len(table.entries):,} arrays, {show_size(summary['nbytes'])}"
+        yield from _lines("obj", root, set(), "")
+        yield f"{count:,} arrays, {show_size(summary['nbytes'])}"
         for reference in summary["references"]:
             yield f"reference {reference['id']}, {show_size(reference['size'])}"
         if summary["lossy"]:

@@ -57,6 +57,12 @@ def _parser() -> argparse.ArgumentParser:
         "target", help="its ending chooses the format: .tp, .safetensors, .npz or .pt"
     )
     converter.add_argument("--max-shard-size", metavar="SIZE", help="write shards, such as of 5GB")
+    converter.add_argument(
+        "--select",
+        action="append",
+        metavar="KEY",
+        help="convert only what is at this key, such as `model`; repeat it to go deeper",
+    )
     server = command("serve", move.serve_files, "serve a file or a folder until interrupted")
     server.add_argument("path", help="a file, or a folder whose files are all served")
     server.add_argument(

@@ -12,15 +12,19 @@ from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest_all
 from tensorpost.buffers.memory import Bytes
 from tensorpost.cli.output import show_size, wants_bar
 from tensorpost.cli.several import Report, report_on
-from tensorpost.errors import CorruptError, show_error
+from tensorpost.errors import CorruptError, show_error, show_path
 from tensorpost.files.opening import READ_ADVICE, Checkpoint, open_checkpoint
 from tensorpost.files.safetensors_header import TENSOR_DIGESTS
-from tensorpost.reading.plan import damaged_paths
+from tensorpost.reading.plan import cover, damaged_paths
 from tensorpost.storage.folders import Reader, file_errors, replaced
 from tensorpost.transfer.chunks import DamagedChunkError
 from tensorpost.transfer.download import reporter
+from tensorpost.wire.boxes import show_box
 from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.outline import read_outline
+from tensorpost.wire.paths import arrays
+
+_UNSIGNED = "unchecked, since that takes its key: the signature"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verify(checkpoint: Checkpoint) -> Report:
+    if checkpoint.ranks:
+        return _verify_ranks(checkpoint)
     read_outline(checkpoint.message)
     _ask_safetensors(checkpoint)
     table = checkpoint.message.table
@@ -57,8 +63,31 @@ def _verify(checkpoint: Checkpoint) -> Report:
         lines.append(f"ok: {show_size(checked)} match their digests")
     lines += [f"unchecked, since it is with a provider: reference {ref}" for ref in elsewhere]
     if checkpoint.message.signed:
-        lines.append("unchecked, since that takes its key: the signature")
+        lines.append(_UNSIGNED)
     return result, lines
+
+
+def _verify_ranks(checkpoint: Checkpoint) -> Report:
+    """The index was checked when it was opened."""
+    for path, node in arrays(checkpoint.outline()):
+        for gap in cover(node, node.box)[1]:
+            raise CorruptError(
+                f"no rank's file holds {show_box(gap)} of {show_path(path)}; save on all ranks"
+            )
+    results = {next(iter(rank.headers)): _verify(rank)[0] for rank in checkpoint.ranks}
+    damaged = [(name, file) for file, result in results.items() for name in result["damaged"]]
+    is_ok = all(result["ok"] for result in results.values())
+    checked = sum(result["checked_bytes"] for result in results.values())
+    lines = [f"damaged: {name} in {file}" for name, file in damaged]
+    lines += [f"ok: {show_size(checked)} in {len(results):,} files match their digests"] * is_ok
+    return {
+        "ok": is_ok,
+        "damaged": list(dict.fromkeys(name for name, _ in damaged)),
+        "damaged_files": [file for file, result in results.items() if not result["ok"]],
+        "checked_bytes": checked,
+        "has_digests": True,
+        "unchecked_references": [],
+    }, lines + [_UNSIGNED] * checkpoint.message.signed
 
 
 def _ask_safetensors(checkpoint: Checkpoint) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tensorpost.decoder import decode
+from tensorpost.decoder import decode, decode_joined
 from tensorpost.errors import UsageError
 from tensorpost.files.opening import Checkpoint, open_checkpoint
 from tensorpost.options import DecodeOptions, Unpack, decode_options
@@ -25,6 +25,7 @@ def load(
     """Read a checkpoint, and check its digests.
 
     What `save` wrote comes back as it was. Anyone else's safetensors come as a flat dict.
+    The folder that `integrations.dcp` wrote comes as one state dict, with whole tensors.
 
     Args:
         path: A safetensors file, a folder of shards, their index, or a file that holds one
@@ -62,7 +63,7 @@ def load(
 
 def _decode(checkpoint: Checkpoint, mmap: bool, options: dict[str, Any]) -> Any:
     message = checkpoint.readable(unchecked_views=mmap)
-    if checkpoint.headers:
+    if checkpoint.headers and checkpoint.rank_index is None:
         options["source"] = message.source
     if mmap:
         if message.signed or len(checkpoint.spans) < len(message.table.bodies):
@@ -70,4 +71,6 @@ def _decode(checkpoint: Checkpoint, mmap: bool, options: dict[str, Any]) -> Any:
         if not checkpoint.folder.is_local:
             raise UsageError("mmap=True needs a file on this machine; leave it out")
         options["copy"] = False
+    if checkpoint.rank_index is not None:
+        return decode_joined(checkpoint.joined_messages(mmap), checkpoint.rank_index.join, options)
     return decode(message, **options)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tensorpost.errors import DecodeError, MissingFileError, printable
 from tensorpost.files.index import read_index
-from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, SUFFIX, shard_pattern
+from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, RANK_INDEX, SUFFIX, shard_pattern
 from tensorpost.storage.folders import (
     Folder,
     Location,
@@ -35,6 +35,7 @@ class Found(NamedTuple):
     name: str
     reader: Reader
     passed_over: str | None = None  # the same checkpoint in its other layout, if it is there too
+    has_ranks: bool = False  # whether the checkpoint is the files that this index of ranks names
 
 
 def locate(path: Location, options: Mapping[str, Any] | None, timeout: float) -> Found:
@@ -50,6 +51,8 @@ def locate(path: Location, options: Mapping[str, Any] | None, timeout: float) ->
         with contextlib.suppress(NotADirectoryError):
             if found := _by_name(folder, DEFAULT_NAME, refusals):
                 return _with_other_layout(found)
+            if found := _open(folder, RANK_INDEX):
+                return found._replace(has_ranks=True)
         if above.is_folder(name) and (found := _in_listing(folder, show_location(path))):
             return found
         reason = f" ({refusals[0]})" if refusals else ""
@@ -83,6 +86,8 @@ def _by_name(folder: Folder, name: str, refusals: list[str]) -> Found | None:
 def _with_other_layout(found: Found) -> Found:
     folder, single = found.folder, found.name.removesuffix(INDEX_SUFFIX)
     other = _open(folder, single + INDEX_SUFFIX if found.name == single else single)
+    if other is None and single == DEFAULT_NAME:
+        other = _open(folder, RANK_INDEX)
     if other is None or folder.writers(single):  # a running save has both for a moment
         return found
     has_both = found.reader.is_current() and other.reader.is_current()

@@ -15,6 +15,7 @@ from tensorpost.writing.flatten import Flattened
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index.json"
 DEFAULT_NAME = "model" + SUFFIX
+RANK_INDEX = "ranks.index"
 
 
 def shard_names(name: str, count: int, tag: str = "") -> list[str]:

@@ -15,6 +15,7 @@ from tensorpost.errors import CorruptError, DecodeError, MissingFileError, print
 from tensorpost.files.index import is_index, read_index
 from tensorpost.files.locating import Found, locate
 from tensorpost.files.naming import body_ref
+from tensorpost.files.ranks import RankIndex, read_rank_index
 from tensorpost.files.safetensors_header import MESSAGE, TENSOR_DIGESTS, Header, read_header
 from tensorpost.files.streams import read_head
 from tensorpost.options import DEFAULT_TIMEOUT
@@ -30,6 +31,7 @@ from tensorpost.transfer.source import Source, Stream
 from tensorpost.wire.header import MAGIC, truncated
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message, open_message
+from tensorpost.wire.outline import read_outline
 from tensorpost.wire.specs import make_spec
 from tensorpost.wire.table import BodyInfo, Entry, Table
 from tensorpost.wire.tree import ENTRY
@@ -73,11 +75,24 @@ class Checkpoint:
     folder: Folder
     spans: list[Span]  # by body
     headers: dict[str, Header] = field(default_factory=dict)  # by file; none for a message file
+    rank_index: RankIndex | None = None  # if all above is only an index, of these:
+    ranks: list[Checkpoint] = field(default_factory=list)
 
     def readable(self, unchecked_views: bool = False) -> Message:
         """The message, with these files as its bodies."""
         files = _Files(self.folder, self.spans, unchecked_views)
         return self.message.with_bodies(files, files if self.headers else None)
+
+    def joined_messages(self, unchecked_views: bool = False) -> list[Message]:
+        """The messages whose outlines the index of ranks joins."""
+        assert self.rank_index is not None
+        files = [rank.readable(unchecked_views) for rank in self.ranks]
+        return [*files, *self.rank_index.values.values()]
+
+    def outline(self) -> Any:
+        if self.rank_index is None:
+            return read_outline(self.message)
+        return self.rank_index.join(list(map(read_outline, self.joined_messages())))
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -140,8 +155,9 @@ def open_checkpoint(
     """
     with file_errors(f"read {show_location(path)}", READ_ADVICE):
         found, checkpoint = _open_current(path, limits, key, options, timeout)
-    for reader, _ in checkpoint.spans:
-        reader.watch(has_digests=checkpoint.has_digests)
+    for part in (checkpoint, *checkpoint.ranks):
+        for reader, _ in part.spans:
+            reader.watch(has_digests=part.has_digests)
     if found.passed_over:
         warnings.warn(
             f"{show_location(path)} holds both {printable(found.name)} and "
@@ -174,7 +190,7 @@ def _open_current(
 
 def _open(found: Found, limits: Limits, key: bytes | None) -> Checkpoint | None:
     """None if the index has been replaced meanwhile."""
-    folder, name, reader, _ = found
+    folder, name, reader = found[:3]
     start = bytes(reader.read(0, _SNIFFED))
     if start.startswith(MAGIC):
         return _message_at(folder, (reader, 0), limits, key)
@@ -192,7 +208,15 @@ def _open(found: Found, limits: Limits, key: bytes | None) -> Checkpoint | None:
         message = _flat_message(headers, sizes, index.weight_map if index else {}, limits)
     else:
         raise DecodeError(f"key= was given and {printable(name)} is unsigned; save it with key=")
-    return Checkpoint(message, folder, spans, headers)
+    checkpoint = Checkpoint(message, folder, spans, headers)
+    if found.has_ranks:
+        checkpoint.rank_index = read_rank_index(checkpoint.readable(), limits)
+        for file in checkpoint.rank_index.files:
+            rank = _open(Found(folder, file, _open_shard(folder, file)), limits, key)
+            if rank is None or list(rank.headers) != [file] or not rank.has_digests:
+                raise CorruptError(f"{printable(file)} is no rank's file; get all files again")
+            checkpoint.ranks.append(rank)
+    return checkpoint
 
 
 def _open_shard(folder: Folder, name: str) -> Reader:

@@ -109,7 +109,7 @@ def _merged(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> An
         alike = (part.children for part in parts if part.name == first.name)
         first.children = [_merged(list(group), path, done) for group in zip(*alike, strict=False)]
     elif type(first) is ArrayNode and any(part.is_shard for part in parts):
-        return done.setdefault(id(first), _joined(parts, path))
+        return done.setdefault(id(first), joined(parts, path))
     return first
 
 
@@ -119,7 +119,8 @@ def _merged_items(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any])
     return [_merged(list(group), (*path, index), done) for index, group in enumerate(groups)]
 
 
-def _joined(parts: list[ArrayNode], path: tuple[Any, ...]) -> ArrayNode:
+def joined(parts: list[ArrayNode], path: tuple[Any, ...]) -> ArrayNode:
+    """The whole array of which these are boxes."""
     first = parts[0]
     for part in parts:
         if (part.spec.dtype, part.shape) != (first.spec.dtype, first.shape):
@@ -129,6 +130,7 @@ def _joined(parts: list[ArrayNode], path: tuple[Any, ...]) -> ArrayNode:
                 "pass the messages of one step of one job"
             )
     pieces = [piece for part in parts for piece in part.pieces]
+    pieces = [piece for piece in pieces if piece.entry.spec.nbytes] or pieces  # these are not tied
     spec = make_spec(first.spec.kind, first.spec.dtype, first.shape)
     key = frozenset((piece.entry, piece.box) for piece in pieces)
     return ArrayNode(spec, first.flags, pieces, first.shape, whole(first.shape), False, key)

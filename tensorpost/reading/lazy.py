@@ -29,6 +29,7 @@ from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, LiveNode, TypedNode
 from tensorpost.wire.paths import holders, nodes
 from tensorpost.wire.scans import one_call
+from tensorpost.wire.table import BodyInfo
 from tensorpost.wire.tree_reader import NodeType
 
 _SPARE_CHUNKS = 2  # so that small neighbours, fetched one by one, move their chunk once
@@ -41,7 +42,7 @@ class LazyOrigin:
     """What the lazies of one call share."""
 
     def __init__(
-        self, message: Message, receiver: Receiver, lease: Lease | None, bases: Any
+        self, bodies: Iterable[BodyInfo], receiver: Receiver, lease: Lease | None, bases: Any
     ) -> None:
         self.receiver, self.controls, self.lease, self.bases = (
             receiver,
@@ -49,7 +50,7 @@ class LazyOrigin:
             lease,
             bases,
         )
-        self.spares: Any = {body: deque(maxlen=_SPARE_CHUNKS) for body in message.table.bodies}
+        self.spares: Any = {body: deque(maxlen=_SPARE_CHUNKS) for body in bodies}
 
     def receive(
         self, nodes: Iterable[ArrayNode], controls: Any = None, box: Box | None = None
@@ -187,13 +188,18 @@ def _placed(local: ArrayNode, shard: Shard) -> ArrayNode:
 
 
 def read_lazily(
-    root: Any, base_roots: Iterable[Any], message: Message, receiver: Receiver, lease: Lease | None
+    root: Any,
+    base_roots: Iterable[Any],
+    messages: list[Message],
+    receiver: Receiver,
+    lease: Lease | None,
 ) -> Any:
     arrays = [node for _, node in nodes(root) if type(node) is ArrayNode]
     entries = [piece.entry for node in arrays for piece in node.pieces]
     bases = match_base(base_roots, entries, receiver.options["base"], receiver.registry)
-    origin = LazyOrigin(message, receiver, lease, bases)
-    waiting = holders(root, arrays) if message.table.types else set()
+    bodies = (body for message in messages for body in message.table.bodies)
+    origin = LazyOrigin(bodies, receiver, lease, bases)
+    waiting = holders(root, arrays) if any(m.table.types for m in messages) else set()
     with one_call():
         return _LazyBuilder(origin, waiting).build(root)
 

@@ -49,6 +49,7 @@ def settle_lazies(
             if (
                 provider is None
                 or info.ref is None
+                or origin.lease is None
                 or piece.entry in origin.bases
                 or not is_checked
             ):

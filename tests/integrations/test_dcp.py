@@ -1,0 +1,271 @@
+import dataclasses
+import shutil
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+import tensorpost as tp
+from tensorpost.integrations.dcp import LoadPlanner, Reader, SavePlanner, Writer
+from tensorpost.testing import assert_same
+from tests.cli.test_commands import run, run_json
+from tests.integrations import dcp_ranks
+from tests.integrations.dcp_ranks import GRID, Job, failure, load, save
+from tests.support.forge import flip
+from tests.support.ranks import exit_codes, needs_gloo, run_ranks
+from tests.support.services import s3_server
+
+pytestmark = [
+    needs_gloo,
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The checkpoints of three ranks, one of which is killed in their last save."""
+    folder = tmp_path_factory.mktemp("dcp")
+    assert exit_codes(3, dcp_ranks.train_and_save, folder) == [0, -signal.SIGKILL, 0]
+    return folder
+
+
+@pytest.fixture
+def copied(saved, tmp_path):
+    return shutil.copytree(saved / "ckpt", tmp_path / "ckpt")
+
+
+def test_three_ranks_save_and_two_resume_exactly(saved):
+    run_ranks(2, dcp_ranks.resume, saved)
+
+
+def test_each_rank_has_one_safetensors_file_and_nothing_is_pickled(saved):
+    *files, index = sorted((saved / "ckpt").iterdir())
+    assert [file.name[:19] for file in files] == [f"rank-0000{r}-of-00003" for r in range(3)]
+    assert safetensors.torch.load_file(index) == {}
+    parts = [safetensors.torch.load_file(file)["grid"] for file in files]
+    assert torch.equal(torch.cat(parts, 1), GRID)
+    assert not any(run_json("inspect", file)[1]["pickle"] for file in (*files, saved / "ckpt"))
+
+
+@pytest.mark.parametrize("way", ["copy", "mmap", "lazy"])
+def test_one_process_loads_whole_tensors(saved, way):
+    got = tp.load(saved / "ckpt", **{way: True})
+    if way == "lazy":
+        assert torch.equal(got["grid"][1:3, 2:], GRID[1:3, 2:])
+        assert torch.equal(tp.decode(tp.encode(got["grid"])), GRID)
+    got = tp.fetch(got)
+    assert_same(tp.load(saved / "expected"), got["job"])
+    assert got["job"]["model"]["head.weight"] is got["job"]["model"]["embed.weight"]
+    assert got["own1"] == {"seen": [1, "files"]}
+    with pytest.raises(tp.LimitError, match="max_bytes"):
+        tp.load(saved / "ckpt", limits=tp.Limits(max_bytes=9000))
+
+
+def test_replicas_are_saved_once_and_stay_tied(saved):
+    model, sent = Job(1, sharded=False).model, Job(0, sharded=False).model.state_dict()
+    got = tp.load(saved / "replicas", into=model.state_dict() | {"rows": ...})
+    assert_same(sent, model.state_dict())
+    assert_same(list(GRID), got["rows"])
+    assert_same(dict(sent) | {"rows": list(GRID)}, tp.load(saved / "stock planner"))
+    assert_same(sent, load(Job(1, sharded=False).model.state_dict(), saved / "stock planner"))
+
+
+def test_a_killed_save_leaves_the_old_checkpoint_and_the_next_cleans_up(saved, tmp_path):
+    folder = shutil.copytree(saved / "killed", tmp_path / "killed")
+    assert len(list(folder.iterdir())) == 4 + 3 and run("verify", folder)[0] == 0
+    assert_same(tp.load(saved / "expected"), tp.load(folder, select="job"))
+    (folder / "config.json").write_text("{}")
+    save({"grid": GRID}, folder)
+    assert sorted(f.name[:6] for f in folder.iterdir()) == ["config", "rank-0", "ranks."]
+    (folder / "ranks.index").unlink()  # as if the first save had been killed
+    with pytest.raises(tp.DecodeError, match="without their index"):
+        tp.load(folder)
+
+
+def test_a_flipped_bit_is_noticed_anywhere(copied):
+    assert "in 3 files match" in run("verify", copied)[1]
+    for file in sorted(copied.iterdir())[2:]:
+        data = file.read_bytes()
+        for position in (*range(0, len(data), len(data) // 25), -1):
+            file.write_bytes(flip(data, position))
+            with pytest.raises(tp.DecodeError):
+                tp.load(copied)
+            assert run("verify", copied)[0] == 1
+        file.write_bytes(data)
+    (file,) = copied.glob("rank-00001-*")
+    data = file.read_bytes()
+    file.write_bytes(flip(data, data.index(GRID[:, 3:6].numpy().tobytes())))
+    code, result = run_json("verify", copied)
+    assert (code, result["damaged"], result["damaged_files"]) == (1, ["grid"], [file.name])
+
+
+def test_a_file_of_another_save_or_none_is_noticed(saved, copied):
+    (file,) = copied.glob("rank-00001-*")
+    shutil.copy(next((saved / "async").glob("rank-00001-*")), file)
+    with pytest.raises(tp.CorruptError, match="another rank or save"):
+        tp.load(copied)
+    with failure(tp.CorruptError, "another rank or save"):
+        load({"grid": GRID.clone()}, copied)
+    safetensors.torch.save_file({"grid": GRID}, file)
+    assert "no rank's file" in run("verify", copied)[1]
+    file.unlink()
+    with pytest.raises(FileNotFoundError, match=file.name):
+        tp.load(copied)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error"),
+    [
+        ({"version": 2}, "upgrade"),
+        ({"files": ["../elsewhere"]}, "not followed"),
+        ({"files": 1}, "does not describe"),
+        ({"tree": {"a": "unknown"}}, "does not describe"),
+        ({"tree": {"a": ("grid",)}}, "does not describe"),
+        ({"values": {"a": 1}}, "bytes-like"),
+    ],
+)
+def test_a_wrong_index_is_refused(copied, changes, error):
+    tp.save(tp.load(copied / "ranks.index") | changes, copied / "ranks.index")
+    with pytest.raises(tp.DecodeError, match=error):
+        tp.load(copied)
+    if error in ("upgrade", "not followed"):
+        with pytest.raises(tp.DecodeError, match=error):
+            Reader(copied).read_metadata()
+
+
+def test_verify_finds_a_gap(copied):
+    index = tp.load(copied / "ranks.index")
+    tp.save(index | {"files": index["files"][:2], "tree": {"a": "grid"}}, copied / "ranks.index")
+    assert run("verify", copied) == (
+        1,
+        'tensorpost: no rank\'s file holds [0:5, 6:7] of obj["a"]; save on all ranks\n',
+    )
+
+
+def test_convert_consolidates(saved, copied, tmp_path):
+    assert "grid: torch float32[5, 7], 140 B, in 3 tiles" in run("inspect", copied)[1]
+    assert run("convert", copied, tmp_path / "all.safetensors")[0] == 0
+    assert_same(tp.load(copied), tp.load(tmp_path / "all.safetensors"))
+    assert run("convert", copied, copied, "--select", "job", "--select", "model")[0] == 0
+    with pytest.warns(UserWarning, match="holds both model.safetensors and ranks.index"):
+        assert_same(tp.load(saved / "expected")["model"], tp.load(copied))
+    torch.save({"model": {"grid": GRID}, "step": 1}, tmp_path / "old.pt")
+    assert run("convert", tmp_path / "old.pt", tmp_path / "new.tp", "--select", "model")[0] == 0
+    assert_same({"grid": GRID}, tp.load(tmp_path / "new.tp"))
+
+
+def test_transformers_reads_what_convert_wrote(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20))
+    save({"model": model.state_dict(), "step": 5}, tmp_path / "ckpt")
+    model.config.save_pretrained(tmp_path / "out")
+    assert run("convert", tmp_path / "ckpt", tmp_path / "out", "--select", "model")[0] == 0
+    assert_same(model.state_dict(), GPT2LMHeadModel.from_pretrained(tmp_path / "out").state_dict())
+
+
+def varied(n):
+    return {
+        "turned": GRID.t() * n,
+        "parameter": torch.nn.Parameter(GRID * n),
+        "half": GRID.bfloat16() * n,
+        "scalar": torch.tensor(n),
+        "empty": torch.ones(0, 3),
+        "mixed": [{"a": GRID * n, "b": n}, n],
+        "pair": (GRID * n, n),
+        "array": np.arange(5000) * n,
+        "bytes": bytes([n]) * 5000,
+        "by number": Counter({30: n}),
+        "generator": torch.Generator().manual_seed(n).get_state(),
+    }
+
+
+@pytest.mark.parametrize("name", ["plain", "a::b [1]*?#", "memory://dcp/ckpt"])
+@pytest.mark.parametrize("our_planners", [True, False])
+def test_any_state_in_any_folder(tmp_path, monkeypatch, name, our_planners):
+    monkeypatch.chdir(tmp_path)
+    writer, got = Writer(), varied(0)
+    for n in (1, 2):
+        planner = SavePlanner() if our_planners else None
+        dcp.save(varied(n), checkpoint_id=name, storage_writer=writer, planner=planner)
+    planner = LoadPlanner() if our_planners else None
+    dcp.load(got, checkpoint_id=name, storage_reader=Reader(), planner=planner)
+    if not our_planners:  # torch's own makes text of a key
+        got["by number"] = Counter({30: got["by number"]["30"]})
+    assert_same(varied(2), got)
+    assert_same(varied(2)["mixed"], tp.load(name, select="mixed"))
+    assert len(writer._rank_files()) == 1
+
+
+def test_targets_of_other_kinds(tmp_path):
+    save({"a": GRID, "b": GRID, "sparse": GRID.to_sparse(), "c": [{}, GRID]}, tmp_path)
+    assert_same([{}, GRID], tp.load(tmp_path, select="c"))
+    state = {"a": GRID.double() * 0, "b": torch.zeros(7, 5).t(), "sparse": (GRID * 2).to_sparse()}
+    load(state | {"new": 1}, tmp_path, allow_partial_load=True)
+    assert all(torch.equal(got.to_dense().float(), GRID) for got in state.values())
+    assert Reader(tmp_path).read_metadata().planner_data["a"] == ("a",)
+
+
+def test_nothing_is_pickled_unless_asked(tmp_path, registry):
+    @dataclasses.dataclass
+    class Position:
+        row: int
+
+    registry.register(Position)
+    state = {"grid": GRID, "data": {"position": Position(3)}}
+    for planner in (SavePlanner(), None):
+        with failure(tp.EncodeError, "'data.position'"):
+            dcp.save(state, storage_writer=Writer(tmp_path), planner=planner)
+    dcp.save(state, storage_writer=Writer(tmp_path), planner=SavePlanner(registry=registry))
+    blank = {"data": {"position": None}}
+    assert load(blank, tmp_path, registry=registry)["data"] == state["data"]
+    assert torch.equal(load({"grid": GRID * 0}, tmp_path)["grid"], GRID)  # the type is not needed
+    assert torch.equal(tp.load(tmp_path, select="grid"), GRID)
+    with failure(tp.UnknownTypeError, "'data.position'"):
+        load(blank, tmp_path)
+    dcp.save(state, storage_writer=Writer(tmp_path), planner=SavePlanner(allow_pickle=True))
+    with failure(tp.DecodeError, "allow_pickle"):
+        load(blank, tmp_path)
+    assert load(blank, tmp_path, allow_pickle=True)["data"]["position"].row == 3
+
+    class Foreign:
+        def __getattr__(self, name, inner=dcp.DefaultSavePlanner()):  # noqa: B008
+            return getattr(inner, name)
+
+    with failure(TypeError, "may pickle"):
+        dcp.save(state, storage_writer=Writer(tmp_path), planner=Foreign())
+
+
+def test_the_planners_also_serve_torchs_storage(tmp_path):
+    flat = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
+    dcp.save({"data": {1: 2}, "grid": GRID}, checkpoint_id=tmp_path, planner=SavePlanner(**flat))
+    got = {"data": None, "grid": GRID * 0}
+    dcp.load(got, checkpoint_id=tmp_path, planner=LoadPlanner(**flat))
+    assert_same({"data": {1: 2}, "grid": GRID}, got)
+
+
+def test_a_signed_checkpoint_in_a_bucket(tmp_path):
+    url, key, got = "s3://bucket/run/ckpt", bytes(16), varied(0)
+    with s3_server(tmp_path) as options:
+        writer = Writer(url, storage_options=options, key=key)
+        for n in (1, 2):
+            dcp.async_save(varied(n), storage_writer=writer, planner=SavePlanner()).result()
+        assert len(writer._rank_files()) == 1
+        reader = Reader(url, storage_options=options, key=key)
+        dcp.load(got, storage_reader=reader, planner=LoadPlanner())
+        assert_same(varied(2), got)
+        assert torch.equal(tp.load(url, storage_options=options, key=key)["turned"], GRID.t() * 2)
+        with pytest.raises(tp.DecodeError, match="key="):
+            tp.load(url, storage_options=options)
+
+
+def test_a_missing_folder_is_explained(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        Reader(tmp_path).read_metadata()
+    with failure(ValueError, "name a folder"):
+        save({"grid": GRID}, None)
+    assert Writer.validate_checkpoint_id(tmp_path) and not Reader.validate_checkpoint_id("")
