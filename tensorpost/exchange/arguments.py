@@ -26,11 +26,15 @@ class StreamerOptions(TrustOptions, total=False):
 
     inline_limit: int
     chunk_size: int | None
+    snapshot: bool
+    shared: bool
+    split: int | None
     compress: bool
     dtype: Any
     quantize: int | None
     limits: Limits | None
     lazy: bool
+    copy: bool
     device: Any
     progress: Progress
     cancel: Flag | None

@@ -56,8 +56,12 @@ class _Nowhere(Provider):
 
 def _fingerprint(arrays: list[Any], options: Mapping[str, Any]) -> Hashable:
     """All that a message of `arrays` says, except for its random reference ID."""
-    message = open_message(
-        encode(arrays, provider=_Nowhere(), inline_limit=0, registry=options.get("registry"))
-    )
+    trust = {name: options[name] for name in ("registry", "allow_pickle") if name in options}
+    message = open_message(encode(arrays, provider=_Nowhere(), inline_limit=0, **trust))
     entries = tuple((entry.spec.packed, entry.offset) for entry in message.table.entries)
-    return bytes(message.tree), entries, tuple(body.digests for body in message.table.bodies)
+    return (
+        bytes(message.tree),
+        message.table.types,
+        entries,
+        tuple(body.digests for body in message.table.bodies),
+    )

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal
 
-import numpy as np
-
-from tensorpost.arrays.libraries import is_tensor
 from tensorpost.errors import (
     DecodeError,
-    EncodeError,
     TransferError,
     UsageError,
     check_seconds,
     printable,
+    show_path,
 )
 from tensorpost.exchange.arguments import StreamerOptions, for_decode, for_encode
 from tensorpost.exchange.connection import Connection
 from tensorpost.exchange.outbox import Delivery
+from tensorpost.exchange.payloads import PLACEHOLDER, Payload, is_placeholder, naming
 from tensorpost.exchange.server import Server
 from tensorpost.exchange.snapshots import Snapshots
 from tensorpost.exchange.tasks import TaskId, task_text
@@ -33,9 +30,8 @@ from tensorpost.options import (
     UnknownOptionError,
     Unpack,
 )
-from tensorpost.registry.registry import default_registry
+from tensorpost.writing.flatten import registry_of
 
-_PLACEHOLDER = "tensorpost:detached:"
 _REMEMBERED = 65536  # tasks, for a caller who never waits
 
 
@@ -82,6 +78,7 @@ class Streamer:
         self._receiving = for_decode({**receiving, "arrays": arrays}, timeout)
         self._endpoint, self._timeout = endpoint, timeout
         self._tasks = {tasks} if isinstance(tasks, str) else set(tasks)
+        self._registry = registry_of({**ENCODE_DEFAULTS, **self._sending})
         self._snapshots = Snapshots(self._sending)
         self._deliveries: OrderedDict[tuple[str, str], list[Delivery]] = OrderedDict()
         self._lock = threading.Lock()
@@ -107,33 +104,22 @@ class Streamer:
         """
         if task_name not in self._tasks:
             return payload
-        arrays: list[Any] = []
+        found = self._open(payload)
+        if not found.parts:
+            return payload
         nonce = os.urandom(8).hex()  # a task that is tried again must not meet its old arrays
-
-        def take(value: Any) -> Any:
-            # Text that looks like a placeholder travels with the arrays, so it stays text.
-            if _is_array(value) or _is_placeholder(value):
-                arrays.append(value)
-                return f"{_PLACEHOLDER}{nonce}:{len(arrays) - 1}"
-            return value
-
-        try:
-            stripped = _replace(payload, take)
-        except RecursionError:
-            raise EncodeError(
-                "the payload contains itself, or nests too deeply; flatten it"
-            ) from None
-        if arrays and isinstance(self._endpoint, Server):
-            mailbox = _mailbox(task_name, task_id, nonce)
-            delivery = self._snapshots.send(self._endpoint, arrays, mailbox, peers)
-            with self._lock:
-                self._deliveries.setdefault((task_name, task_text(task_id)), []).append(delivery)
-                if len(self._deliveries) > _REMEMBERED:
-                    self._deliveries.popitem(last=False)
-        elif arrays:
-            self._endpoint.send(
-                arrays, task_id=_mailbox(task_name, task_id, nonce), **self._sending
-            )
+        # Text that looks like a placeholder travels with the arrays, so it stays text.
+        stripped = found.replaced([f"{PLACEHOLDER}{nonce}:{i}" for i in range(len(found.parts))])
+        mailbox = _mailbox(task_name, task_id, nonce)
+        with naming({str(position): path for position, path in enumerate(found.paths)}):
+            if not isinstance(self._endpoint, Server):
+                self._endpoint.send(found.parts, task_id=mailbox, **self._sending)
+                return stripped
+            delivery = self._snapshots.send(self._endpoint, found.parts, mailbox, peers)
+        with self._lock:
+            self._deliveries.setdefault((task_name, task_text(task_id)), []).append(delivery)
+            if len(self._deliveries) > _REMEMBERED:
+                self._deliveries.popitem(last=False)
         return stripped
 
     def wait(self, task_name: str, task_id: TaskId) -> dict[str, TransferError | None]:
@@ -160,10 +146,14 @@ class Streamer:
             TransferTimeoutError: The arrays did not come.
             DecodeError: They break the `limits`, or are not those that `payload` names.
         """
-        nonces = _nonces(payload) if task_name in self._tasks else ()
-        if not nonces:
+        if task_name not in self._tasks:
             return payload
-        nonce = min(nonces)
+        found = self._open(payload)
+        paths = {p: at for p, at in zip(found.parts, found.paths, strict=True) if is_placeholder(p)}
+        if not paths:
+            return payload
+        nonce = min(paths).removeprefix(PLACEHOLDER).partition(":")[0]
+        prefix = f"{PLACEHOLDER}{nonce}:"
         options = dict(self._receiving)
         if isinstance(self._endpoint, Server):
             known = self._endpoint._known_peers
@@ -172,64 +162,22 @@ class Streamer:
                     "pass peer=, so that one peer's arrays never join another's payload"
                 )
             options["peer"] = peer
-        arrays = self._endpoint.receive(_mailbox(task_name, task_id, nonce), **options)
-        by_placeholder = {
-            f"{_PLACEHOLDER}{nonce}:{i}": item
-            for i, item in enumerate(arrays if type(arrays) is list else ())
+        with naming({text.removeprefix(prefix): path for text, path in paths.items()}):
+            arrays = self._endpoint.receive(_mailbox(task_name, task_id, nonce), **options)
+        sent = {
+            f"{prefix}{i}": item for i, item in enumerate(arrays if type(arrays) is list else ())
         }
-
-        def put(value: Any) -> Any:
-            if _is_placeholder(value) and value not in by_placeholder:
+        for text, path in paths.items():
+            if text not in sent:
                 raise DecodeError(
-                    "the payload names arrays that were not sent; attach what one detach returned"
+                    f"{show_path(path)} names an array that was not sent; "
+                    "attach what one detach returned"
                 )
-            return by_placeholder[value] if _is_placeholder(value) else value
+        return found.replaced([sent[p] if is_placeholder(p) else p for p in found.parts])
 
-        return _replace(payload, put)
+    def _open(self, payload: Any) -> Payload:
+        return Payload(payload, self._registry, bool(self._sending.get("shared")))
 
 
 def _mailbox(task_name: str, task_id: TaskId, nonce: str) -> str:
     return f"streamer {nonce} {task_name!r} {task_text(task_id)}"
-
-
-def _is_array(value: Any) -> bool:
-    return is_tensor(value) or (
-        type(value) is np.ndarray and value.dtype.kind in "biufcV" and not value.dtype.names
-    )
-
-
-def _is_placeholder(value: Any) -> bool:
-    return type(value) is str and value.startswith(_PLACEHOLDER)
-
-
-def _nonces(payload: Any) -> set[str]:
-    found = set()
-
-    def note(value: Any) -> Any:
-        if _is_placeholder(value):
-            found.add(value.removeprefix(_PLACEHOLDER).partition(":")[0])
-        return value
-
-    _replace(payload, note)
-    return found
-
-
-def _replace(node: Any, replace: Callable[[Any], Any]) -> Any:
-    """A framework's own dict and list subclasses are copied, so they need no decomposer."""
-    if isinstance(node, (dict, list)):
-        pairs = node.items() if isinstance(node, dict) else enumerate(node)
-        changes = [(key, new) for key, old in pairs if (new := _replace(old, replace)) is not old]
-        twin = copy.copy(node) if changes else node
-        for key, new in changes:
-            twin[key] = new
-        return twin
-    if isinstance(node, tuple):
-        items = list(node)
-        changed = _replace(items, replace)
-        return node if changed is items else getattr(type(node), "_make", type(node))(changed)
-    binding = default_registry._for_type(type(node))
-    if binding is None or not binding.decomposer.container:
-        return replace(node)
-    data = binding.decomposer.decompose(node)
-    changed = _replace(data, replace)
-    return node if changed is data else binding.decomposer.recompose(changed)
