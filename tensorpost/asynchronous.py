@@ -24,16 +24,23 @@ from tensorpost.arrays.libraries import on_callers_stream
 from tensorpost.buffers.memory import Bytes, flat_view
 from tensorpost.decoder import decode
 from tensorpost.encoder import encode
-from tensorpost.errors import TransferCancelledError, TransferTimeoutError, UsageError, show_type
+from tensorpost.errors import (
+    CALLER,
+    TransferCancelledError,
+    TransferTimeoutError,
+    UsageError,
+    find_caller,
+    show_type,
+)
 from tensorpost.files.streams import STREAM_ADVICE, read, write
 from tensorpost.options import (
     DecodeOptions,
     EncodeOptions,
     Flag,
     Unpack,
-    decode_options,
     encode_options,
 )
+from tensorpost.reading.receiver import receiver_options
 from tensorpost.storage.folders import file_errors
 from tensorpost.transfer.download import AnyFlag
 
@@ -66,7 +73,7 @@ async def decode_async(data: Any, **options: Unpack[DecodeOptions]) -> Any:
     Cancelling the task stops the download. Once the task has ended, nothing writes to `into`.
     """
     stop = threading.Event()
-    given: Any = {**options, "cancel": AnyFlag(decode_options(options)["cancel"], stop)}
+    given: Any = {**options, "cancel": AnyFlag(receiver_options(options)["cancel"], stop)}
     return await _Call(partial(decode, data, **given), stop.set).in_executor()
 
 
@@ -111,7 +118,7 @@ async def read_async(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
         DecodeError: The message cannot be decoded, or the stream ended inside it.
         TransferError: The stream failed, or the message stalled.
     """
-    checked = decode_options(options)
+    checked = receiver_options(options)
     bridge = _ReadBridge(_receiver(stream), checked["cancel"], checked["timeout"])
     if not checked["lazy"]:  # which `read` refuses
         await bridge.await_start()
@@ -124,7 +131,9 @@ class _Call(Generic[T]):
 
     def __init__(self, work: Callable[[], T], stop: Callable[[], None] = lambda: None) -> None:
         self.outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._work = partial(contextvars.copy_context().run, on_callers_stream(work))
+        context = contextvars.copy_context()
+        context.run(CALLER.set, find_caller())
+        self._work = partial(context.run, on_callers_stream(work))
         self._stop = stop
 
     def run(self) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import enum
 import importlib
 import reprlib
+import sys
+import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -173,6 +176,25 @@ def restate(error: TensorpostError, text: str) -> TensorpostError:
     """Return `error` with new words, keeping its class, cause and traceback."""
     error.args = (text,)
     return error
+
+
+Caller = tuple[str, int, dict[str, Any]]  # a file, a line, and the globals there
+CALLER: ContextVar[Caller] = ContextVar("caller")  # set for a thread that works for a call
+
+
+def find_caller() -> Caller:
+    """The line outside this package that called it. Compiled code has no frames to count."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).split(".")[0] == "tensorpost":
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_globals
+
+
+def warn(warning: Warning) -> None:
+    """Give a warning that points at the user's line."""
+    file, line, scope = CALLER.get(None) or find_caller()
+    shown = scope.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(warning, type(warning), file, line, scope.get("__name__", file), shown)
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

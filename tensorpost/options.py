@@ -7,11 +7,14 @@ options come in groups because some calls set a few themselves: `send` is its ow
 The annotations of this file are evaluated, since the defaults and checks are in them.
 """
 
+import contextlib
 import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, Protocol, TypedDict, TypeVar, cast
+
+import numpy as np
 
 from tensorpost.errors import UsageError, check_count, check_seconds, printable, show_type
 
@@ -82,6 +85,13 @@ def _has(*names: str) -> Callable[[Any], bool]:
     return lambda value: not isinstance(value, type) and all(hasattr(value, n) for n in names)
 
 
+def _is_float(dtype: Any) -> bool:
+    name = str(dtype).removeprefix("torch.")
+    with contextlib.suppress(TypeError, ValueError):
+        name = np.dtype(dtype).name
+    return name.startswith(("float", "bfloat"))
+
+
 def check_key(name: str, key: object) -> None:
     """The key is never shown, even if it is wrong."""
     if not isinstance(key, bytes) or len(key) < _MIN_KEY_SIZE:
@@ -101,6 +111,11 @@ _PROGRESS = _must(
 _LIMITS = _must(_has("max_tree_bytes"), "a Limits, such as Limits(max_bytes=10**9)")
 _ARRAYS = _must(lambda v: type(v) is str, '"numpy" or "torch", or the name of another backend')
 _RENAME = _must(lambda v: callable(v) or isinstance(v, Mapping), "a function or a mapping of keys")
+_SWITCH = _must(lambda v: isinstance(v, (int, np.bool_)), "True or False")
+_FLOATS = _must(_is_float, "one of floats, such as torch.bfloat16")
+_SOURCE = _must(
+    lambda v: isinstance(v, (str, os.PathLike)) or _has("open")(v), "a Source, a URL or a folder"
+)
 _BITS = _must(lambda v: type(v) is int and v in (4, 8), "8 or 4")
 
 
@@ -148,7 +163,7 @@ class _ValueOptions(TypedDict, total=False):
     shared: Annotated[bool, _Option(False)]
     """Keep all sharing and cycles, as pickle does."""
 
-    dtype: Annotated[Any, _Option()]
+    dtype: Annotated[Any, _Option(None, _FLOATS)]
     """Cast arrays of floats to this torch or numpy dtype on the way out, a chunk at a time."""
 
     split: Annotated[int | None, _Option(None, _count(1, 1024))]
@@ -169,7 +184,7 @@ class EncodeOptions(_ProviderOptions, SendOptions, total=False):
 
 
 class _SourceOptions(TypedDict, total=False):
-    source: Annotated[_SourceLike | str | os.PathLike[str] | None, _Option()]
+    source: Annotated[_SourceLike | str | os.PathLike[str] | None, _Option(None, _SOURCE)]
     """Where referenced arrays are: a server's URL, a folder, an fsspec URL or a `Source`."""
 
 
@@ -207,19 +222,19 @@ class _LimitOptions(TypedDict, total=False):
 
 
 class _MatchOptions(TypedDict, total=False):
-    copy: Annotated[bool, _Option(True)]
+    copy: Annotated[bool, _Option(True, _SWITCH)]
     """False gives verified views of the message, its frames or a local file, not new arrays."""
 
     select: Annotated[Any, _Option()]
-    """A key, or a tuple or list of the keys of a path. Only that part is read and returned."""
+    """A key, or a path of keys as a tuple or with dots. Only that part is read and returned."""
 
     rename: Annotated[Callable[[Any], Any] | Mapping[Any, Any] | None, _Option(None, _RENAME)]
     """A function or a mapping that renames the message's string keys, after `select`."""
 
-    strict: Annotated[bool, _Option(True)]
+    strict: Annotated[bool, _Option(True, _SWITCH)]
     """False fills what `into` and the message both have, and gives a `MismatchWarning`."""
 
-    cast: Annotated[bool, _Option(False)]
+    cast: Annotated[bool, _Option(False, _SWITCH)]
     """Convert each array to the dtype that `into` has for it."""
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from tensorpost.arrays import numpy_memory
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.numpy_memory import Array, ArrayLeaf
+from tensorpost.arrays.piecewise import PiecewiseLeaf, why_immutable
 from tensorpost.buffers.access import ByteWriter
-from tensorpost.errors import DecodeError, EncodeError, UsageError, show_type
+from tensorpost.errors import DecodeError, EncodeError, UsageError, show_error, show_type
 from tensorpost.registry.decomposer import Decomposer, type_argument
 from tensorpost.wire.dtypes import to_numpy
 from tensorpost.wire.specs import BYTE_KINDS, ArraySpec
@@ -28,13 +30,29 @@ class ArrayBackend(ABC, Generic[T]):
     Its arrays are then tied, lazy, sliced, sharded, compressed and delta-encoded as numpy's are.
     `arrays=` converts to and from them, so a receiver without the backend can read them as numpy's.
     `tensorpost.testing.check_backend` tests one.
+
+    Two methods are enough. If numpy cannot view the arrays' memory, as on a GPU, define `describe`,
+    `read`, `write` and `empty` too. They then move a piece at a time, and `into=` can fill them.
+
+    Example:
+        ```python
+        @tensorpost.register
+        class GridBackend(tensorpost.ArrayBackend[Grid]):
+            name = "grid"
+
+            def to_numpy(self, array):
+                return array.cells
+
+            def from_numpy(self, array, device):
+                return Grid(array)
+        ```
     """
 
     name: str
     """The kind's name in messages, and for `arrays=`."""
 
     writable: bool = True
-    """`to_numpy` gives a view, through which `into=` may write. False if arrays are immutable."""
+    """`into=` may write through `to_numpy` or `write`. False if the arrays are immutable."""
 
     subclasses: bool = False
     """Take the subclasses of the type too."""
@@ -64,17 +82,48 @@ class ArrayBackend(ABC, Generic[T]):
         """The same elements in an array with these `flags`, which are not 0."""
         raise ValueError
 
+    def describe(self, array: T) -> tuple[Sequence[int], Any]:
+        """The array's shape and its numpy dtype, for `read` and `write`."""
+        raise NotImplementedError
+
+    def read(self, array: T, index: tuple[slice, ...]) -> Array:
+        """The elements in a box of the array, which has a slice for each axis."""
+        raise NotImplementedError
+
+    def write(self, array: T, index: tuple[slice, ...], elements: Array) -> None:
+        """Copy `elements` to a box of the array. Their memory is reused once this returns."""
+        raise NotImplementedError
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, device: Any) -> T:
+        """A new array for `write` to fill. `device` and errors are as in `from_numpy`."""
+        raise NotImplementedError
+
     # The methods below are written in terms of those above. A built-in backend may take shortcuts.
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(ArrayBackend, method)
 
     def _decomposer(self) -> Decomposer[Any]:
         """What a registry holds for this backend."""
         name = getattr(self, "name", None)
         if type(name) is not str or not name.isprintable() or name in ("", *_RESERVED_NAMES):
             raise UsageError(f"{show_type(type(self))} needs a name of its own, as a str")
+        piecewise = ["describe", "read", *(["write", "empty"] if self.writable else [])]
+        lacked = [method for method in piecewise if not self._defines(method)]
+        if lacked and (len(lacked) < len(piecewise) or self._defines("empty")):
+            raise UsageError(
+                f"{show_type(type(self))} moves its arrays in pieces, so it must define "
+                f"{' and '.join(lacked)} too"
+            )
         return ArrayDecomposer(self)
 
     def _leaf(self, array: T) -> Leaf:
-        return _ConvertedLeaf(self, array)
+        flags = self.flags(array)
+        if flags not in range(MAX_FLAGS + 1):
+            raise EncodeError(f"its backend's flags must be an int from 0 to {MAX_FLAGS}")
+        leaf = (PiecewiseLeaf if self._defines("read") else _ConvertedLeaf)(self, array)
+        leaf.flags = int(flags)
+        return leaf
 
     def _dtype_of(self, spec: ArraySpec) -> Any:
         """Raises DecodeError if the library has no such dtype."""
@@ -82,17 +131,25 @@ class ArrayBackend(ABC, Generic[T]):
 
     def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
         """The place for a new array's bytes. Its value is *unfinished* until they are in it."""
-        return numpy_memory.allocate(spec)
+        if not self._defines("empty"):
+            return numpy_memory.allocate(spec)
+        try:
+            array = self.empty(spec.shape, to_numpy(spec.dtype), device)
+        except (DecodeError, MemoryError):
+            raise
+        except Exception as error:
+            raise DecodeError(f"its backend's empty raised {show_error(error)}") from error
+        return self._holder(array).writer(spec.order)
 
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> Any:
         """An unfinished array over `memory` itself, or None if there can be none."""
-        return numpy_memory.adopt(spec, memory)
+        return None if self._defines("empty") else numpy_memory.adopt(spec, memory)
 
     def _holder(self, unfinished: Any) -> Leaf:
-        return ArrayLeaf(unfinished)
+        return PiecewiseLeaf(self, unfinished) if self._defines("empty") else ArrayLeaf(unfinished)
 
     def _finish(self, unfinished: Any, device: Any) -> Any:
-        return self.from_numpy(unfinished, device)
+        return unfinished if self._defines("empty") else self.from_numpy(unfinished, device)
 
 
 class _ConvertedLeaf(ArrayLeaf):
@@ -101,21 +158,16 @@ class _ConvertedLeaf(ArrayLeaf):
     __slots__ = ("_writable",)
 
     def __init__(self, backend: ArrayBackend[Any], array: Any) -> None:
-        elements, flags = backend.to_numpy(array), backend.flags(array)
+        elements = backend.to_numpy(array)
         if type(elements) is not np.ndarray or elements.dtype.hasobject:
             raise EncodeError("its backend's to_numpy must return a numpy array of plain data")
-        if flags not in range(MAX_FLAGS + 1):
-            raise EncodeError(f"its backend's flags must be an int from 0 to {MAX_FLAGS}")
         super().__init__(elements, kind=backend.name)
-        self.value, self.flags, self._writable = array, int(flags), backend.writable
+        self.value, self._writable = array, backend.writable
         if self.key is not None and not backend.writable:
             self.key = id(array), self.spec.packed  # `elements` may be a fresh copy
 
     def why_unfillable(self) -> str | None:
-        if self._writable:
-            return super().why_unfillable()
-        kind = self.spec.kind
-        return f"is an immutable {kind} array; put ... in its place, and use what is returned"
+        return super().why_unfillable() if self._writable else why_immutable(self.spec.kind)
 
 
 class ArrayDecomposer(Decomposer[Any]):

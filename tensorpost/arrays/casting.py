@@ -10,13 +10,13 @@ import numpy as np
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import UsageError, printable
+from tensorpost.errors import DecodeError, UsageError, printable
 from tensorpost.wire.dtypes import ML_DTYPES_SIZES, NUMPY_SIZES, WireDtype, describe, to_numpy
 from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
 _NUMBERS = NUMPY_SIZES | ML_DTYPES_SIZES
 _FLOATS = frozenset(name for name in _NUMBERS if name.startswith(("float", "bfloat")))
-_CAST_AT_ONCE = 1 << 20
+_CAST_AT_ONCE = 1 << 20  # bytes, of the wider of the two dtypes
 
 
 def is_float(dtype: WireDtype) -> bool:
@@ -38,14 +38,16 @@ def float_name(dtype: Any) -> str:
     return str(name)
 
 
-def why_no_cast(source: WireDtype, target: WireDtype) -> str | None:
-    if not (_is_number(source) and _is_number(target)):
+def why_no_cast(source: ArraySpec, target: ArraySpec) -> str | None:
+    if not (_is_number(source.dtype) and _is_number(target.dtype)):
         return "only numbers can be cast"
-    return (
-        "a cast would drop the imaginary part"
-        if _is_complex(source) > _is_complex(target)
-        else None
-    )
+    if _is_complex(source.dtype) and not _is_complex(target.dtype):
+        return "a cast would drop the imaginary part"
+    try:
+        _cast(bytes(source.itemsize), source.dtype, target)
+    except (TypeError, RuntimeError, DecodeError):
+        return f"{target.kind} has no such cast"
+    return None
 
 
 def _is_number(dtype: WireDtype) -> bool:
@@ -63,8 +65,11 @@ def _cast(data: Bytes, source: WireDtype, target: ArraySpec) -> Bytes:
 
         if source in torch_backend.DTYPES and target.dtype in torch_backend.DTYPES:
             return torch_backend.cast(data, source, target.dtype)
+    elements, dtype = np.frombuffer(data, to_numpy(source)), to_numpy(target.dtype)
+    if not np.can_cast(elements.dtype, dtype, "unsafe"):  # ml_dtypes lacks some among its own
+        elements = elements.astype(np.complex64 if _is_complex(source) else np.float32)
     with np.errstate(all="ignore"):
-        return np.frombuffer(data, to_numpy(source)).astype(to_numpy(target.dtype)).view("u1").data
+        return elements.astype(dtype).view("u1").data
 
 
 class CastLeaf(Leaf):
@@ -101,8 +106,9 @@ class CastWriter(ByteWriter):
 
     def write(self, offset: int, data: Bytes) -> None:
         width = self._source.itemsize
-        for start in range(0, len(data), _CAST_AT_ONCE):
-            piece = memoryview(data)[start : start + _CAST_AT_ONCE]
+        step = _CAST_AT_ONCE // max(width, self._target.itemsize) * width
+        for start in range(0, len(data), step):
+            piece = memoryview(data)[start : start + step]
             position = (offset + start) // width * self._target.itemsize
             self._writer.write(position, _cast(piece, self._source.dtype, self._target))
 

@@ -7,18 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from tensorpost.arrays.backend import ArrayBackend
-from tensorpost.errors import DecodeError, EncodeError
+from tensorpost import ArrayBackend, DecodeError, EncodeError
 
 
 class JaxBackend(ArrayBackend[jax.Array]):
-    """Arrays come back on JAX's default device, unless `device=` gives a device or a sharding."""
+    """Arrays come back on JAX's default device, unless `device=` names another, or a sharding."""
 
     name = "jax"
     writable = False
 
     def supported_type(self) -> type[jax.Array]:
-        return type(jax.device_put(np.empty(0, bool)))  # `jax.Array` would take tracers too
+        with jax.ensure_compile_time_eval():  # `jax.Array` would take tracers too
+            return type(jax.device_put(np.empty(0, bool)))
 
     def to_numpy(self, array: jax.Array) -> np.ndarray[Any, Any]:
         if not array.is_fully_addressable:
@@ -33,7 +33,10 @@ class JaxBackend(ArrayBackend[jax.Array]):
                 f"JAX would narrow its {array.dtype}; "
                 'call jax.config.update("jax_enable_x64", True), or pass arrays="numpy"'
             )
-        result: jax.Array = jax.device_put(array, device)
+        if isinstance(device, str):
+            platform, _, number = device.partition(":")
+            device = jax.local_devices(backend=platform)[int(number or 0)]
+        result: jax.Array = jax.device_put(array, device).block_until_ready()
         return result
 
     def flags(self, array: jax.Array) -> int:

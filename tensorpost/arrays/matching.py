@@ -6,7 +6,8 @@ an error needs it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,8 @@ from tensorpost.wire.specs import Shape
 
 # Arrays of these types are typed nodes only if they are not dense.
 NOT_DENSE = ("torch.Tensor", "torch.nn.Parameter", "numpy.ndarray")
-_COMPILED = "_orig_mod."  # what torch.compile adds to the keys of a module
+EXTRA_STATE = "_extra_state"  # the end of the key of what get_extra_state gives
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")  # what torch.compile adds to the keys of a module
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -67,13 +69,19 @@ def path_of(trail: Any) -> Path:
 
 def state_of(module: Any, sent: Any, trail: Any) -> dict[Any, Any]:
     """A module's state dict, under the keys that the message has for it."""
-    keys = steps(sent)
-    return {key_in(keys, key): value for key, value in module.state_dict().items()}
+    state = module.state_dict()
+    return {key: state[name] for name, key in keys_in(steps(sent), state).items()}
 
 
-def key_in(keys: Any, key: str) -> str:
-    inner = key.replace(_COMPILED, "")
-    return inner if key not in keys and inner in keys else key
+def keys_in(sent: Mapping[Any, Any], names: Iterable[str]) -> dict[str, str]:
+    """The message's key for each of a module's. A compiled one also takes its inner module's."""
+    keys = {name: name for name in names}
+    if compiled := [name for name in keys if name not in sent and _COMPILED.search(str(name))]:
+        theirs = {_COMPILED.sub("", key): key for key in sent if type(key) is str}
+        for name in compiled:
+            inner = _COMPILED.sub("", name)
+            keys[name] = theirs.get(inner, inner)
+    return keys
 
 
 class _ArrayWalk(Walk):

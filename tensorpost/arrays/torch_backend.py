@@ -256,6 +256,8 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
 
 def cast(data: Bytes, source: Any, target: Any) -> Bytes:
     """Elements of one of `DTYPES` as another, exactly as `Tensor.to` gives them."""
+    if address_of(data) % SIZES[source]:  # kernels may crash on elements that are not aligned
+        data = np.frombuffer(data, np.uint8).copy().data
     elements = torch.frombuffer(view_at(address_of(data), len(data), data), dtype=DTYPES[source])
     result = elements.to(DTYPES[target])
     return view_at(result.data_ptr(), result.nbytes, result)

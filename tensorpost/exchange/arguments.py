@@ -12,10 +12,9 @@ from tensorpost.options import (
     Progress,
     TrustOptions,
     UnknownOptionError,
-    decode_options,
     encode_options,
 )
-from tensorpost.reading.receiver import Receiver
+from tensorpost.reading.receiver import receiver_options
 from tensorpost.wire.limits import Limits
 
 _LONGEST_WAIT = 2_000_000  # sockets and locks overflow on longer ones
@@ -60,7 +59,7 @@ def for_decode(options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     """A `receive`'s options, checked. With `timeout=0`, the download has the usual timeout."""
     check_wait("timeout", timeout)
     _refuse(options, "source")
-    Receiver(decode_options(options))  # it checks them against each other
+    receiver_options(options)
     return {**options, "timeout": timeout or DEFAULT_TIMEOUT}
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from tensorpost.decoder import decode, decode_joined
 from tensorpost.errors import UsageError
 from tensorpost.files.opening import Checkpoint, open_checkpoint
-from tensorpost.options import DecodeOptions, Unpack, decode_options
+from tensorpost.options import DecodeOptions, Unpack
+from tensorpost.reading.receiver import receiver_options
 from tensorpost.storage.folders import Location, ReplacedError
 from tensorpost.wire.limits import DEFAULT_LIMITS
 
@@ -46,7 +47,7 @@ def load(
         tp.load("shards/", into=model)
         ```
     """
-    given: Any = decode_options(options)
+    given: Any = receiver_options(options)
     if mmap and (given["into"] is not None or str(given["device"] or "cpu") != "cpu"):
         raise UsageError("mmap=True gives views of the file; leave it out with into= or device=")
     limits, races = given["limits"] or DEFAULT_LIMITS, 0

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import base64
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.digests import UNCHECKED
-from tensorpost.errors import CorruptError, DecodeError, MissingFileError, printable
+from tensorpost.errors import CorruptError, DecodeError, MissingFileError, printable, warn
 from tensorpost.files.index import is_index, read_index
 from tensorpost.files.locating import Found, locate
 from tensorpost.files.naming import body_ref
@@ -159,11 +158,12 @@ def open_checkpoint(
         for reader, _ in part.spans:
             reader.watch(has_digests=part.has_digests)
     if found.passed_over:
-        warnings.warn(
-            f"{show_location(path)} holds both {printable(found.name)} and "
-            f"{printable(found.passed_over)}, and the first is read; "
-            "remove the one that is out of date, or name the file to load",
-            stacklevel=3,
+        warn(
+            UserWarning(
+                f"{show_location(path)} holds both {printable(found.name)} and "
+                f"{printable(found.passed_over)}, and the first is read; "
+                "remove the one that is out of date, or name the file to load"
+            )
         )
     return checkpoint
 

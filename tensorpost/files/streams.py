@@ -11,9 +11,10 @@ from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.decoder import decode
 from tensorpost.encoder import offer
 from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
-from tensorpost.options import DecodeOptions, EncodeOptions, Unpack, decode_options, encode_options
+from tensorpost.options import DecodeOptions, EncodeOptions, Unpack, encode_options
+from tensorpost.reading.receiver import receiver_options
 from tensorpost.storage.folders import file_errors
-from tensorpost.transfer.source import LocalSource, Stream
+from tensorpost.transfer.source import OneWaySource, Stream
 from tensorpost.wire.header import HEADER_SIZE, head_size, truncated
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
 from tensorpost.wire.message import Message, open_head
@@ -77,7 +78,7 @@ def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
         DecodeError: The message cannot be decoded, or the stream ended inside it.
         TransferError: The stream failed.
     """
-    decode_options(options)
+    receiver_options(options)
     given: Any = options
     _check_stream(stream, "read", "readinto", "read")
     if options.get("lazy"):
@@ -134,15 +135,12 @@ def _check_stream(stream: Any, verb: str, *methods: str) -> None:
         )
 
 
-class _StreamSource(LocalSource):
+class _StreamSource(OneWaySource):
     """The attached body, as it comes. It can only go forward."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.position = 0
-
-    def stream_count(self, nbytes: int) -> int:
-        return 1
 
     def open(self, ref: str, start: int, stop: int) -> Stream:
         self.skip_to(start)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tensorpost.arrays.matching import EXTRA_STATE
 from tensorpost.errors import DecodeError, UsageError, printable, show_error, show_path
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import Registry
@@ -19,10 +20,14 @@ _SHOWN = 8
 
 
 def selected(root: Any, selection: Any, registry: Registry) -> Any:
-    """The node at a key, or at a tuple or list of keys."""
-    path = list(selection) if isinstance(selection, (tuple, list)) else [selection]
+    """The node at a key, or at a path: a tuple or a list of keys, or keys joined by dots."""
+    path = [selection]
+    if type(selection) is list or _step(selection, registry) not in steps(root):
+        path = list(selection) if isinstance(selection, (tuple, list)) else path
+        if type(selection) is str and selection.partition(".")[0] in steps(root):
+            path = selection.split(".")
     for depth, key in enumerate(path):
-        found, step = steps(root), step_of(Walk(registry).outline(key))
+        found, step = steps(root), _step(key, registry)
         if type(step) is int and step < 0 and type(root) in (list, tuple):
             step += len(root)
         if step not in found:
@@ -39,8 +44,12 @@ def selected(root: Any, selection: Any, registry: Registry) -> Any:
     return root
 
 
+def _step(key: Any, registry: Registry) -> Any:
+    return step_of(Walk(registry).outline(key))
+
+
 def rename_keys(root: Any, rename: Callable[[Any], Any] | Mapping[Any, Any]) -> None:
-    """In every dict and mapping, at any depth. The attributes of objects keep their names."""
+    """In every dict and mapping, at any depth. Attributes and extra state keep their names."""
     pending, seen = [root], set()
     while pending:
         node = pending.pop()
@@ -49,7 +58,7 @@ def rename_keys(root: Any, rename: Callable[[Any], Any] | Mapping[Any, Any]) -> 
         seen.add(id(node))
         if type(node) is dict:
             _rename(node, rename)
-            pending += node.values()
+            pending += (item for key, item in node.items() if not _is_private(key))
         elif type(node) in (list, tuple):
             pending += node
         elif type(node) is TypedNode and len(node.children) == 2:
@@ -58,6 +67,10 @@ def rename_keys(root: Any, rename: Callable[[Any], Any] | Mapping[Any, Any]) -> 
                 node.kind.binding.cls, Mapping
             )
             pending += items.values() if type(items) is dict and not is_mapping else [items]
+
+
+def _is_private(key: Any) -> bool:
+    return type(key) is str and key.endswith(EXTRA_STATE)
 
 
 def _rename(node: dict[Any, Any], rename: Callable[[Any], Any] | Mapping[Any, Any]) -> None:

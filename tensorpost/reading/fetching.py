@@ -10,7 +10,7 @@ from typing import Any
 from tensorpost.arrays.lazy import Lazy
 from tensorpost.arrays.libraries import on_callers_stream
 from tensorpost.errors import Path, UsageError, check_count
-from tensorpost.reading.lazy import arrays_in, find_lazies, resolve
+from tensorpost.reading.lazy import arrays_in, find_lazies, given, resolve
 from tensorpost.transfer.download import AnyFlag, Controls, Flag, Progress, reporter
 
 Batch = list[tuple[Path, Lazy]]
@@ -30,7 +30,13 @@ def _controls(found: Batch, progress: Progress, cancel: Flag | None) -> Controls
 
 
 def fetch(
-    tree: Any, *, progress: Progress = None, cancel: Flag | None = None, into: Any = None
+    tree: Any,
+    *,
+    progress: Progress = None,
+    cancel: Flag | None = None,
+    into: Any = None,
+    strict: bool | None = None,
+    cast: bool | None = None,
 ) -> Any:
     """`tree` with its `Lazy`s downloaded. `tree` itself is not changed.
 
@@ -41,9 +47,20 @@ def fetch(
         progress: As for `decode`. By default, what `decode` was given.
         cancel: Likewise.
         into: A module or a value like `tree`, whose arrays are filled in place.
+        strict: As for `decode`, with `into`. By default, what `decode` was given.
+        cast: Likewise.
+
+    Raises:
+        DecodeError: `into` does not match, or an array is damaged.
+        TransferError: The arrays could not be downloaded.
     """
+    options = given(progress=progress, cancel=cancel, into=into, strict=strict, cast=cast)
     found = _find(tree)
-    return resolve(tree, _controls(found, progress, cancel), into) if found else tree
+    if found:
+        return resolve(tree, _controls(found, progress, cancel), options)
+    if into is not None:
+        raise UsageError("the tree has no Lazy to fill into= with; decode it with lazy=True")
+    return tree
 
 
 def iter_fetch(
@@ -58,6 +75,7 @@ def iter_fetch(
     A batch has about `batch_bytes`, and tied arrays share one. The other options are `fetch`'s.
     """
     check_count("batch_bytes", batch_bytes, 1)
+    given(progress=progress, cancel=cancel)
     found = _find(tree)
     return _download(_batches(found, batch_bytes), found and _controls(found, progress, cancel))
 
@@ -100,7 +118,7 @@ def _download(batches: list[Batch], controls: Any) -> Generator[dict[Path, Any],
 
             paths, lazies = zip(*batches[position], strict=True)
             each = Controls(progress, AnyFlag(controls.cancel, abandoned), controls.timeout)
-            return dict(zip(paths, resolve(list(lazies), each), strict=True))
+            return dict(zip(paths, resolve(list(lazies), each, {}), strict=True))
 
         ahead = _Ahead(download, 0)
         try:

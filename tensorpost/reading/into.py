@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorpost.arrays.casting import why_no_cast
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.matching import LiveArray, Pair, pair_arrays
-from tensorpost.errors import DecodeError, MismatchWarning, Path, printable, show_path
-from tensorpost.reading.modules import ModuleTargets
+from tensorpost.arrays.matching import EXTRA_STATE, NOT_DENSE, LiveArray, Pair, pair_arrays, path_of
+from tensorpost.errors import DecodeError, MismatchWarning, Path, printable, show_path, warn
+from tensorpost.reading.doubles import have_same_bytes
 from tensorpost.reading.overlaps import find_overlaps
 from tensorpost.reading.plan import ReadPlan, cover, reads_into
 from tensorpost.reading.receiver import Receiver
@@ -22,7 +21,15 @@ from tensorpost.wire.dtypes import show_dtype
 from tensorpost.wire.outline import ArrayNode, TypedNode
 from tensorpost.wire.paths import holders, nodes
 
-_SHOWN = 10
+if TYPE_CHECKING:  # they import torch
+    from tensorpost.reading.meta import Successors
+    from tensorpost.reading.modules import ModuleTarget
+
+_SHOWN = 3  # of each kind of mismatch
+_UNFILLABLE = (
+    "the target is sparse, quantized, meta, or an array of objects; "
+    "pass its module and not a state dict, or for DTensors call to_empty() first"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,64 +38,65 @@ class Placement:
 
     plan: ReadPlan = field(default_factory=list)
     values: dict[int, Any] = field(default_factory=dict)
-    modules: ModuleTargets | None = None
+    modules: Sequence[ModuleTarget] = ()
+    filled: set[int] = field(default_factory=set)  # the ids of the target's arrays in the plan
 
     def finish(self, builder: Builder) -> None:
         """Call this once the plan has run."""
-        if self.modules is not None:
-            self.modules.finish(builder, {id(value) for value in self.values.values()})
+        for module in self.modules:
+            module.finish(builder, self.filled)
 
 
 def place(root: Any, target: Any, receiver: Receiver) -> Placement:
     """Match an outline with a target. What `strict=False` leaves unread is taken out of it."""
-    modules = ModuleTargets(receiver.device("torch"))
-    pairs, again = (
-        pair_arrays(root, target, receiver.registry, "into", modules.open) for _ in "12"
-    )
-    match = _Match(receiver.options["cast"], receiver.options["strict"])
+    match = _Match(receiver)
+    # Twice, since an array that is made anew each time is not the target's own.
+    pairs = pair_arrays(root, target, receiver.registry, "into", match.open_module)
+    again = pair_arrays(root, target, receiver.registry, "into", match.open_module)
     for pair, repeated in zip(pairs, again, strict=False):
         match.add(pair, repeated)
-    match.conclude(root)
-    missing = match.missing + modules.missing
-    unexpected = [(pair.path, pair.sent) for pair in match.unexpected]
-    lines = list(match.problems)
-    found_nothing = not (match.values or match.as_new) and (missing or unexpected)
-    if receiver.options["strict"] or found_nothing:
-        lines += [
-            f"{show_path(path)}: unexpected key: the target has no array here"
-            for path, _ in unexpected
-        ]
-        lines += [
-            f"{show_path(path)}: missing key: the message lacks {what}" for path, what in missing
-        ]
-    if lines:
-        more = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
-        raise DecodeError(
-            "into= does not match the message, and nothing was written. Pass select= or rename= "
-            "for other keys, strict=False to fill what matches, or cast=True for other dtypes; "
-            "or put ... in it where arrays are to come as new ones:\n  "
-            + "\n  ".join(lines[:_SHOWN] + more)
-        )
+    match.conclude()
+    missing, unexpected = match.missing, _keys_of(match.unexpected, root)
+    modules = [module for _, module in match.modules.values()]
+    has_match = match.filled or any(m.defers for m in modules) or (match.as_new and not missing)
+    is_strict = receiver.options["strict"] or not has_match
+    if match.problems or (is_strict and (missing or unexpected)):
+        raise _mismatch(match.problems, *((unexpected, missing) if is_strict else ([], [])))
     if missing or unexpected:
-        _warn([path for path, _ in missing], [path for path, _ in unexpected])
-        _leave_out(root, [node for _, node in unexpected], match.values)
-    return Placement(match.plan, match.values, modules)
+        warn(_warning(missing, unexpected))
+        _leave_out(root, [pair.sent for pair in match.unexpected], match.values)
+    return Placement(match.plan, match.values, modules, match.filled)
 
 
 class _Match:
     """Sorts pairs into reads, problems, and keys that only one side has."""
 
-    def __init__(self, cast: bool, strict: bool) -> None:
-        self._cast, self._strict = cast, strict
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
         self.plan: ReadPlan = []
         self.values: dict[int, Any] = {}
+        self.filled: set[int] = set()
+        self.modules: dict[tuple[int, int], tuple[Any, ModuleTarget]] = {}  # each with its trail
         self.problems: list[str] = []
         self.unexpected: list[Pair] = []
-        self.missing: list[tuple[Path, str]] = []
+        self.missing: list[Path] = []
         self.as_new: list[Any] = []  # the nodes for which the target has `...`
         self._unsent: list[Pair] = []
+        self._doubles: list[tuple[Pair, Pair]] = []  # two arrays of the message for one place
         self._fillers: dict[Hashable, Pair] = {}  # by the key of a target's leaf
         self._first_values: dict[Hashable, Any] = {}  # by the key of a message's array
+        self._successors: Successors | None = None
+
+    def open_module(self, module: Any, sent: Any, trail: Any) -> dict[Any, Any]:
+        """What stands for `module` when it is paired with the node `sent`."""
+        from tensorpost.reading.meta import Successors
+        from tensorpost.reading.modules import ModuleTarget
+
+        key = id(module), id(sent)
+        if key not in self.modules:
+            self._successors = self._successors or Successors(self._receiver.device("torch"))
+            self.modules[key] = trail, ModuleTarget(module, sent, self._successors)
+        return self.modules[key][1].state
 
     def add(self, pair: Pair, repeated: Pair) -> None:
         own = pair.own
@@ -97,7 +105,7 @@ class _Match:
         elif own is None:
             self.unexpected.append(pair)
         elif not isinstance(own, LiveArray):
-            self._refuse(pair, "the target is sparse, quantized, meta, or an array of objects")
+            self._refuse(pair, _UNFILLABLE)
         elif pair.sent is None:
             self._unsent.append(pair)
         elif not isinstance(repeated.own, LiveArray) or repeated.own.leaf.key != own.leaf.key:
@@ -107,10 +115,10 @@ class _Match:
         else:
             self._fill(pair, pair.sent, own)
 
-    def conclude(self, root: Any) -> None:
+    def conclude(self) -> None:
+        self._settle_doubles()
         # A file may leave out the second name of a tied weight.
-        unsent = (pair for pair in self._unsent if pair.own.leaf.key not in self._fillers)
-        self.missing = [(pair.path, f"this {pair.own.leaf.spec}") for pair in unsent]
+        self.missing = [p.path for p in self._unsent if p.own.leaf.key not in self._fillers]
         new = {id(node): node for _, node in nodes(self.as_new) if type(node) is ArrayNode}
         # In a graph, one node may lie at several paths.
         self.unexpected = [
@@ -118,7 +126,10 @@ class _Match:
             for pair in self.unexpected
             if id(pair.sent) not in new and id(pair.sent) not in self.values
         ]
-        for node in (*new.values(), *(pair.sent for pair in self.unexpected)):
+        for trail, module in self.modules.values():
+            self.missing += [path_of((trail, key)) for key in module.missing]
+            self.unexpected += [Pair((trail, key), None, None) for key in module.unexpected]
+        for node in (*new.values(), *(pair.sent for pair in self.unexpected if pair.sent)):
             if node.key in self._first_values:
                 self.values.setdefault(id(node), self._first_values[node.key])
         leaves: list[tuple[Any, Leaf]] = [(pair, pair.own.leaf) for pair in self._fillers.values()]
@@ -128,17 +139,29 @@ class _Match:
             else:
                 self._refuse(pair, f"overlaps {show_path(other.path)} in the target")
 
+    def _settle_doubles(self) -> None:
+        """Many checkpoints hold a tied weight twice. A module takes it if the two are equal."""
+        in_modules = {id(v) for _, module in self.modules.values() for v in module.state.values()}
+        for first, pair in self._doubles:
+            may_be_taken = id(pair.own.value) in in_modules and not self.problems
+            if may_be_taken and have_same_bytes(first.sent, pair.sent, self._receiver.controls):
+                self.values.setdefault(id(pair.sent), pair.own.value)
+            elif self._receiver.options["strict"]:
+                self._refuse(pair, f"tied to {show_path(first.path)} in the target only")
+            else:
+                self.unexpected.append(pair)
+
     def _refuse(self, pair: Pair, reason: str) -> None:
         self.problems.append(f"{show_path(pair.path)}: {reason}")
 
     def _why_not(self, sent: ArrayNode, own: LiveArray) -> str | None:
         theirs, ours = sent.spec.dtype, own.leaf.spec.dtype
-        if sent.shape != own.shape or (theirs != ours and not self._cast):
+        if sent.shape != own.shape or (theirs != ours and not self._receiver.options["cast"]):
             return (
                 f"the message has {show_dtype(theirs)}{list(sent.shape)}, "
                 f"and the target {show_dtype(ours)}{list(own.shape)}"
             )
-        if theirs != ours and (reason := why_no_cast(theirs, ours)):
+        if theirs != ours and (reason := why_no_cast(sent.spec, own.leaf.spec)):
             return (
                 f"the message has {show_dtype(theirs)}, the target {show_dtype(ours)}, and {reason}"
             )
@@ -155,29 +178,61 @@ class _Match:
                 )
             self.plan += reads_into(parts, own)
         elif (first.sent.key, first.own.box) != (sent.key, own.box):
-            if self._strict:
-                self._refuse(pair, f"tied to {show_path(first.path)} in the target only")
-            else:
-                self.unexpected.append(pair)
+            self._doubles.append((first, pair))
             return
+        self.filled.add(id(own.value))
         self.values.setdefault(id(sent), own.value)
         self._first_values.setdefault(sent.key, own.value)
 
 
-def _warn(missing: list[Path], unexpected: list[Path]) -> None:
+def _keys_of(pairs: list[Pair], root: Any) -> list[Path]:
+    """A sparse or quantized tensor is one key, though it is made of several arrays."""
+    found = nodes(root) if pairs else ()
+    tensors = {tuple(at) for at, n in found if type(n) is TypedNode and n.name in NOT_DENSE}
+    paths = (pair.path for pair in pairs)
+    return list(dict.fromkeys(path[:-1] if path[:-1] in tensors else path for path in paths))
+
+
+def _mismatch(problems: list[str], unexpected: list[Path], missing: list[Path]) -> DecodeError:
+    """A few of each kind, so that a wrong prefix shows on both sides."""
+    groups = {
+        "mismatches": problems,
+        "unexpected keys": [
+            f"{show_path(path)}: unexpected key: the target has no array here"
+            for path in unexpected
+        ],
+        "missing keys": [
+            f"{show_path(path)}: missing key: the message lacks "
+            + ("this extra state" if path and str(path[-1]).endswith(EXTRA_STATE) else "it")
+            for path in missing
+        ],
+    }
+    is_long = sum(map(len, groups.values())) > 3 * _SHOWN
+    lines = []
+    for what, found in groups.items():
+        if is_long and len(found) > _SHOWN:
+            found = [*found[:_SHOWN], f"and {len(found) - _SHOWN:,} more {what}"]
+        lines += found
+    return DecodeError(
+        "into= does not match the message, and nothing was written. Pass select= or rename= "
+        "for other keys, strict=False to fill what matches, or cast=True for other dtypes; "
+        "or put ... in it where arrays are to come as new ones:\n  " + "\n  ".join(lines)
+    )
+
+
+def _warning(missing: list[Path], unexpected: list[Path]) -> MismatchWarning:
     keys = [[".".join(map(str, path)) for path in paths] for paths in (missing, unexpected)]
     parts = [
-        f"{len(names):,} {what} ({printable(', '.join(names), 300)})"
-        for what, names in zip(("missing keys", "unexpected keys"), keys, strict=True)
+        f"{len(names):,} {what} key{'s' * (len(names) > 1)} ({printable(', '.join(names), 300)})"
+        for what, names in zip(("missing", "unexpected"), keys, strict=True)
         if names
     ]
-    text = f"into= and the message differ: {' and '.join(parts)}"
-    warnings.warn(MismatchWarning(text, *keys), stacklevel=7)
+    return MismatchWarning(f"into= and the message differ: {' and '.join(parts)}", *keys)
 
 
 def _leave_out(root: Any, unread: list[ArrayNode], values: dict[int, Any]) -> None:
     """Drop unread arrays, and what cannot be made without them, from dicts. Elsewhere put None."""
-    unread = [node for node in unread if id(node) not in values]
+    unread = [node for node in unread if node and id(node) not in values]
     affected, dropped = holders(root, unread), {id(node) for node in unread}
     everything = [node for _, node in nodes(root)]
     fields = set()  # the dicts that hold the attributes of objects

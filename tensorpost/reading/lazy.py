@@ -12,6 +12,7 @@ from typing import Any
 from tensorpost.arrays.lazy import Lazy, PendingArray, PendingValue
 from tensorpost.arrays.shards import Shard
 from tensorpost.errors import DecodeError, Path, TensorpostError, UsageError, restate
+from tensorpost.options import decode_options
 from tensorpost.reading.bases import match_base
 from tensorpost.reading.build import PARTLY_WRITTEN, as_sent
 from tensorpost.reading.into import Placement, place
@@ -88,8 +89,8 @@ class LazyArray(PendingArray):
     def __repr__(self) -> str:
         return f"<Lazy {self.spec.kind} {self.spec}>"
 
-    def fetch(self, into: Any = None) -> Any:
-        return resolve(self, None, into)
+    def fetch(self, into: Any = None, *, cast: bool | None = None) -> Any:
+        return resolve(self, None, given(into=into, cast=cast))
 
     def __getitem__(self, rows: slice | tuple[Any, ...]) -> Any:
         if not self.shape:
@@ -129,8 +130,8 @@ class LazyValue(PendingValue):
     def __repr__(self) -> str:
         return f"<Lazy {self.node.name} of {self.nbytes:,} bytes>"
 
-    def fetch(self, into: Any = None) -> Any:
-        return resolve(self, None, into)
+    def fetch(self, into: Any = None, *, cast: bool | None = None) -> Any:
+        return resolve(self, None, given(into=into, cast=cast))
 
     def close(self) -> None:
         for array in arrays_in(self):
@@ -274,7 +275,14 @@ def arrays_in(lazy: Lazy) -> list[LazyArray]:
     return list(walk.arrays.values())
 
 
-def resolve(tree: Any, controls: Controls | None, into: Any = None) -> Any:
+def given(**options: Any) -> dict[str, Any]:
+    """The options of a fetch that are not None, checked. They override those of `decode`."""
+    options = {name: value for name, value in options.items() if value is not None}
+    decode_options(options)
+    return options
+
+
+def resolve(tree: Any, controls: Controls | None, options: dict[str, Any]) -> Any:
     """`tree`, which holds at least one Lazy, with real values. A message's arrays come at once."""
     walk = _LazyWalk(deep=True)
     root = walk.outline(tree)
@@ -282,7 +290,10 @@ def resolve(tree: Any, controls: Controls | None, into: Any = None) -> Any:
     for node, lazy in walk.arrays.items():
         groups.setdefault(lazy.origin, []).append(node)
     first = next(iter(groups))
-    placement = Placement() if into is None else place(root, into, first.receiver)
+    into, placement = options.get("into"), Placement()
+    if into is not None:
+        combined: Any = {**first.receiver.options, **options, "lazy": False}
+        placement = place(root, into, Receiver(combined))
     values = dict(placement.values)
     try:
         if placement.plan:

@@ -25,7 +25,7 @@ from tensorpost.errors import (
     restate,
     show_error,
 )
-from tensorpost.options import DecodeOptions
+from tensorpost.options import DecodeOptions, decode_options
 from tensorpost.reading.blocks import Base
 from tensorpost.reading.plan import Read, ReadPlan, cover, origin_of, reads_into, run, where_is
 from tensorpost.registry.registry import Registry, default_registry
@@ -87,19 +87,25 @@ class Receiver:
         return self._device if kind == (self.arrays or "torch") else None
 
 
+def receiver_options(given: Mapping[str, Any]) -> DecodeOptions:
+    """`decode_options` with all checks, for a call that waits or reads before it decodes."""
+    return Receiver(decode_options(given)).options
+
+
 def _checked_device(device: Any, arrays: str | None) -> Any:
+    if arrays not in (None, "numpy", "torch"):
+        return device
     if device is None or str(device) == "cpu":
         return None
     if arrays == "numpy":
         raise UsageError('numpy arrays have no device; leave out device= or arrays="numpy"')
-    if arrays not in (None, "torch"):
-        return device
     torch = require("torch", "torch", "device=")
     try:
         return torch.empty(0, device=device).device
     except Exception as error:
         raise UsageError(
-            f"device={printable(repr(device))} cannot be used: {show_error(error)}"
+            f"device={printable(repr(device))} cannot be used: {show_error(error)}; "
+            "for a device of another library, name that in arrays="
         ) from error
 
 

@@ -7,11 +7,10 @@ a message cannot choose what is imported.
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from tensorpost.errors import printable, show_error
+from tensorpost.errors import printable, show_error, warn
 
 GROUP = "tensorpost.decomposers"
 
@@ -39,7 +38,7 @@ class EntryPoints(Generic[R]):
         finally:
             del self._registries[thread]
         for failure in failures:
-            warnings.warn(failure, RuntimeWarning, stacklevel=2)
+            warn(RuntimeWarning(failure))
         return registry
 
     def _load(self, registry: R) -> list[str]:

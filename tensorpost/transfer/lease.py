@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
-from tensorpost.errors import TensorpostError, UsageError, show_type
+from tensorpost.errors import TensorpostError
 from tensorpost.transfer.log import log
 from tensorpost.transfer.retry import COURTESY_TIMEOUT, Retry
 from tensorpost.transfer.source import Source
@@ -36,10 +36,8 @@ class Lease:
     def __init__(self, source: SourceLike, refs: list[str], timeout: float) -> None:
         if isinstance(source, (str, os.PathLike)):
             self.source, self._close = Lease.open_location(source, timeout)
-        elif callable(getattr(source, "open", None)):
-            self.source, self._close = source, lambda: None
         else:
-            raise UsageError(f"source must be a URL or a Source, not a {show_type(type(source))}")
+            self.source, self._close = source, lambda: None
         self.holds: set[int] = set()
         self._unsent = [refs]  # popped by whichever thread comes first
         self._patience = min(timeout, COURTESY_TIMEOUT)

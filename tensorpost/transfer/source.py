@@ -97,6 +97,13 @@ class LocalSource(Source):
         return thread_count(nbytes)
 
 
+class OneWaySource(LocalSource):
+    """A source that gives each byte once, and in order."""
+
+    def stream_count(self, nbytes: int) -> int:
+        return 1
+
+
 class PieceStream:
     """Pieces of memory as a stream. Only getting the next piece can block."""
 
