@@ -70,6 +70,17 @@ class Sink:
             return False
         return self.is_run or self._before(start) < self._before(stop)
 
+    def span(self, start: int, stop: int) -> tuple[int, int]:
+        """The first byte that it `wants` in this range, and the one after the last."""
+        if self.is_run:
+            return max(start, self.start), min(stop, self.stop)
+        width = self._itemsize
+        parts = (
+            intersection(r, self._box) for r in runs(self._shape, start // width, stop // width)
+        )
+        spans = [span_of(self._shape, part) for part in parts if part is not None]
+        return spans[0][0] * width, spans[-1][1] * width
+
     def take(self, offset: int, data: Bytes) -> None:
         """`data` is whole elements of the entry, from this offset on."""
         if self.is_run:
@@ -127,9 +138,10 @@ def targets_for(
         if len(sinks) == 1 and sinks[0].is_run and sinks[0].writer.takes_any_bytes():
             return [(entry.offset + start, entry.offset + stop, sinks[0].writer)], []
         step = block_size_for(entry.spec)
-        for first in range(start, stop, step):
-            last = min(first + step, stop)
-            if takers := [sink for sink in sinks if sink.wants(first, last)]:
+        for at in range(start, stop, step):
+            if takers := [sink for sink in sinks if sink.wants(at, min(at + step, stop))]:
+                spans = [sink.span(at, min(at + step, stop)) for sink in takers]
+                first, last = min(span[0] for span in spans), max(span[1] for span in spans)
                 collector = _Block(last - first, partial(_deliver, takers, first))
                 targets.append((entry.offset + first, entry.offset + last, collector))
         return targets, []
