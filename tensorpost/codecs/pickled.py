@@ -87,15 +87,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _Survey(_Pickler):
     """Pickles only to learn which objects a value holds, and whether an earlier one held any."""
 
-    def __init__(self, owners: dict[int, tuple[Any, _Survey]], registry: Registry) -> None:
+    def __init__(self, owners: dict[int, Any], registry: Registry, shared: bool) -> None:
         super().__init__(io.BytesIO())
-        self._owners, self._registry = owners, registry
+        self._owners, self._registry, self._shared = owners, registry, shared
         self._constants: set[int] = set()  # the classes that were met, and their attributes
         self.overlaps = False
 
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
-        if cls in _IMMUTABLE:
+        if cls in _IMMUTABLE and not (self._shared and cls in (tuple, frozenset) and value):
             return None
         if is_pickled_by_name(value) or id(value) in self._constants:
             return 0
@@ -134,7 +134,7 @@ class _Joint:
 
 
 def joint_items(
-    unknown: list[Any], outside: list[Any], registry: Registry
+    unknown: list[Any], outside: list[Any], registry: Registry, shared: bool
 ) -> dict[int, Any] | None:
     """By id, what stands for each object of `outside` that must be an item of a joint pickle.
 
@@ -145,7 +145,7 @@ def joint_items(
     owners: dict[int, tuple[Any, _Survey]] = {}
     overlaps = False
     for value in unknown:
-        survey = _Survey(owners, registry)
+        survey = _Survey(owners, registry, shared)
         try:
             survey.dump(value)
         except Exception:  # pickled alone, it fails again, with its path

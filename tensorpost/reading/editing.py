@@ -13,7 +13,7 @@ from tensorpost.registry.walk import Walk
 from tensorpost.wire.boxes import whole
 from tensorpost.wire.dtypes import show_dtype
 from tensorpost.wire.outline import ArrayNode, TypedNode
-from tensorpost.wire.paths import step_of, steps
+from tensorpost.wire.paths import keyed_steps, step_of, steps
 from tensorpost.wire.specs import make_spec
 
 _SHOWN = 8
@@ -109,14 +109,16 @@ def _merged(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> An
         done[id(first)] = first
         groups: dict[Any, tuple[Any, list[Any]]] = {}
         for part in parts:
-            for key, item in part.items():
-                groups.setdefault(step_of(key), (key, []))[1].append(item)
+            for step, key, item in keyed_steps(part):
+                groups.setdefault(step, (key, []))[1].append(item)
         first.update({k: _merged(items, (*path, s), done) for s, (k, items) in groups.items()})
     elif type(first) is list:
         done[id(first)] = first
         first[:] = _merged_items(parts, path, done)
     elif type(first) is tuple:
-        return done.setdefault(id(first), tuple(_merged_items(parts, path, done)))
+        items = _merged_items(parts, path, done)
+        is_changed = any(new is not old for new, old in zip(items, first, strict=True))
+        return done.setdefault(id(first), tuple(items) if is_changed else first)
     elif type(first) is TypedNode and isinstance(first.kind, BoundType):
         done[id(first)] = first
         alike = (part.children for part in parts if part.name == first.name)

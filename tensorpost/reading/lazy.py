@@ -21,7 +21,7 @@ from tensorpost.reading.receiver import NewArrays, Receiver
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import default_registry
-from tensorpost.registry.walk import Builder, Walk
+from tensorpost.registry.walk import Builder, Walk, own_parts
 from tensorpost.registry.withheld import WithholdingType, withhold
 from tensorpost.transfer.download import Controls
 from tensorpost.transfer.lease import Hold, Lease
@@ -304,10 +304,7 @@ def resolve(tree: Any, controls: Controls | None, options: dict[str, Any]) -> An
             if wanted := [node for node in group if id(node) not in values]:
                 arrays = origin.receive(wanted, controls)
                 values.update({id(node): as_sent(node, arrays.value(node)) for node in wanted})
-        # Two fetches of one lazy value share none of its lists, dicts and sets.
-        inside = (node for _, node in nodes(walk.values))
-        renewed = [n for n in inside if type(n) in (list, dict) and n is not walk.values]
-        builder = walk.rebuilder(root, values, [*walk.values, *renewed])
+        builder = walk.rebuilder(root, values, _renewed(walk))
         with one_call():
             _withhold_again(walk.values, builder)
             value = builder.build(root)
@@ -319,6 +316,14 @@ def resolve(tree: Any, controls: Controls | None, options: dict[str, Any]) -> An
     for lazy in walk.arrays.values():
         lazy.close()
     return value
+
+
+def _renewed(walk: _LazyWalk) -> list[Any]:
+    """Two fetches of one lazy value share none of its lists and dicts, unless a graph has them."""
+    if any(node.pieces[0].message.version > 1 for node in walk.arrays):
+        return [part for node in walk.values for part in (node, *own_parts(node))]
+    inside = (node for _, node in nodes(walk.values) if node is not walk.values)
+    return [*walk.values, *(node for node in inside if type(node) in (list, dict))]
 
 
 def _withhold_again(waiting: list[TypedNode], builder: Builder) -> None:

@@ -98,6 +98,7 @@ class Builder:
 
     def __init__(self, values: dict[int, Any]) -> None:
         self.values = values
+        self._begun: set[int] = set()
 
     def build(self, node: Any) -> Any:
         cls = type(node)
@@ -129,10 +130,25 @@ class Builder:
         kind = node.kind
         if not kind.version:
             return kind.itself()
+        if id(node) in self._begun:  # a cycle leads back to it, so it is made inside itself
+            for part in own_parts(node):
+                self.values.pop(id(part), None)
+        self._begun.add(id(node))
         if not (node.arguments or (node.shared and kind.two_phase)):
-            return kind.make([self.build(child) for child in node.children], node.position)
+            children = [self.build(child) for child in node.children]
+            if id(node) in self.values:
+                return self.values[id(node)]
+            return kind.make(children, node.position)
         arguments = [self.build(argument) for argument in node.arguments]
         if id(node) not in self.values:
             value = self.values[id(node)] = kind.create(arguments, node.position)
             kind.fill(value, [self.build(child) for child in node.children], node.position)
         return self.values[id(node)]
+
+
+def own_parts(node: TypedNode) -> list[Any]:
+    """The lists and dicts that a decomposer made for this node, and reads to make its value."""
+    parts = [*node.arguments, *node.children]
+    if node.children and type(record := node.children[-1]) is dict:
+        parts += [part for key, part in record.items() if type(part) is list or key == "state"]
+    return [part for part in parts if type(part) in (list, dict)]

@@ -30,18 +30,24 @@ def children(node: Any) -> Iterator[tuple[Any, Any]]:
             yield ARGUMENTS, node.arguments
         yield from zip((_HERE, EXTRA), node.children, strict=False)
     elif type(node) is dict:
-        taken = {_NAMELESS}
-        for position, (key, value) in enumerate(node.items()):
-            if type(key) is str:
-                yield key, value
-                continue
+        for position, (step, key, value) in enumerate(keyed_steps(node)):
             if type(key) in NODES:
                 yield Aside(f"key {position}"), key
-            step = step_of(key)
-            yield Aside(f"value {position}") if step in taken else step, value
-            taken.add(step)
+            yield step, value
     elif type(node) in (list, tuple):
         yield from enumerate(node)
+
+
+def keyed_steps(node: dict[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """The step, key and value of each item. Of keys that look alike, all but one go by position."""
+    taken = {_NAMELESS}
+    for position, (key, value) in enumerate(node.items()):
+        if type(key) is str:
+            yield key, key, value
+        else:
+            step = step_of(key)
+            yield Aside(f"value {position}") if step in taken else step, key, value
+            taken.add(step)
 
 
 def unwrapped(node: Any) -> Any:

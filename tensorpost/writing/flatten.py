@@ -134,7 +134,7 @@ def _flatten_graph(value: Any, options: EncodeOptions) -> Flattened:
         from tensorpost.codecs.pickled import joint_items
 
         outside = [seen.value for seen in graph.seen.values()]
-        second.joint = joint_items(unknown, outside, registry_of(options))
+        second.joint = joint_items(unknown, outside, registry_of(options), options["shared"])
     return second.run(value)
 
 
