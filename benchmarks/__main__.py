@@ -15,6 +15,7 @@ from benchmarks import (
     loopback,
     namespaces,
     scale,
+    shards,
     shrinking,
     values,
 )
@@ -32,6 +33,7 @@ GROUPS = {
         shrinking.compression,
         shrinking.quantization,
         collective.collective,
+        shards.shards,
         scale.scale,
         namespaces.distance,
         namespaces.nvflare,

@@ -63,9 +63,9 @@ def _everywhere(ranks: list[Remote], *order: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _world(size: int) -> Iterator[Any]:
+def world(size: int, cls: Any = Rank) -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        starts = (other_process(Rank, r, size, f"{folder}/store", wait=False) for r in range(size))
+        starts = (other_process(cls, r, size, f"{folder}/store", wait=False) for r in range(size))
         ranks = [stack.enter_context(start) for start in starts]
         for rank in ranks:
             rank.result()
@@ -73,7 +73,7 @@ def _world(size: int) -> Iterator[Any]:
 
 
 def collective() -> Iterator[str]:
-    with _world(2) as everywhere:
+    with world(2) as everywhere:
         ways = {US: "ours", "bare `broadcast` of each tensor": "each_tensor"}
         for title, more, arguments in [
             ("GPT-2 to one other rank", {"`broadcast_object_list`": "pickled"}, ()),
@@ -83,7 +83,7 @@ def collective() -> Iterator[str]:
                 name: partial(everywhere, way, *arguments) for name, way in (ways | more).items()
             }
             yield standings(title, race(runners, 9, between=partial(everywhere, "drop")))
-    with _world(4) as everywhere:
+    with world(4) as everywhere:
         sender, *receivers = everywhere("check")
         row = "identical", f"{sender:.0f} MB", f"{max(receivers):.0f} MB"
         yield table(["four ranks", "sender's extra", "a receiver's, beyond the model"], [row])
