@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import threading
 from collections.abc import Callable, Generator, Iterator, MappingView
 from itertools import accumulate
@@ -17,7 +18,7 @@ Batch = list[tuple[Path, Lazy]]
 
 
 def _find(tree: Any) -> Batch:
-    if isinstance(tree, (Iterator, MappingView)):
+    if isinstance(tree, (Iterator, MappingView)) and not isinstance(tree, io.IOBase):
         raise UsageError("a tree is a container, not an iterator or a view; pass list(tree)")
     return find_lazies(tree)
 

@@ -76,7 +76,7 @@ def _is_registered_by_name(value: Any) -> bool:
     return is_function(value) and (
         cls.__module__ in ("builtins", "numpy")
         or hasattr(cls, "__get__")  # as Cython's functions have
-        or hasattr(value, "__wrapped__")
+        or (hasattr(value, "__wrapped__") and _spell(value)[0] is not None)
     )
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from tensorpost.errors import DecodeError, EncodeError, UsageError, brief, show_type
 from tensorpost.registry.decomposer import Constructed, Decomposer
+from tensorpost.registry.instances import extra_of
+from tensorpost.registry.reduced import ReduceDecomposer
 from tensorpost.wire.scans import copied
 
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11 on
@@ -57,16 +59,7 @@ class ExceptionDecomposer(Decomposer[Any]):
         fields = dict(self._read_fields(value))
         if not self._are_safe(fields):
             raise EncodeError("its object, start or end is not valid; send str(error)")
-        # `raise ... from` hides the context, and what was hidden stays behind.
-        hidden = value.__suppress_context__ and value.__context__ is not value.__cause__
-        extra = {
-            "args": list(_BASE["args"].__get__(value)),
-            "fields": fields,
-            "notes": _notes(value),
-            "cause": value.__cause__,
-            "context": None if hidden else value.__context__,
-            "suppress_context": value.__suppress_context__,
-        }
+        extra = {"args": list(_BASE["args"].__get__(value)), "fields": fields, **_history(value)}
         if isinstance(value, _GROUP):
             return Constructed((value.message, list(value.exceptions)), attributes, extra)
         return attributes, extra
@@ -80,25 +73,23 @@ class ExceptionDecomposer(Decomposer[Any]):
 
     def fill(self, value: Any, data: Any) -> None:
         attributes, extra = data
-        args, fields, notes = extra["args"], extra["fields"], extra["notes"]
-        shapes = type(attributes), type(fields), type(args), list if notes is None else type(notes)
-        if shapes != (dict, dict, list, list) or not self._are_safe(fields):
+        args, fields = extra["args"], extra["fields"]
+        if (type(attributes), type(fields), type(args)) != (dict, dict, list) or not self._are_safe(
+            fields
+        ):
             raise DecodeError("its data is not that of an exception")
         copied(args, fields)
         for name in attributes:
             if not self._may_set(name):
                 raise DecodeError(f"the attribute {brief(name)} would hide a method")
         vars(value).update(attributes)
-        if notes is not None:
-            vars(value)["__notes__"] = notes
         _BASE["args"].__set__(value, args)
         for name, item in fields.items():
             if name in self._fields:
                 self._fields[name].__set__(value, item)
             elif self._may_set(name):  # a field of another Python version or platform
                 vars(value)[name] = item
-        for name in ("cause", "context", "suppress_context"):  # the first also sets the last
-            _BASE[f"__{name}__"].__set__(value, extra[name])
+        _set_history(value, extra)
 
     def recompose(self, data: Any) -> Any:
         value = self.create()
@@ -129,6 +120,63 @@ class ExceptionDecomposer(Decomposer[Any]):
                 are_positions = type(start) is type(end) is int and min(start, end) >= 0
                 return are_positions and type(fields.get("object", holds())) is holds
         return True
+
+
+class ReducedExceptionDecomposer(ReduceDecomposer):
+    """For an exception with a `__reduce__` of its own, which may leave out what cannot travel.
+
+    Where that names a function, the exception is taken apart like any other.
+    """
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        try:
+            self._plain: ExceptionDecomposer | None = ExceptionDecomposer(cls)
+        except UsageError:
+            self._plain = None
+
+    def decompose(self, value: Any) -> Any:
+        try:
+            data = super().decompose(value)
+        except EncodeError:
+            if self._plain is None:
+                raise
+            return self._plain.decompose(value)
+        data = Constructed((), *data) if type(data) is tuple else data
+        data.extra = {**(data.extra or {}), **_history(value)}
+        return data
+
+    def _checked(self, value: Any, state: Any) -> Any:
+        if type(state) is dict:
+            state = {name: item for name, item in state.items() if name != "__notes__"}
+        return super()._checked(value, state)
+
+    def fill(self, value: Any, data: Any) -> None:
+        if self._plain is not None and "args" in extra_of(data):
+            self._plain.fill(value, data)
+        else:
+            super().fill(value, data)
+            _set_history(value, data[1])
+
+
+def _history(error: BaseException) -> dict[str, Any]:
+    # `raise ... from` hides the context, and what was hidden stays behind.
+    hidden = error.__suppress_context__ and error.__context__ is not error.__cause__
+    return {
+        "notes": _notes(error),
+        "cause": error.__cause__,
+        "context": None if hidden else error.__context__,
+        "suppress_context": error.__suppress_context__,
+    }
+
+
+def _set_history(error: BaseException, history: dict[str, Any]) -> None:
+    if type(history["notes"]) is list:
+        vars(error)["__notes__"] = history["notes"]
+    elif history["notes"] is not None:
+        raise DecodeError("its data is not that of an exception")
+    for name in ("cause", "context", "suppress_context"):  # the first also sets the last
+        _BASE[f"__{name}__"].__set__(error, history[name])
 
 
 def _fields_of(cls: type) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ import dataclasses
 import datetime as dt
 import enum
 import struct
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import closing
 from decimal import Decimal
@@ -126,13 +126,20 @@ class _Comparison:
             if isinstance(sent, _ATOMS):
                 raise TypeError
             states = [
-                [list(p) if isinstance(p, Iterator) else p for p in v.__reduce_ex__(4)[1:]]
-                for v in (sent, got)
+                [_comparable(part, value) for part in value.__reduce_ex__(4)[1:]]
+                for value in (sent, got)
             ]
         except Exception:
             yield _changed(path, sent, got)
         else:
             yield from self._compare(states[0], states[1], (*path, Aside("state")))
+
+
+def _comparable(part: Any, value: Any) -> Any:
+    """A part of a reduction. The order of an object's attributes does not count."""
+    if type(part) is dict and part.keys() <= getattr(value, "__dict__", {}).keys():
+        return {name: part[name] for name in sorted(part, key=str)}
+    return list(part) if isinstance(part, Iterator) else part
 
 
 def _has_identity(value: Any) -> bool:
@@ -200,15 +207,15 @@ def _facts(value: Any) -> list[tuple[Any, Any]] | None:
         return _named(data=value.data, mask=np.ma.getmaskarray(value), fill=fill)
     if isinstance(value, (np.ndarray, np.generic)):
         return _array_facts(np.asarray(value))
+    if type(value) is np.random.RandomState:  # which never uses its seed again
+        return _named(state=value.get_state(legacy=False))
     if isinstance(value, (float, complex)):
         return _named(value=repr(value), bits=struct.pack("<dd", value.real, value.imag))
     if isinstance(value, (np.dtype, Decimal, range, dt.datetime, dt.time, dt.tzinfo)):
         return _named(value=repr(value))
     if isinstance(value, dict):
-        factory, attributes = (
-            getattr(value, "default_factory", None),
-            getattr(value, "__dict__", None),
-        )
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+        attributes = vars(value) if type(value).__dictoffset__ else None
         return [
             *_named(keys=list(value), factory=factory, attributes=attributes or None),
             *value.items(),

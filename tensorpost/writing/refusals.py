@@ -95,7 +95,11 @@ class _Search(Walk):
 
 def _unregistered(root: Any, registry: Registry) -> list[tuple[Any, str]]:
     search, kinds, found = _Search(registry), set(), []
-    for path, node in nodes(search.outline(root)):
+    try:
+        outline = search.outline(root)
+    except RecursionError:  # the next attempt to encode reports it
+        return []
+    for path, node in nodes(outline):
         value = search.unregistered.get(id(node))
         if value is not None and _kind_of(value) not in kinds:
             kinds.add(_kind_of(value))

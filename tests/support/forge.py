@@ -17,6 +17,18 @@ def typed(index, *children):
     return [msgpack.ExtType(20, struct.pack("<I", index)), *children]
 
 
+def anchor(number, node):
+    return [msgpack.ExtType(21, struct.pack("<I", number)), node]
+
+
+def repeat(number):
+    return msgpack.ExtType(7, struct.pack("<I", number))
+
+
+def constructed(index, arguments, items, extra):
+    return [msgpack.ExtType(22, struct.pack("<I", index)), arguments, items, extra]
+
+
 def form(dtype, shape, kind="numpy", order=None):
     return msgpack.packb([kind, dtype, shape, order])
 
