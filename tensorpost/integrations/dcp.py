@@ -242,7 +242,7 @@ class Reader(_Storage, dcp.StorageReader):
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
         """Fill this rank's tensors in place, all in one download."""
         files: dict[str, Any] = {}
-        wanted: dict[Hashable, tuple[dcp.ReadItem, Any, torch.Tensor]] = {}
+        wanted: dict[Hashable, tuple[tp.Lazy, Any]] = {}
         filled = []
         for item in plan.items:
             if item.type == LoadItemType.BYTE_IO:
@@ -251,16 +251,12 @@ class Reader(_Storage, dcp.StorageReader):
                 source, target = self._source(item, files), planner.resolve_tensor(item)
                 filled.append((item, target))
                 if source.shape is not None and (memory := _memory_of(target)):
-                    wanted[memory] = item, source, target  # tied tensors are filled once
+                    is_all, at = source.shape == target.shape, item.storage_offsets
+                    box = target if is_all else tp.Shard(target, source.shape, at)
+                    wanted[memory] = source, box  # tied tensors are filled once
                 else:  # such as a sparse or a quantized tensor
                     target.copy_(_narrowed(tp.fetch(source), item))
-        sources: dict[Any, Any] = {}
-        targets: dict[Any, Any] = {}
-        for item, source, target in wanted.values():
-            label = (item.dest_index.fqn, len(sources))
-            sources[label] = source
-            targets[label] = tp.Shard(target.detach(), source.shape, item.storage_offsets)
-        tp.fetch(sources, into=targets)
+        tp.fetch([lazy for lazy, _ in wanted.values()], into=[box for _, box in wanted.values()])
         for item, target in filled:
             planner.commit_tensor(item, target)
         return _finished(None)
