@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorpost.codecs.parts import as_numpy
-from tensorpost.codecs.simple import exactly, fallback, list_of, small_fallback
+from tensorpost.codecs.simple import exactly, fallback, list_of, small_fallback, wrapper
 from tensorpost.wire.scans import charge
 
 
@@ -27,6 +27,6 @@ def _calendar(data: Any) -> np.busdaycalendar:
 
 
 DECOMPOSERS = [
-    small_fallback("numpy", np.memmap, np.asarray, _memmap),
+    wrapper(small_fallback("numpy", np.memmap, np.asarray, _memmap)),
     fallback("numpy", np.busdaycalendar, _calendar_data, _calendar),
 ]

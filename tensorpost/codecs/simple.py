@@ -17,6 +17,7 @@ class Simple(Decomposer[Any]):
     """A decomposer made of two functions. The keywords are `Decomposer`'s attributes."""
 
     stores_data = False  # `recompose` itself counts what it reads, and only stores the rest
+    wraps_arrays = False  # its arrays are the user's own, so `dtype=` and `quantize=` reach them
 
     def __init__(
         self,
@@ -83,6 +84,12 @@ def small_fallback(
 ) -> Simple:
     """The fallback for a type whose values are small and immutable."""
     return Simple(cls, f"tensorpost.{family}.{cls.__name__}", decompose, recompose)
+
+
+def wrapper(decomposer: Simple) -> Simple:
+    """Mark a type that is valid whatever floats its arrays hold."""
+    decomposer.wraps_arrays = True
+    return decomposer
 
 
 def exactly(cls: type[T], data: Any) -> T:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 
-from tensorpost.codecs.simple import Simple, check, exactly, fallback, list_of, one_of
+from tensorpost.codecs.simple import Simple, check, exactly, fallback, list_of, one_of, wrapper
 from tensorpost.errors import EncodeError
 from tensorpost.wire.scans import charge
 
@@ -105,11 +105,11 @@ def _stack(cls: Any) -> Simple:
         value = cls(*items, stack_dim=axis, stack_dim_name=names and names[axis], **empty)
         return _locked(value, data)
 
-    return fallback("tensordict", cls, decompose, recompose)
+    return wrapper(fallback("tensordict", cls, decompose, recompose))
 
 
 DECOMPOSERS = [
-    fallback("tensordict", TensorDict, _tensordict_data, _tensordict),
+    wrapper(fallback("tensordict", TensorDict, _tensordict_data, _tensordict)),
     fallback("tensordict", NonTensorData, _non_tensor_data, _non_tensor),
     *map(_stack, _STACKS),
 ]

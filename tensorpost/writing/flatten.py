@@ -593,7 +593,7 @@ class _Flattener(TreeWriter):
     def _typed_data(self, binding: Binding, data: Any, start: int, depth: int) -> None:
         sealed, opaque = self._sealed, self._opaque
         if binding.built_in or binding.name == PICKLE:
-            self._opaque += 1
+            self._opaque += not getattr(binding.decomposer, "wraps_arrays", False)
         elif not binding.two_phase:  # its `recompose` would be given lists that are not filled yet
             self._sealed = start
         self._node(data, depth)

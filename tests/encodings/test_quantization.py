@@ -84,6 +84,22 @@ def test_what_is_not_a_large_plain_array_of_floats_is_exact():
     assert message == tp.encode(exact) and not tp.inspect(message)["lossy"]
 
 
+def test_it_reaches_into_tensordicts_and_memory_maps(tmp_path):
+    tensordict = pytest.importorskip("tensordict")
+    np.save(tmp_path / "file.npy", normal(999))
+    batch = tensordict.TensorDict({"inner": {"w": torch.randn(9, 99)}}, [9])
+    sent = [np.load(tmp_path / "file.npy", mmap_mode="r"), batch]
+    message = tp.encode(sent, quantize=8)
+    assert [*encodings(message).values()] == ["quantized"] * 2
+    got = tp.decode(message)
+    assert [*map(type, got)] == [*map(type, sent)]
+    assert torch.allclose(got[1]["inner", "w"], batch["inner", "w"], atol=0.03)
+    got = tp.decode(tp.encode(sent, dtype=np.float16, split=3))
+    assert got[0].dtype == np.float16 and torch.equal(
+        got[1]["inner", "w"], batch["inner", "w"].half()
+    )
+
+
 def test_a_block_that_would_grow_is_stored_as_it_is():
     sent = normal(600_000)
     sent[: 1 << 19] = np.nan

@@ -60,6 +60,28 @@ def a_target_is_filled_over_http_and_patched_in_place(device):
     assert_same(on_cpu(new), on_cpu(target))
 
 
+def device_memory_moves_without_the_host(device):
+    """NCCL's part of the core, on one GPU."""
+    addresses = []
+
+    class Direct(tp.MemoryProvider):
+        tensor_device = device
+
+        def offer_tensors(self, ref, tensors, receivers):
+            self.body = torch.cat(tensors)
+
+        def read_tensor(self, ref, start, tensor):
+            addresses.append(tensor.data_ptr())
+            tensor.copy_(self.body[start : start + len(tensor)])
+
+    value, direct = sample(device), Direct()
+    message, target = tp.encode(value, provider=direct), blank(value)
+    tp.decode(message, source=direct, into=target)
+    assert addresses == [target["dense"].data_ptr(), target["half"].data_ptr()]
+    assert_same(on_cpu(value), on_cpu(target))
+    assert_same(on_cpu(value), tp.decode(message, source=direct))
+
+
 def the_callers_stream_is_waited_for(device):
     """Also when the call runs on another thread."""
     is_cuda = torch.device(device).type == "cuda"
@@ -120,6 +142,7 @@ def two_ranks_exchange_tensors(device):
 CHECKS = [
     tensors_arrive_on_the_cpu_unless_told_otherwise,
     a_target_is_filled_over_http_and_patched_in_place,
+    device_memory_moves_without_the_host,
     the_callers_stream_is_waited_for,
     a_forked_data_loader_works_after_a_transfer,
     no_context_is_opened_on_another_gpu,
