@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from tensorpost.exchange.outbox import Delivery
     from tensorpost.exchange.server import Server, serve
     from tensorpost.exchange.streamer import Streamer
+    from tensorpost.exchange.versions.publisher import Publisher
+    from tensorpost.exchange.versions.subscriber import Subscriber
     from tensorpost.files.loading import load
     from tensorpost.files.saving import save, save_in_background
     from tensorpost.files.streams import read, write
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from tensorpost.reading.fetching import fetch, iter_fetch
     from tensorpost.storage.store import Store
     from tensorpost.transfer.memory import MemoryProvider
+    from tensorpost.writing.hashing import digest
 
 __version__ = "0.1.0"
 
@@ -72,6 +75,7 @@ __all__ = [
     "MemoryProvider",
     "MismatchWarning",
     "Provider",
+    "Publisher",
     "Registry",
     "Server",
     "Shard",
@@ -79,6 +83,7 @@ __all__ = [
     "SpillPolicy",
     "Store",
     "Streamer",
+    "Subscriber",
     "TensorpostError",
     "TransferCancelledError",
     "TransferError",
@@ -89,6 +94,7 @@ __all__ = [
     "decode_async",
     "decode_shards",
     "default_registry",
+    "digest",
     "encode",
     "encode_async",
     "encode_frames",
@@ -129,6 +135,9 @@ _HOMES = {
     "Server": "exchange.server",
     "serve": "exchange.server",
     "Streamer": "exchange.streamer",
+    "Publisher": "exchange.versions.publisher",
+    "Subscriber": "exchange.versions.subscriber",
+    "digest": "writing.hashing",
 }
 
 

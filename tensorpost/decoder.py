@@ -114,7 +114,7 @@ def _read_leased(parts: list[tuple[Message, Any]], receiver: Receiver, join: Joi
     return value
 
 
-def _check_size(root: Any, limits: Limits) -> None:
+def check_joined_size(root: Any, limits: Limits) -> None:
     """Each message was within the limit. What is joined from them must be too."""
     sizes = {node.key: node.spec.nbytes for _, node in nodes(root) if type(node) is ArrayNode}
     if (size := sum(sizes.values())) > limits.max_bytes:
@@ -139,7 +139,7 @@ def _read_outlines(
     try:
         root = as_sent()
         if join is not None:
-            _check_size(root, receiver.options["limits"] or DEFAULT_LIMITS)
+            check_joined_size(root, receiver.options["limits"] or DEFAULT_LIMITS)
         if select is not None:
             root = selected(root, select, receiver.registry)
         if rename is not None:

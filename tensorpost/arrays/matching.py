@@ -27,7 +27,7 @@ from tensorpost.wire.specs import Shape
 # Arrays of these types are typed nodes only if they are not dense.
 NOT_DENSE = ("torch.Tensor", "torch.nn.Parameter", "numpy.ndarray")
 EXTRA_STATE = "_extra_state"  # the end of the key of what get_extra_state gives
-_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")  # what torch.compile adds to the keys of a module
+COMPILED = re.compile(r"(?<![^.])_orig_mod\.")  # what torch.compile adds to the keys of a module
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,10 +76,10 @@ def state_of(module: Any, sent: Any, trail: Any) -> dict[Any, Any]:
 def keys_in(sent: Mapping[Any, Any], names: Iterable[str]) -> dict[str, str]:
     """The message's key for each of a module's. A compiled one also takes its inner module's."""
     keys = {name: name for name in names}
-    if compiled := [name for name in keys if name not in sent and _COMPILED.search(str(name))]:
-        theirs = {_COMPILED.sub("", key): key for key in sent if type(key) is str}
+    if compiled := [name for name in keys if name not in sent and COMPILED.search(str(name))]:
+        theirs = {COMPILED.sub("", key): key for key in sent if type(key) is str}
         for name in compiled:
-            inner = _COMPILED.sub("", name)
+            inner = COMPILED.sub("", name)
             keys[name] = theirs.get(inner, inner)
     return keys
 

@@ -15,6 +15,7 @@ from tensorpost.transfer.http.request import RefusalError, Request, whole_number
 from tensorpost.transfer.http.sockets import HANG_UP_CHECK
 from tensorpost.transfer.http.uploads import Uploads
 from tensorpost.transfer.memory import MemoryProvider
+from tensorpost.transfer.provider import is_kept
 from tensorpost.transfer.retry import BusyError
 from tensorpost.wire.message import open_message
 from tensorpost.wire.table import is_ref
@@ -57,6 +58,9 @@ class Routes:
         match request.command, *request.steps:
             case "GET" | "HEAD", ref if is_ref(ref):
                 send_range(self.provider, request, ref)
+            case "PUT", ref if is_kept(ref):
+                _check_size(request.unread)
+                self._uploads().replace(request, ref)
             case "POST", ref, "done" if is_ref(ref):
                 count_receiver(self.provider, request, ref)
             case "POST", "uploads", ref if is_ref(ref):

@@ -12,6 +12,7 @@ from typing import Any
 from tensorpost.arrays.shards import Shard
 from tensorpost.errors import TensorpostError, restate
 from tensorpost.reading.bases import match_base
+from tensorpost.reading.doubles import Comparison, have_same_bytes
 from tensorpost.reading.into import Placement, place
 from tensorpost.reading.plan import no_source
 from tensorpost.reading.receiver import NewArrays, Receiver
@@ -95,22 +96,36 @@ def as_sent(node: ArrayNode, array: Any) -> Any:
 
 def read_outlined(root: Any, base_roots: Iterable[Any], receiver: Receiver) -> Any:
     """The value of an outline, in `into=` as far as that has a place for it."""
-    into, base = receiver.options["into"], receiver.options["base"]
-    placement = Placement() if into is None else place(root, into, receiver)
+    placement, arrays = plan_outlined(root, receiver)
+    entries = [read.entry for read in arrays.plan]
+    bases = match_base(base_roots, entries, receiver.options["base"], receiver.registry)
+    try:
+        arrays.run(receiver.controls, bases)
+        return build_outlined(root, placement, arrays)
+    except TensorpostError as error:
+        if receiver.options["into"] is not None:
+            restate(error, f"{error}. {PARTLY_WRITTEN}")
+        raise
+
+
+def plan_outlined(
+    root: Any, receiver: Receiver, are_equal: Comparison = have_same_bytes
+) -> tuple[Placement, NewArrays]:
+    """A destination for each array. The plan of the new arrays has the placement's reads too."""
+    into = receiver.options["into"]
+    placement = Placement() if into is None else place(root, into, receiver, are_equal)
     arrays = NewArrays(receiver)
     arrays.plan += placement.plan
     for _, node in nodes(root):
         if type(node) is ArrayNode and id(node) not in placement.values:
             arrays.add(node)
-    bases = match_base(base_roots, [read.entry for read in arrays.plan], base, receiver.registry)
-    try:
-        arrays.run(receiver.controls, bases)
-        builder = _ValueBuilder(dict(placement.values), arrays)
-        with one_call():
-            value = builder.build(root)
-        placement.finish(builder)
-    except TensorpostError as error:
-        if into is not None:
-            restate(error, f"{error}. {PARTLY_WRITTEN}")
-        raise
+    return placement, arrays
+
+
+def build_outlined(root: Any, placement: Placement, arrays: NewArrays) -> Any:
+    """The value, once `arrays` has run."""
+    builder = _ValueBuilder(dict(placement.values), arrays)
+    with one_call():
+        value = builder.build(root)
+    placement.finish(builder)
     return value

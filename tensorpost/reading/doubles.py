@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.memory import Bytes
@@ -10,6 +12,8 @@ from tensorpost.transfer.download import Controls
 from tensorpost.transfer.source import OneWaySource
 from tensorpost.wire.encodings import DELTA, SAME
 from tensorpost.wire.outline import ArrayNode
+
+Comparison = Callable[[ArrayNode, ArrayNode, Controls], bool]
 
 
 class _Digests(ByteWriter):

@@ -10,7 +10,7 @@ from tensorpost.arrays.casting import why_no_cast
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.matching import EXTRA_STATE, NOT_DENSE, LiveArray, Pair, pair_arrays, path_of
 from tensorpost.errors import DecodeError, MismatchWarning, Path, printable, show_path, warn
-from tensorpost.reading.doubles import have_same_bytes
+from tensorpost.reading.doubles import Comparison, have_same_bytes
 from tensorpost.reading.overlaps import find_overlaps
 from tensorpost.reading.plan import ReadPlan, cover, reads_into
 from tensorpost.reading.receiver import Receiver
@@ -47,9 +47,11 @@ class Placement:
             module.finish(builder, self.filled)
 
 
-def place(root: Any, target: Any, receiver: Receiver) -> Placement:
+def place(
+    root: Any, target: Any, receiver: Receiver, are_equal: Comparison = have_same_bytes
+) -> Placement:
     """Match an outline with a target. What `strict=False` leaves unread is taken out of it."""
-    match = _Match(receiver)
+    match = _Match(receiver, are_equal)
     # Twice, since an array that is made anew each time is not the target's own.
     pairs = pair_arrays(root, target, receiver.registry, "into", match.open_module)
     again = pair_arrays(root, target, receiver.registry, "into", match.open_module)
@@ -71,8 +73,8 @@ def place(root: Any, target: Any, receiver: Receiver) -> Placement:
 class _Match:
     """Sorts pairs into reads, problems, and keys that only one side has."""
 
-    def __init__(self, receiver: Receiver) -> None:
-        self._receiver = receiver
+    def __init__(self, receiver: Receiver, are_equal: Comparison) -> None:
+        self._receiver, self._are_equal = receiver, are_equal
         self.plan: ReadPlan = []
         self.values: dict[int, Any] = {}
         self.filled: set[int] = set()
@@ -144,7 +146,7 @@ class _Match:
         in_modules = {id(v) for _, module in self.modules.values() for v in module.state.values()}
         for first, pair in self._doubles:
             may_be_taken = id(pair.own.value) in in_modules and not self.problems
-            if may_be_taken and have_same_bytes(first.sent, pair.sent, self._receiver.controls):
+            if may_be_taken and self._are_equal(first.sent, pair.sent, self._receiver.controls):
                 self.values.setdefault(id(pair.sent), pair.own.value)
             elif self._receiver.options["strict"]:
                 self._refuse(pair, f"tied to {show_path(first.path)} in the target only")

@@ -108,6 +108,11 @@ class Folder(ABC):
     def reader(self, name: str) -> Reader:
         """Raises FileNotFoundError or IsADirectoryError if there is no such file."""
 
+    def read_latest(self, name: str, most: int | None = None) -> bytes:
+        """A small file that is often replaced, or its first bytes, from one version of it."""
+        reader = self.reader(name)
+        return bytes(reader.read(0, most or reader.size))
+
     @abstractmethod
     def is_folder(self, name: str) -> bool: ...
 

@@ -124,6 +124,14 @@ class RemoteFolder(Folder):
     def reader(self, name: str) -> Reader:
         return _RemoteReader(self, name)
 
+    def read_latest(self, name: str, most: int | None = None) -> bytes:
+        path = self.path(name)
+        if is_web_url(self._url):  # no cache has seen this query before
+            path += f"{'&' if self._query else '?'}fresh={os.urandom(8).hex()}"
+        self.fs.invalidate_cache()
+        # With `start`, s3fs makes one request, and does not ask for the size first.
+        return bytes(self.retried(lambda: self.fs.cat_file(path, start=0, end=most))[:most])
+
     def is_folder(self, name: str) -> bool:
         try:
             return bool(self.info(name)["type"] == "directory")

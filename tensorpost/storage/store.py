@@ -12,7 +12,7 @@ from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import EncodeError, ExpiredError, UsageError
 from tensorpost.storage.folders import Location, file_errors, open_folder, show_location
-from tensorpost.transfer.provider import Provider
+from tensorpost.transfer.provider import Provider, is_kept
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import Source, Stream
 from tensorpost.wire.table import is_ref
@@ -82,7 +82,8 @@ class Store(Provider, Source):
         """Return at once: `encode` has written a copy, so the arrays may change already."""
 
     def expire(self, older_than: float | timedelta) -> int:
-        """Remove old bodies, and uploads that were abandoned. Other files are left alone.
+        """Remove old bodies, and uploads that were abandoned. Other files are left alone,
+        and so are the versions of a `Publisher`.
 
         Args:
             older_than: The least age, in seconds or as a `timedelta`.
@@ -96,6 +97,7 @@ class Store(Provider, Source):
         before = time.time() - seconds
         with file_errors(f"clean {self._shown}", _ADVICE):
             old = [f.name for f in self._folder.files() if is_ref(f.name) and f.modified < before]
+            old = [name for name in old if not is_kept(name)]
             for name in old:
                 self._folder.remove(name)
             return len(old) + self._folder.drop_abandoned(before)

@@ -22,7 +22,7 @@ from tensorpost.errors import (
     printable,
 )
 from tensorpost.transfer.log import log
-from tensorpost.transfer.provider import Provider
+from tensorpost.transfer.provider import Provider, is_kept
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import PieceStream, Source
 from tensorpost.wire.message import open_message
@@ -86,7 +86,7 @@ class MemoryProvider(Provider, Source):
     def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:
         with self._changed:
             self._held[ref] = _Held(body, receivers)
-            if not self._reaping:
+            if not self._reaping and not is_kept(ref):
                 arguments = weakref.ref(self), self._emptied
                 threading.Thread(
                     target=_reap, args=arguments, name="tensorpost-ttl", daemon=True
@@ -172,12 +172,16 @@ class MemoryProvider(Provider, Source):
         """Return how long until a reference can next be idle for too long, if there is one."""
         with self._changed:
             now = time.monotonic()
+            idle_since = []
             for ref, held in tuple(self._held.items()):
+                if is_kept(ref):
+                    continue
                 if not held.readers and now - held.active_at >= self._ttl:
                     self._end(ref, "expired")
+                else:
+                    idle_since.append(now if held.readers else held.active_at)
             self._emptied.clear()
-            self._reaping = bool(self._held)
-            idle_since = [now if h.readers else h.active_at for h in tuple(self._held.values())]
+            self._reaping = bool(idle_since)
             return min(idle_since) + self._ttl - now if idle_since else None
 
 
@@ -240,7 +244,8 @@ def _pieces(
         held.failed_at = None
     pieces = views_of(held.body, start, stop)
     while start < stop:
-        if provider._held.get(ref) is not held:  # released: the sender may be changing the arrays
+        # Once it is released, the sender may be changing the arrays.
+        if provider._held.get(ref) is not held and not is_kept(ref):
             raise expired(ref)
         try:
             piece = next(pieces, b"")

@@ -14,6 +14,14 @@ from tensorpost.transfer.relay import ForwardedBody
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.spool import SpillPolicy
 from tensorpost.wire.message import open_message
+from tensorpost.wire.table import is_ref
+
+KEPT = "76657273696f"  # how the references of a `Publisher` start
+
+
+def is_kept(ref: str) -> bool:
+    """Whether this is a file of a topic. It is a copy, and only its publisher ends it, not age."""
+    return ref.startswith(KEPT) and is_ref(ref)
 
 
 class Provider(ABC):

@@ -44,9 +44,15 @@ _LEAST_COMPRESSED = 256
 _BATCH = 64 << 20
 
 
+class KnownBases(dict[int, ByteReader]):
+    """As `base=`, the bases of the leaves by their indices, from a caller that has paired them."""
+
+
 def find_bases(flat: Flattened, base: Any, registry: Registry) -> dict[int, ByteReader]:
     """By the index of each leaf, the array or the tile that `base` has at the same path."""
     zstandard()  # missed now, not when some array first happens to change
+    if isinstance(base, KnownBases):
+        return base
     readers: dict[int, ByteReader] = {}
     tried, any_found = set(), False
     for pair in pair_arrays(flat.outline(), base, registry, "base"):

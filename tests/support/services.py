@@ -51,14 +51,20 @@ def s3_server(folder):
 
 
 @contextlib.contextmanager
-def nginx_server(root, folder):
+def nginx_server(root, folder, cache=None):
+    """With `cache`, the settings of a proxy that is put in front, which logs to `folder/access`."""
     nginx, port = program("nginx", "install it with your package manager"), free_port()
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    proxy = (
+        f"location /cached/ {{ proxy_pass http://127.0.0.1:{port}/bodies/; proxy_cache zone; "
+        f"access_log {folder}/access status; {cache or ''} }}"
+    )
     (folder / "nginx.conf").write_text(
         f"daemon off; master_process off; pid {folder}/pid; error_log {folder}/log; events {{}}\n"
         f"http {{ access_log off; {' '.join(f'{kind}_temp_path {folder}/tmp;' for kind in kinds)}\n"
-        f"server {{ listen 127.0.0.1:{port}; location /bodies/ {{ alias {root}/; }} }} }}"
+        f"proxy_cache_path {folder}/cache keys_zone=zone:4m; log_format status $upstream_cache_status;\n"
+        f"server {{ listen 127.0.0.1:{port}; location /bodies/ {{ alias {root}/; }} {proxy} }} }}"
     )
     with running([nginx, "-e", folder / "log", "-p", folder, "-c", folder / "nginx.conf"]):
         eventually(lambda: accepts(port))
-        yield f"http://127.0.0.1:{port}/bodies"
+        yield f"http://127.0.0.1:{port}/{'bodies' if cache is None else 'cached'}"

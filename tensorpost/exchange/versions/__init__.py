@@ -1,0 +1,1 @@
+"""`Publisher` and `Subscriber`. docs/versions.md describes what is stored."""
