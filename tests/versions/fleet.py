@@ -32,7 +32,7 @@ def note(log, **fields):
         file.write(json.dumps({**fields, "rss": psutil.Process().memory_info().rss}) + "\n")
 
 
-def publisher(log, settings, start, allowed):
+def publisher(log, settings, start, allowed, reached):
     if "port" in settings:  # it dies with the publisher
         place = tp.serve(port=settings["port"], token=TOKEN)
     else:
@@ -41,20 +41,20 @@ def publisher(log, settings, start, allowed):
     for version in range(1, VERSIONS + 1):
         train(weights, version)
         if version >= start:
-            while allowed.value < version:
+            # Worker 0 sets the pace, so that a busy machine runs the same test.
+            while version > max(start, min(allowed.value, reached.value + 4)):
                 time.sleep(0.002)
             publisher.publish(weights, version)
             note(log, version=version, **(place.stats() if version % 5 == 0 else {}))
-            time.sleep(0.005)
     time.sleep(600)
 
 
-def worker(log, settings, number):
+def worker(log, settings, number, reached):
     if "url" in settings:
         place = tp.connect(settings["url"], token=TOKEN)
     else:
         place = tp.Store(settings["store"], storage_options=settings.get("options"))
-    subscriber = tp.Subscriber(place, "policy", timeout=120)
+    subscriber = tp.Subscriber(place, "policy", timeout=120, poll_interval=0.1)
     weights, rng = blank(), random.Random(number)
     while subscriber.version != VERSIONS:
         subscriber.wait()
@@ -69,6 +69,8 @@ def worker(log, settings, number):
                 into=weights, progress=lambda *_: time.sleep(SLOW.get(number, 0))
             )
         note(log, version=version, digest=tp.digest(weights))
+        if number == 0:
+            reached.value = version
 
 
 def main(logs, settings):
@@ -76,7 +78,7 @@ def main(logs, settings):
     if "options" in settings:
         import s3fs  # noqa: F401
     fork, rng = multiprocessing.get_context("fork"), random.Random(16)
-    allowed, running = fork.RawValue("i", 0), {}
+    allowed, reached, running = fork.RawValue("i", 0), fork.RawValue("i", 0), {}
 
     def start(name, target, *arguments):
         if name in running:
@@ -85,7 +87,9 @@ def main(logs, settings):
             running[name][0].join()
         log = logs / f"{name}-{len(os.listdir(logs))}"
         log.touch()
-        process = fork.Process(target=target, args=(log, settings, *arguments), daemon=True)
+        process = fork.Process(
+            target=target, args=(log, settings, *arguments, reached), daemon=True
+        )
         running[name] = process, log
         process.start()
 

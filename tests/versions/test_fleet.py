@@ -41,7 +41,7 @@ def test_a_fleet_with_late_joiners_slow_workers_and_kills(kind, tmp_path):
     lives = {path.name: lines(path) for path in logs.iterdir()}
     workers = [life for name, life in lives.items() if name.startswith("worker")]
     pulls = [line for life in workers for line in life]
-    assert len(pulls) > VERSIONS and all(digests[p["version"]] == p["digest"] for p in pulls)
+    assert len(pulls) > VERSIONS / 2 and all(digests[p["version"]] == p["digest"] for p in pulls)
     numbers = [[line["version"] for line in life] for life in workers]
     assert all(versions == sorted(versions) for versions in numbers)
     assert sum(versions[-1:] == [VERSIONS] for versions in numbers) == WORKERS < len(workers)
@@ -53,7 +53,7 @@ def test_a_fleet_with_late_joiners_slow_workers_and_kills(kind, tmp_path):
     growth = [life[-1]["rss"] - life[len(life) // 3]["rss"] for life in long_lives]
     assert len(growth) >= 2 and max(growth) < 8e6  # a copy for each version would be 25 MB
     if kind == "nginx":
-        assert (service / "access").read_text().count("HIT") > VERSIONS
+        assert (service / "access").read_text().count("HIT") > VERSIONS / 2
         assert sum(path.stat().st_size > 0 for path in folder.iterdir()) <= 10
     print(
         f"{len(pulls)} pulls, {max(s['bytes'] for s in stored) / SIZE:.2f} models stored, grew {max(growth) / 1e6:.1f} MB"

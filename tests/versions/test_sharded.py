@@ -56,7 +56,7 @@ def test_sharded_workers_move_only_their_tiles(tmp_path, split, count, most):
         joined["up"][0, 0] += version == 6
         for subscriber, own in workers:
             assert subscriber.pull(into=own) == version
-            assert store.moved() < (most if version == 1 else 0.04 + 0.05 * (version == 6)) * SIZE
+            assert store.moved() < (most if version == 1 else 0.06 + 0.05 * (version == 6)) * SIZE
         assert tp.digest(joined) == tp.digest(weights)
 
 

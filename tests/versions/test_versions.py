@@ -299,7 +299,7 @@ def test_retention_overtakes_a_reader_at_each_of_its_reads(run, nth_read):
 def test_a_reader_that_can_never_keep_up_is_told(run):
     run.publish()
     run.store.before_read = lambda size: size > SIZE / 2 and run.publish(8)
-    with pytest.raises(tp.ExpiredError, match=r"partly written.*raise the publisher's keep="):
+    with pytest.raises(tp.TransferError, match=r"partly written.*raise the publisher's keep="):
         run.subscriber.pull(into=run.worker, timeout=0.3)
     run.store.before_read = lambda size: None
     run.pull()
