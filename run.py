@@ -73,20 +73,43 @@ def install_flower() -> None:
     subprocess.run([*install, "--group", "flower"], cwd=ROOT, check=True)
 
 
+def is_current(stamp: Path, files: list[Path], setting: str = "") -> tuple[bool, str]:
+    """Whether `stamp` was written for these files as they are now, and what it should hold."""
+    wanted = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest() + setting
+    return stamp.exists() and stamp.read_text() == wanted, wanted
+
+
+def build() -> None:
+    """Install the package in place. A compiled module hides its source, so a change rebuilds."""
+    declarations = sorted(ROOT.glob("tensorpost/**/*.pxd"))
+    sources = [file for one in declarations for file in sorted(one.parent.glob(one.stem + ".p*"))]
+    files = [
+        ROOT / "pyproject.toml",
+        ROOT / "setup.py",
+        *(f for f in sources if f.suffix != ".pyd"),
+    ]
+    stamp, setting = ENVIRONMENT / "package.ready", os.environ.get("TENSORPOST_COMPILE", "")
+    current, wanted = is_current(stamp, files, setting)
+    if not current:
+        print("building tensorpost", flush=True)
+        subprocess.run(pip("--editable", "."), cwd=ROOT, check=True)
+        stamp.write_text(wanted)
+
+
 def prepare(job: str) -> None:
     stamp = ENVIRONMENT / f"{job}.ready"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if stamp.exists() and stamp.read_text() == wanted:
-        return
-    print(f"installing what `{job}` needs in {ENVIRONMENT}", flush=True)
-    if not os.path.exists(PYTHON):
-        venv.create(ENVIRONMENT, with_pip=True)
-    subprocess.run(pip("pip>=25.1"), check=True)
-    install_cpu_torch()
-    subprocess.run(pip("--editable", ".", "--group", job, TORCH), cwd=ROOT, check=True)
-    if job == "ci":
-        install_flower()
-    stamp.write_text(wanted)
+    current, wanted = is_current(stamp, [ROOT / "pyproject.toml"])
+    if not current:
+        print(f"installing what `{job}` needs in {ENVIRONMENT}", flush=True)
+        if not os.path.exists(PYTHON):
+            venv.create(ENVIRONMENT, with_pip=True)
+        subprocess.run(pip("pip>=25.1"), check=True)
+        install_cpu_torch()
+        subprocess.run(pip("--group", job, TORCH), cwd=ROOT, check=True)
+        if job == "ci":
+            install_flower()
+        stamp.write_text(wanted)
+    build()
 
 
 def gpu(offline: bool) -> int:

@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -20,15 +21,15 @@ DIRECTIVES = {
 
 
 def extensions():
-    from Cython.Build import cythonize
-
     modules = []
     for declarations in sorted(Path("tensorpost").rglob("*.pxd")):
         twin = declarations.with_suffix(".pyx")
         source = twin if twin.exists() else declarations.with_suffix(".py")
         name = ".".join(declarations.with_suffix("").parts)
-        flags = [] if os.name == "nt" else ["-O2", "-g0"]
+        flags = [] if os.name == "nt" else ["-g0"]
         modules.append(Extension(name, [source.as_posix()], extra_compile_args=flags))
+    if WANTED == "0":
+        return modules
     return cythonize(modules, build_dir="build/c", compiler_directives=DIRECTIVES, quiet=True)
 
 
@@ -38,15 +39,17 @@ class AllOrNothing(build_ext):
     def run(self):
         self.parallel = self.parallel or os.cpu_count()
         try:
+            if WANTED == "0":
+                raise RuntimeError("TENSORPOST_COMPILE is 0")
             super().run()
         except Exception as error:
             if WANTED == "1":
                 raise
             print(f"tensorpost is not compiled, and will be slower: {error}", file=sys.stderr)
             for extension in self.extensions:
-                built = Path(self.build_lib, self.get_ext_filename(extension.name))
-                built.unlink(missing_ok=True)
+                for folder in (self.build_lib, "."):
+                    Path(folder, self.get_ext_filename(extension.name)).unlink(missing_ok=True)
             self.extensions = []
 
 
-setup(ext_modules=[] if WANTED == "0" else extensions(), cmdclass={"build_ext": AllOrNothing})
+setup(ext_modules=extensions(), cmdclass={"build_ext": AllOrNothing})

@@ -14,6 +14,8 @@ jobs:
         python: ["3.10", "3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the tests run the first release beside this one
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

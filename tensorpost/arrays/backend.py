@@ -141,6 +141,10 @@ class ArrayBackend(ABC, Generic[T]):
             raise DecodeError(f"its backend's empty raised {show_error(error)}") from error
         return self._holder(array).writer(spec.order)
 
+    def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Any:
+        """An unfinished array in the host's memory, of the bytes from `start` on."""
+        return numpy_memory.copied(spec, data, start)
+
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> Any:
         """An unfinished array over `memory` itself, or None if there can be none."""
         return None if self._defines("empty") else numpy_memory.adopt(spec, memory)

@@ -1,6 +1,8 @@
 from tensorpost.arrays.leaves cimport Leaf
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport array_address
+from tensorpost.buffers.cursor cimport array_address, bytes_at, copy_to
+
+cdef object SMALL
 
 
 cdef class ArrayLeaf(Leaf):
@@ -8,4 +10,4 @@ cdef class ArrayLeaf(Leaf):
 
 
 cdef object _bytes_of(array)
-cpdef ByteWriter allocate(spec)
+cdef object _empty(spec)

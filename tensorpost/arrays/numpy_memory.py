@@ -9,8 +9,9 @@ import numpy as np
 
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteReader, ByteWriter
-from tensorpost.buffers.cursor import array_address
+from tensorpost.buffers.cursor import array_address, bytes_at, copy_to
 from tensorpost.buffers.memory import SMALL, Bytes, footprint
+from tensorpost.errors import EncodeError
 from tensorpost.wire.boxes import Box, index_of, runs
 from tensorpost.wire.dtypes import Dtype, describe, meaningful_bytes, to_numpy
 from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, make_spec
@@ -18,10 +19,17 @@ from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, make_spe
 Array = np.ndarray[Any, Any]
 
 
-@lru_cache(4096)
-def _plain_layout(kind: str, dtype: Dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool]:
+_numpy_dtype = lru_cache(256)(to_numpy)
+
+
+def _layout(kind: str, dtype: Dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool, Any]:
+    """An array's spec, whether it is dense, and the mask that clears its padding."""
     order, dense = dense_order(shape, strides, dtype.itemsize)
-    return make_spec(kind, describe(dtype), shape, order), dense
+    spec = make_spec(kind, describe(dtype), shape, order)
+    return spec, dense, meaningful_bytes(dtype) if spec.nbytes else None
+
+
+_cached_layout = lru_cache(4096)(_layout)
 
 
 def _bytes_of(array: Array) -> memoryview:
@@ -44,21 +52,19 @@ class ArrayLeaf(Leaf):
     def __init__(self, array: Array, order: Order | bool = True, kind: str = "numpy") -> None:
         dtype = array.dtype
         # dtypes that compare equal can differ in alignment or metadata, so only some are cached.
-        if dtype.isbuiltin == 1 and dtype.char not in "gG":
-            spec, dense = _plain_layout(kind, dtype, array.shape, array.strides)
-            self._mask = None
-        else:
-            spec, dense = _plain_layout.__wrapped__(kind, dtype, array.shape, array.strides)
-            self._mask = meaningful_bytes(dtype) if spec.nbytes else None
+        layout = _cached_layout if dtype.isbuiltin == 1 else _layout
+        spec, dense, self._mask = layout(kind, dtype, array.shape, array.strides)
         self.spec = spec
         self.size = spec.nbytes
         self.flags = 0
         self.value = self._array = array
         self.key = (
-            (array_address(array), spec.packed, dense or array.strides) if spec.nbytes else None
+            (array_address(array), spec.packed, dense or array.strides) if self.size else None
         )
-        axes = spec.order if isinstance(order, bool) else order
-        self._ordered = array.transpose(axes) if axes else array.view()
+        self._ordered: Any = None  # stays so if the bytes are few, and lie as they travel
+        if not (order is True and dense and self._mask is None and 0 < self.size < SMALL):
+            axes = spec.order if isinstance(order, bool) else order
+            self._ordered = array.transpose(axes) if axes else array.view()
 
     def in_order(self, order: Order) -> ByteReader:
         return self if order == self.spec.order else ArrayLeaf(self._array, order)
@@ -82,12 +88,13 @@ class ArrayLeaf(Leaf):
         return "cpu", footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)
 
     def view(self, offset: int, n: int) -> Bytes:
+        if self._ordered is None:
+            if self._array.nbytes != self.size:
+                raise EncodeError("an array was resized while it was being sent")
+            return bytes_at(array_address(self._array) + offset, min(n, self.size - offset))
         array = self._ordered
-        if self._mask is None:
-            if n == self.size < SMALL:
-                return array.tobytes()
-            if array.flags.c_contiguous:
-                return _bytes_of(array)[offset : offset + n]
+        if self._mask is None and array.flags.c_contiguous:
+            return _bytes_of(array)[offset : offset + n]
         if not n:
             return b""
         itemsize = array.itemsize
@@ -130,14 +137,26 @@ def _assign(target: Array, source: Array) -> None:
         _assign(target[name], source[name])
 
 
+def _empty(spec: ArraySpec) -> Array:
+    dtype = _numpy_dtype(spec.dtype)
+    if spec.order is None:
+        return np.ndarray(spec.shape, dtype)
+    return np.ndarray(spec.shape, dtype, strides=[s * spec.itemsize for s in spec.strides()])
+
+
 def allocate(spec: ArraySpec) -> ByteWriter:
     """A new array, and the place for its bytes."""
-    dtype = to_numpy(spec.dtype)
-    if spec.order is None:
-        array: Array = np.ndarray(spec.shape, dtype)
-        return ByteWriter(array, _bytes_of(array))
-    array = np.ndarray(spec.shape, dtype, strides=[s * spec.itemsize for s in spec.strides()])
-    return ByteWriter(array, _bytes_of(array.transpose(spec.order)))
+    array = _empty(spec)
+    return ByteWriter(
+        array, _bytes_of(array if spec.order is None else array.transpose(spec.order))
+    )
+
+
+def copied(spec: ArraySpec, data: memoryview, start: int) -> Array:
+    """A new array of the bytes from `start` on."""
+    array = _empty(spec)
+    copy_to(array_address(array), data, start, array.nbytes)
+    return array
 
 
 def adopt(spec: ArraySpec, memory: memoryview) -> Array:

@@ -1,6 +1,6 @@
 from tensorpost.arrays.leaves cimport Leaf
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport bytes_at
+from tensorpost.buffers.cursor cimport bytes_at, copy_to
 
 
 cdef class TensorLeaf(Leaf):

@@ -17,7 +17,7 @@ from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.staging import ring_for
 from tensorpost.buffers.access import ByteReader, ByteWriter
-from tensorpost.buffers.cursor import bytes_at
+from tensorpost.buffers.cursor import bytes_at, copy_to
 from tensorpost.buffers.memory import (
     ADDRESS_SPACE,
     SMALL,
@@ -98,7 +98,7 @@ class TensorLeaf(Leaf):
         conj, neg = tensor.is_conj(), tensor.is_neg()
         self._staged = None
         if direct and tensor.is_cpu and not (conj or neg):
-            self.key = b"%x%b" % (address + self._start, spec.packed)  # no work for the collector
+            self.key = address + self._start, spec.packed
             if order is True or order == spec.order:
                 return
         else:
@@ -193,6 +193,15 @@ class _StagedWriter(ByteWriter):
             self._ring.timeline.wait(self._marks.pop())
 
 
+def _empty(spec: ArraySpec, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    if torch.is_inference_mode_enabled():  # a tensor made in it could never be written outside
+        with torch.inference_mode(False):
+            return _empty(spec, dtype, device)
+    if spec.order is None:
+        return torch.empty(spec.shape, dtype=dtype, device=device)
+    return torch.empty_strided(spec.shape, spec.strides(), dtype=dtype, device=device)
+
+
 class TorchBackend(ArrayBackend[torch.Tensor]):
     """Dense tensors, on any device. It reaches their memory directly, and not through numpy."""
 
@@ -224,21 +233,19 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
         return DTYPES[spec.dtype]
 
     def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
-        if torch.is_inference_mode_enabled():  # a tensor made in it could never be written outside
-            with torch.inference_mode(False):
-                return self._allocate(spec, device)
-        dtype, device = self._dtype_of(spec), device or _CPU
-        if spec.order is None:
-            tensor = torch.empty(spec.shape, dtype=dtype, device=device)
-        else:
-            tensor = torch.empty_strided(spec.shape, spec.strides(), dtype=dtype, device=device)
-        if device is not _CPU and not tensor.is_cpu:
+        tensor = _empty(spec, self._dtype_of(spec), device or _CPU)
+        if not tensor.is_cpu:
             return _StagedWriter(tensor, spec.order)
         address, size = tensor.data_ptr(), spec.nbytes
         if size < SMALL:
             return ByteWriter(tensor, ADDRESS_SPACE[address : address + size])
         prefer_huge_pages(address, size)
         return ByteWriter(tensor, view_at(address, size, tensor))
+
+    def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> torch.Tensor:
+        tensor = _empty(spec, self._dtype_of(spec), _CPU)
+        copy_to(tensor.data_ptr(), data, start, tensor.nbytes)
+        return tensor
 
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> torch.Tensor | None:
         if memory.readonly or device is not None:  # a tensor cannot be made read-only

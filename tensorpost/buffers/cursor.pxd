@@ -41,4 +41,4 @@ cdef class Input:
 
 cpdef object array_address(array)
 cpdef bytes bytes_at(size_t address, Py_ssize_t size)
-cpdef int copy_part(target, data, Py_ssize_t start) except -1
+cpdef int copy_to(size_t address, data, Py_ssize_t start, Py_ssize_t size) except -1

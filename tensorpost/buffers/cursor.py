@@ -21,9 +21,12 @@ class Output:
     """A growing run of bytes."""
 
     __slots__ = ("_data",)
+    _data: bytearray
 
-    def __init__(self) -> None:
-        self._data = bytearray()
+    def __new__(cls, *arguments: Any) -> Any:
+        output = super().__new__(cls)
+        output._data = bytearray()
+        return output
 
     def tell(self) -> int:
         return len(self._data)
@@ -118,6 +121,5 @@ def bytes_at(address: int, size: int) -> bytes:
     return ADDRESS_SPACE[address : address + size].tobytes()
 
 
-def copy_part(target: memoryview, data: memoryview, start: int) -> None:
-    """Fill all of `target` with the bytes of `data` from `start` on."""
-    target[:] = data[start : start + len(target)]
+def copy_to(address: int, data: memoryview, start: int, size: int) -> None:
+    ADDRESS_SPACE[address : address + size] = data[start : start + size]

@@ -1,7 +1,6 @@
 """The compiled twin of `cursor.py`, which has the documentation."""
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE
-from cpython.buffer cimport PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
@@ -106,6 +105,14 @@ cdef inline const unsigned char* _taken(Input source, Py_ssize_t size) except NU
     return source._data + source.position - size
 
 
+cdef inline uint64_t _big(const unsigned char* data, int size) noexcept:
+    cdef uint64_t number = 0
+    cdef int index
+    for index in range(size):
+        number = number << 8 | data[index]
+    return number
+
+
 cdef class Input:
     cdef int start(self, data) except -1:
         self._owner = data if type(data) is bytes else bytes(data)
@@ -127,12 +134,7 @@ cdef class Input:
         return PyBytes_FromStringAndSize(<const char*>_taken(self, size), size)
 
     cdef unsigned long long take_unsigned(self, int size) except? 0xFFFFFFFFFFFFFFFF:
-        cdef const unsigned char* data = _taken(self, size)
-        cdef uint64_t number = 0
-        cdef int index
-        for index in range(size):
-            number = number << 8 | data[index]
-        return number
+        return _big(_taken(self, size), size)
 
     cdef long long take_signed(self, int size) except? -1:
         cdef uint64_t sign = <uint64_t>1 << (8 * size - 1)
@@ -147,7 +149,7 @@ cdef class Input:
         return number
 
     cdef double take_float(self, int size) except? -1:
-        cdef uint64_t bits = Input.take_unsigned(self, size)
+        cdef uint64_t bits = _big(_taken(self, 8), 8) if size == 8 else _big(_taken(self, 4), 4)
         cdef uint32_t fewer_bits = <uint32_t>bits
         cdef double number
         cdef float single
@@ -189,17 +191,13 @@ cpdef bytes bytes_at(size_t address, Py_ssize_t size):
     return PyBytes_FromStringAndSize(<const char*>address, size)
 
 
-cpdef int copy_part(target, data, Py_ssize_t start) except -1:
-    cdef Py_buffer into, view
-    PyObject_GetBuffer(target, &into, PyBUF_WRITABLE)
+cpdef int copy_to(size_t address, data, Py_ssize_t start, Py_ssize_t size) except -1:
+    cdef Py_buffer view
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
     try:
-        PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
-        try:
-            if start < 0 or into.len > view.len - start:
-                raise ValueError
-            memcpy(into.buf, <const char*>view.buf + start, into.len)
-        finally:
-            PyBuffer_Release(&view)
+        if start < 0 or size < 0 or size > view.len - start:
+            raise ValueError
+        memcpy(<void*>address, <const char*>view.buf + start, size)
     finally:
-        PyBuffer_Release(&into)
+        PyBuffer_Release(&view)
     return 0

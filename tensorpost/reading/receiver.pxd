@@ -1,7 +1,6 @@
 cimport cython
 
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport copy_part
 from tensorpost.buffers.digests cimport memory_digests
 from tensorpost.wire.message cimport Message, open_message
 from tensorpost.wire.table cimport BodyInfo, Entry, Table
@@ -27,8 +26,9 @@ cdef class NewArrays:
     cdef list _made
     cdef Receiver _receiver
 
-    @cython.locals(entry=Entry, writer=ByteWriter)
+    @cython.locals(entry=Entry)
     cdef int add_all(self, Message message) except -1
+    cdef object _copying_backend(self, spec)
     @cython.locals(table=Table, body=BodyInfo)
     cdef object _verified_small_body(self, Message message)
     cpdef object run(self, controls, bases=*, spares=*)

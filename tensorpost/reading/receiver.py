@@ -12,7 +12,6 @@ from tensorpost.arrays.matching import LiveArray
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.buffer import buffer_of
-from tensorpost.buffers.cursor import copy_part
 from tensorpost.buffers.digests import memory_digests
 from tensorpost.buffers.memory import SMALL, Bytes, address_of, unfilled
 from tensorpost.errors import (
@@ -140,17 +139,30 @@ class NewArrays:
     def add_all(self, message: Message) -> None:
         """Small arrays that are at hand are copied at once: planning them would cost more."""
         at_hand = self._verified_small_body(message)
+        sent: Any = None
+        spec: Any = None
+        backend = None
         for entry in message.table.entries:
-            if at_hand is None or entry.encoding is not None:
+            if at_hand is not None and entry.spec is not sent:
+                sent, spec = entry.spec, self._receiver.spec(entry.spec)
+                backend = self._copying_backend(spec)
+            if backend is None or entry.encoding is not None:
                 self.add_entry(message, entry)
                 continue
-            spec = self._receiver.spec(entry.spec)
-            writer = self._allocate(message, entry, spec)
-            if writer.memory is None:
-                self.plan.append(Read(message, entry, None, writer))
+            try:
+                array = backend._copied(spec, at_hand, entry.offset)
+            except Exception:
+                self.add_entry(message, entry)  # it fails too, and says where
             else:
-                copy_part(writer.memory, at_hand, entry.offset)
-            self._remember(entry, message, entry, spec, writer.value)
+                self._remember(entry, message, entry, spec, array)
+
+    def _copying_backend(self, spec: ArraySpec) -> Any:
+        if not (spec.is_array and spec.nbytes) or self._receiver.device(spec.kind) is not None:
+            return None
+        try:
+            return self._receiver.backend(spec)
+        except DecodeError:
+            return None
 
     def _verified_small_body(self, message: Message) -> memoryview | None:
         table, attached = message.table, message.attached

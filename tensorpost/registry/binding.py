@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import BuiltinFunctionType
-from typing import Any
+from typing import Any, Final
 
 from tensorpost.errors import UsageError, check_count, show_type
 from tensorpost.registry.decomposer import Decomposer
@@ -15,31 +14,39 @@ from tensorpost.registry.exceptions import ExceptionDecomposer
 Upgrade = Callable[[Any, int], Any]
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Binding:
-    """A decomposer and its settings."""
+    """A decomposer and its settings. `built_in` is for tensorpost's own codecs."""
 
-    decomposer: Decomposer[Any]
-    cls: type
-    name: str
-    aliases: tuple[str, ...]
-    version: int
-    subclasses: bool
-    upgrade: Upgrade | None
-
-    two_phase: bool = False
-    """The decomposer has `create` and `fill`, so its values can be part of a cycle."""
-
-    identity: bool = False
-    """The sharing of these values, and of all that they hold, is kept without `shared=True`."""
-
-    holds_lazies: bool = False
-    """A `Lazy` may stand among the items. False for a container whose items give paths, but
-    which runs code on them when it is filled, such as a `__setstate__`: that waits for its arrays.
-    """
-
-    built_in: bool = False
-    """It is one of tensorpost's own codecs."""
+    def __init__(
+        self,
+        decomposer: Decomposer[Any],
+        cls: type,
+        name: str,
+        aliases: tuple[str, ...],
+        version: int,
+        subclasses: bool,
+        upgrade: Upgrade | None,
+        built_in: bool,
+    ) -> None:
+        self.decomposer: Final = decomposer
+        self.cls: Final = cls
+        self.name: Final = name
+        self.aliases: Final = aliases
+        self.version: Final = version
+        self.subclasses: Final = subclasses
+        self.upgrade: Final = upgrade
+        self.built_in: Final = built_in
+        self.container: Final = bool(decomposer.container)
+        # The sharing of these values, and of all that they hold, is kept without `shared=True`.
+        self.identity: Final = bool(decomposer.identity)
+        # With `create` and `fill`, its values can be part of a cycle.
+        kind = type(decomposer)
+        self.two_phase: Final = (
+            kind.create is not Decomposer.create and kind.fill is not Decomposer.fill
+        )
+        # A `Lazy` may stand among the items, unless filling runs code on them, as a `__setstate__`
+        # does. Then the items still give paths, but the value waits for its arrays.
+        self.holds_lazies: Final = self.container and not getattr(decomposer, "reads_items", False)
 
     def repeats(self, other: Binding) -> bool:
         """The same registration, or the same definition run again, as in a notebook."""
@@ -110,14 +117,7 @@ def bind(
         upgrade = decomposer.upgrade
     elif upgrade is not None and decomposer.container:
         upgrade = _on_items(upgrade)
-    kind = type(decomposer)
-    return Binding(
-        *(decomposer, cls, name, aliases, version, subclasses, upgrade),
-        two_phase=kind.create is not Decomposer.create and kind.fill is not Decomposer.fill,
-        identity=bool(decomposer.identity),
-        holds_lazies=bool(decomposer.container) and not getattr(decomposer, "reads_items", False),
-        built_in=built_in,
-    )
+    return Binding(decomposer, cls, name, aliases, version, subclasses, upgrade, built_in)
 
 
 def _on_items(upgrade: Upgrade) -> Upgrade:

@@ -14,6 +14,8 @@ from tensorpost.registry.attributes import is_dunder, owner_of, slots_of
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.wire.scans import copied
 
+_new_object = object.__new__
+
 
 class Derived(Decomposer[Any]):
     """A decomposer that `register` makes for one class, and that takes no subclasses."""
@@ -155,23 +157,29 @@ class DataclassDecomposer(RecordDecomposer):
     # Usually an instance's `__dict__` holds just its fields, and so is its data as it stands.
 
     def decompose(self, value: Any) -> Any:
-        if self._stores_dict:
-            items = value.__dict__
-            if list(items) == self._names:
-                return items.copy(), None
+        if self._stores_dict and _has_keys(items := value.__dict__, self._names):
+            return items, None
         return RecordDecomposer.decompose(self, value)
 
-    def fill(self, value: Any, data: Any) -> None:
+    def recompose(self, data: Any) -> Any:
         items, extra = data
-        if (
-            self._stores_dict
-            and extra is None
-            and type(items) is dict
-            and list(items) == self._names
-        ):
-            value.__dict__.update(items)
-        else:
-            RecordDecomposer.fill(self, value, data)
+        if not (self._stores_dict and extra is None and _has_keys(items, self._names)):
+            return RecordDecomposer.recompose(self, data)
+        value = _new_object(self.cls)
+        value.__dict__.update(items)
+        return value
+
+
+def _has_keys(items: Any, names: list[str]) -> bool:
+    if type(items) is not dict or len(items) != len(names):
+        return False
+    keys: dict[Any, Any] = items
+    position = 0
+    for key in keys:
+        if key != names[position]:
+            return False
+        position += 1  # noqa: SIM113 - with enumerate, the compiled loop would make an iterator
+    return True
 
 
 class NamedTupleDecomposer(Derived):

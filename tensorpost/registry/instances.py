@@ -246,7 +246,7 @@ class InstanceDecomposer(StateDecomposer):
 
     def decompose(self, value: Any) -> Any:
         if self._stores_dict and self._safe_names.issuperset(value.__dict__):
-            return value.__dict__.copy(), None
+            return value.__dict__, None
         if self.hidden:
             raise EncodeError(
                 f"it keeps hidden state in {show_type(self.hidden)}, which would be lost; "

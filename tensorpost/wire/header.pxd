@@ -2,7 +2,8 @@ cimport cython
 
 from tensorpost.buffers.cursor cimport Input, Output
 
-cdef Py_ssize_t _CHECKED_FROM, _MAC_CONTEXT
+cdef Py_ssize_t _CHECKED_FROM, _MAC_CONTEXT, MAC_SIZE
+cdef unsigned long long _ENDLESS
 
 
 @cython.locals(output=Output)
@@ -13,6 +14,7 @@ cpdef bytes pack_head(bytes table, bytes tree, key, version=*)
 @cython.no_gc
 cdef class Header(Input):
     cdef readonly unsigned long long checksum, flags
-    cdef readonly object size, tree_end, tree_start, version
+    cdef readonly Py_ssize_t size, tree_end, tree_start
+    cdef readonly object version
 
     cdef bint check(self, head, key) except -1

@@ -17,6 +17,7 @@ SIGNED = 1
 HEADER_SIZE = 32
 
 _CHECKED_FROM = 16  # the checksum covers all that follows it in the head
+_ENDLESS = 1 << 62  # no real size comes near it, and sums with it fit a machine word
 _MAC_CONTEXT = 8  # the magic and the version
 
 
@@ -58,9 +59,9 @@ class Header(Input):
         if type(limits) is not Limits:
             raise UsageError("limits must be a Limits, such as Limits(max_bytes=10**9)")
         self.start(start if type(start) is bytes else start[:HEADER_SIZE])
-        if len(start) < HEADER_SIZE and MAGIC.startswith(bytes(start[: len(MAGIC)])):
+        if self.remaining() < HEADER_SIZE and MAGIC.startswith(bytes(start[: len(MAGIC)])):
             raise truncated(len(start), HEADER_SIZE)
-        if len(start) < HEADER_SIZE or self.take_bytes(len(MAGIC)) != MAGIC:
+        if self.remaining() < HEADER_SIZE or self.take_bytes(len(MAGIC)) != MAGIC:
             found = recognise(bytes(start[:HEADER_SIZE]))
             detail = f"it is {found}" if found else "pass exactly what encode() returned"
             raise CorruptError(f"this is not a tensorpost message: {detail}")
@@ -68,7 +69,7 @@ class Header(Input):
         self.checksum = self.take_little(8)
         self.flags = self.take_little(4)
         self.tree_start = HEADER_SIZE + self.take_little(4)
-        tree_size = self.take_little(8)
+        tree_size = min(self.take_little(8), _ENDLESS)
         self.tree_end = self.tree_start + tree_size
         self.size = self.tree_end + (MAC_SIZE if self.flags & SIGNED else 0)
         if self.version not in VERSIONS:

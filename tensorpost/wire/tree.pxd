@@ -1,5 +1,7 @@
 cimport cython
 
+cdef object _HASH_MODULUS, _LEAST
+
 cpdef bint hashes_collide(keys) except -1
 
 @cython.locals(index=Py_ssize_t)

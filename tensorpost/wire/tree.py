@@ -19,6 +19,7 @@ BIG_INT, CLASS, REPEAT = 5, 6, 7
 TUPLE, SET, FROZENSET, PAIRS, TYPED, ANCHOR, CONSTRUCTED = 16, 17, 18, 19, 20, 21, 22
 
 _HASH_MODULUS = 2**61 - 1
+_LEAST = -_HASH_MODULUS
 
 
 def hashes_collide(keys: Collection[Any]) -> bool:
@@ -26,7 +27,7 @@ def hashes_collide(keys: Collection[Any]) -> bool:
     if len(keys) < 64:
         return False
     for key in keys:
-        if type(key) is not str and not (type(key) is int and abs(key) < _HASH_MODULUS):
+        if type(key) is not str and not (type(key) is int and _LEAST < key < _HASH_MODULUS):
             hashes = [hash(key) for key in keys]
             if len(set(hashes)) == len(hashes):
                 return False

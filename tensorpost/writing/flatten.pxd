@@ -1,6 +1,7 @@
 cimport cython
 
 from tensorpost.arrays.leaves cimport BytesLeaf, Leaf
+from tensorpost.registry.binding cimport Binding
 from tensorpost.registry.node_types cimport container_parts
 from tensorpost.wire.tree cimport hashes_collide
 from tensorpost.wire.tree_writer cimport TreeWriter
@@ -41,7 +42,8 @@ cdef class _Flattener(TreeWriter):
     @cython.locals(parent=Seen)
     cdef object _repeat(self, Graph graph, Seen seen, int depth)
     cdef bint _object(self, value, int depth) except -1
-    cdef object _binding(self, cls)
+    @cython.locals(binding=Binding)
+    cdef Binding _binding(self, cls)
     @cython.locals(count=Py_ssize_t, done=Py_ssize_t)
     cdef int _items(self, items, int depth) except -1
     @cython.locals(count=Py_ssize_t)
@@ -60,11 +62,13 @@ cdef class _Flattener(TreeWriter):
     cdef bint _array(self, Leaf leaf, shard, int depth) except -1
     cdef bint _pickles_as_released(self, name, value) except -1
     cdef Py_ssize_t _type_index(self, name, version) except -1
-    cdef bint _typed(self, binding, value, int depth) except -1
+    cdef bint _typed(self, Binding binding, value, int depth) except -1
     @cython.locals(start=Py_ssize_t)
-    cdef int _children(self, binding, version, value, arguments, children, int depth) except -1
+    cdef int _children(
+        self, Binding binding, version, value, arguments, children, int depth
+    ) except -1
     @cython.locals(sealed=Py_ssize_t, opaque=int)
-    cdef int _typed_data(self, binding, data, Py_ssize_t start, int depth) except -1
+    cdef int _typed_data(self, Binding binding, data, Py_ssize_t start, int depth) except -1
     @cython.locals(seen=Seen)
     cdef int _mark(self, value, bint identity, bint ready) except -1
 

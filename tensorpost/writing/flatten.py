@@ -163,20 +163,20 @@ class _Flattener(TreeWriter):
     )
 
     def __init__(self, options: EncodeOptions, graph: Graph | None) -> None:
-        TreeWriter.__init__(self)
         self._options, self._graph, self._registry = options, graph, registry_of(options)
         self._version = 1
         self._types: dict[tuple[str, int], int] = {}
         self._bindings: dict[type, Binding] = {}
         self._leaves: list[Leaf] = []
         self._indices: dict[Hashable, int] = {}  # of the leaves, by their keys
-        self._exact: set[int] = set()
         self._opaque = 0  # how many built-in types that are no containers we are inside
         self._sealed = -1  # where the innermost value starts that no cycle may pass through
-        self._large: dict[int, Any] = {}
         self._copied = 0
-        self._downloads: dict[Hashable, Any] = {}
-        self._set_orders: dict[int, tuple[Any, list[Any]]] = {}
+        # Few values need these, so each is made when it is first used.
+        self._exact: set[int] | None = None
+        self._large: dict[int, Any] | None = None
+        self._downloads: dict[Hashable, Any] | None = None
+        self._set_orders: dict[int, tuple[Any, list[Any]]] | None = None
         self._conversion: Conversion | None = None
         if options["dtype"] is not None or options["split"] is not None:
             self._conversion = Conversion(options["dtype"], options["split"])
@@ -189,8 +189,8 @@ class _Flattener(TreeWriter):
             self.insert_anchors(self._graph.anchors)
             self._version = 2
         order = None if self._conversion is None else self._conversion.order
-        tree, types = self.since(0), tuple(self._types)
-        return Flattened(tree, self._version, types, self._leaves, self._exact, order)
+        tree, types = self.since(0), tuple(self._types) if self._types else ()
+        return Flattened(tree, self._version, types, self._leaves, self._exact or (), order)
 
     def _node(self, value: Any, depth: int) -> None:
         cls = type(value)
@@ -213,6 +213,7 @@ class _Flattener(TreeWriter):
                 self._count_copy(value, self.tell() - start)
 
     def _count_copy(self, value: Any, size: int) -> None:
+        self._large = self._large or {}
         if id(value) not in self._large:
             self._large[id(value)] = value
             return
@@ -396,6 +397,8 @@ class _Flattener(TreeWriter):
 
     def _sorted(self, value: Any, depth: int) -> list[Any]:
         """By their encodings, which unlike their hashes are the same in every process."""
+        if self._set_orders is None:
+            self._set_orders = {}
         if id(value) in self._set_orders:
             return self._set_orders[id(value)][1]
         members = list(value)
@@ -443,6 +446,7 @@ class _Flattener(TreeWriter):
         elif isinstance(leaf, LazyLeaf):
             self._leaves[index].value += leaf.value
         if self._opaque:
+            self._exact = self._exact or set()
             self._exact.add(index)
         self.indexed(ENTRY + leaf.flags, index)
         return leaf.key is None
@@ -489,6 +493,7 @@ class _Flattener(TreeWriter):
 
     def _fetched(self, lazy: PendingArray) -> Any:
         """A lazy array that cannot be passed on as it is. Tied ones come once."""
+        self._downloads = self._downloads or {}
         if lazy.identity not in self._downloads:
             self._downloads[lazy.identity] = lazy.origin.receive([lazy.node])
         return self._downloads[lazy.identity].value(lazy.node)
@@ -542,12 +547,11 @@ class _Flattener(TreeWriter):
             binding = BINDING
         if binding.identity and self._graph is None:
             raise _NeedsGraph
-        decomposer = binding.decomposer
         try:
-            data = decomposer.decompose(value)
+            data = binding.decomposer.decompose(value)
             if isinstance(data, Leaf):
                 arguments = children = None
-            elif decomposer.container:
+            elif binding.container:
                 arguments, items, extra = container_parts(data)
                 children = [items, extra]
             else:

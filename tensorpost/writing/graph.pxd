@@ -2,6 +2,7 @@ cimport cython
 
 
 @cython.final
+@cython.no_gc
 cdef class Seen:
     cdef readonly object value
     cdef readonly Seen parent
