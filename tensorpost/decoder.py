@@ -22,7 +22,7 @@ from tensorpost.transfer.lease import Hold, Lease
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits, exceeded
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, read_outline
-from tensorpost.wire.packing import too_deep
+from tensorpost.wire.packing import out_of_stack
 from tensorpost.wire.paths import nodes
 
 Join = Callable[[list[Any]], Any]  # makes one outline of those of several messages
@@ -152,4 +152,4 @@ def _read_outlines(
             check_source(message)
         return read_lazily(root, base_roots(), messages, receiver, lease)
     except RecursionError:
-        raise too_deep("tree", messages[0].max_depth) from None
+        raise out_of_stack() from None

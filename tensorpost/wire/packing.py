@@ -65,6 +65,13 @@ def malformed(detail: str) -> CorruptError:
     )
 
 
+def out_of_stack() -> LimitError:
+    return LimitError(
+        "the message nests too deeply for Python's recursion limit; "
+        "raise that with sys.setrecursionlimit, or send a flatter value"
+    )
+
+
 def too_deep(what: str, max_depth: int) -> LimitError:
     return LimitError(
         f"the message's {what} nests deeper than max_depth={max_depth}; send a flatter value"

@@ -15,7 +15,7 @@ from typing import Any
 from tensorpost.buffers.cursor import Input
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, TensorpostError, printable
-from tensorpost.wire.packing import malformed, too_deep
+from tensorpost.wire.packing import malformed, out_of_stack, too_deep
 from tensorpost.wire.tree import (
     ANCHOR,
     BIG_INT,
@@ -123,7 +123,7 @@ class TreeReader(Input):
         except (ValueError, TypeError, IndexError, OverflowError):
             raise malformed("its tree holds a node that is not valid") from None
         except RecursionError:
-            raise too_deep("tree", self._max_depth) from None
+            raise out_of_stack() from None
         if self.remaining():
             raise malformed("bytes follow its tree")
         return value

@@ -104,7 +104,10 @@ def flatten(value: Any, options: EncodeOptions) -> Flattened:
         error = explain(refusal, value, registry_of(options), options["shared"])
         raise error from refusal.__cause__
     except RecursionError:
-        raise EncodeError("cannot encode obj: it nests too deeply; send a flatter value") from None
+        raise EncodeError(
+            "cannot encode obj: it nests too deeply for Python's recursion limit; "
+            "send a flatter value, or raise that with sys.setrecursionlimit"
+        ) from None
     except OverflowError as overflow:
         raise EncodeError(f"cannot encode obj: {overflow}; send it as bytes") from None
     except RuntimeError as change:
