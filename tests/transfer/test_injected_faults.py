@@ -7,6 +7,7 @@ error. Ctrl-C strikes only the caller's thread, as the real one does.
 
 import contextlib
 import io
+import itertools
 import linecache
 import os
 import random
@@ -20,6 +21,7 @@ import torch
 
 import tensorpost as tp
 from tensorpost.arrays import staging
+from tensorpost.exchange.receiving import _Incoming
 from tests.support.network import Shelf
 
 PACKAGE = os.path.dirname(tp.__file__)
@@ -86,6 +88,34 @@ def by_reference(provider, source, value, options):
     return decoder(message, source=source)
 
 
+def after_the_download(report):
+    """Ctrl-C while a peer says "done" must leave it open whether the server has heard."""
+    return lambda *arguments: sys.setprofile(None) or report(*arguments)
+
+
+def from_mailbox(server, site, value, options):
+    deliveries = []
+
+    def receive(**receiving):
+        if not deliveries or "done" in deliveries[-1].state().values():  # a failed one stays
+            deliveries.append(server.send(value, task_id=1, inline_limit=0, **options))
+        return site.receive(1, **receiving)
+
+    return receive
+
+
+def from_ranks(value, options):
+    def rows(tree, start, stop):
+        return {"w": tp.Shard(tree["w"][start:stop], shape=OLD.shape, offset=(start, 0))}
+
+    provider, parts = tp.MemoryProvider(), []
+    for box in ((0, 2), (2, 3)):
+        own = options | ({"base": rows(options["base"], *box)} if "base" in options else {})
+        message = tp.encode(rows(value, *box), provider=provider, inline_limit=0, **own)
+        parts.append((message, provider))
+    return lambda **options: tp.decode_shards(parts, **options)
+
+
 def receiver(way, value, options, stack, folder):
     if way == "message":
         return decoder(tp.encode(value, **options))
@@ -94,13 +124,25 @@ def receiver(way, value, options, stack, folder):
     if way == "stream":
         data = tp.encode(value, **options)
         return lambda **options: tp.read(io.BytesIO(data), **options)
-    if way == "file":
+    if way in ("file", "views"):
         (folder / "m.tp").write_bytes(tp.encode(value, **options))
+        if way == "views":
+            return lambda into, **options: tp.load(folder / "m.tp", copy=False, **options)
         return lambda **options: tp.load(folder / "m.tp", **options)
-    if way == "http":
+    if way == "checkpoint":
+        tp.save(value, folder)
+        return lambda **options: tp.load(folder, **options)
+    if way == "ranks":
+        return from_ranks(value, options)
+    if way in ("http", "mailbox"):
         server = stack.enter_context(tp.serve())
-        return by_reference(server, stack.enter_context(tp.connect(server.url)), value, options)
-    provider = {"store": tp.Store(folder), "own source": TwoStreams()}.get(way, tp.MemoryProvider())
+        site = stack.enter_context(tp.connect(server.url))
+        return (by_reference if way == "http" else from_mailbox)(server, site, value, options)
+    provider = {
+        "store": tp.Store(folder),
+        "bucket": tp.Store(f"memory://{folder.name}"),
+        "own source": TwoStreams(),
+    }.get(way, tp.MemoryProvider())
     receive = by_reference(provider, provider, value, options)
     if way == "lazy":
         return lambda into, **options: tp.fetch(receive(lazy=True, **options))
@@ -109,35 +151,49 @@ def receiver(way, value, options, stack, folder):
 
 def target_for(encoding):
     """The base, as tensors whose memory is contiguous or not."""
-    memory = torch.zeros(3, 1000, dtype=torch.float16)
+    memory = torch.zeros(3, 1000, dtype=torch.float32 if encoding == "cast" else torch.float16)
     target = memory[:, ::2] if "strided" in encoding else memory.view(-1)[:1500].view(3, 500)
     return memory, {"w": target.copy_(torch.from_numpy(OLD))}
 
 
+MAKE_NEW_ARRAYS = ["lazy", "views"]
+WAYS = ["message", "frames", "stream", "file", "memory", "own source", "store", "http", "lazy"]
+WAYS += ["mailbox", "ranks"]
+ENCODINGS = {
+    "plain": {},
+    "compressed": {"compress": True},
+    "quantized": {"quantize": 8},
+    "strided delta": {},
+}
+CASES = [
+    *itertools.product(WAYS, ENCODINGS),
+    *itertools.product(["checkpoint", "bucket", "views"], ["plain"]),
+    ("checkpoint", "cast"),
+    ("own source", "cast"),
+    ("ranks", "tiled delta"),
+]
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize("encoding", ["plain", "compressed", "quantized", "strided delta"])
-@pytest.mark.parametrize(
-    "way", ["message", "frames", "stream", "file", "memory", "own source", "store", "http", "lazy"]
-)
+@pytest.mark.parametrize(("way", "encoding"), CASES)
 def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(
     way, encoding, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(staging, "_SLOT_PATIENCE", 0.01)  # only to save time
+    monkeypatch.setattr(_Incoming, "report", after_the_download(_Incoming.report))
     rng, value = random.Random(way + encoding), {"w": torch.from_numpy(NEW)}
-    options = {"compress": encoding == "compressed"}
-    if encoding == "quantized":
-        options["quantize"] = 8
+    options = dict(ENCODINGS.get(encoding, {}))
     if "delta" in encoding:
         options["base"] = target_for(encoding)[1]
     stored = tp.inspect(tp.encode(value, **options))["size"]
-    assert (stored < NEW.nbytes) == (encoding != "plain")
-    options["chunk_size"] = stored // 3
-    expected = tp.decode(tp.encode(value, quantize=options.get("quantize")))
+    assert (stored < NEW.nbytes) == (encoding not in ("plain", "cast"))
+    options |= {"chunk_size": stored // 3, "split": 2 if "tiled" in encoding else None}
 
     def attempt(receive, injector):
         memory, target = target_for(encoding)
-        given = {"into": target, **({"base": target} if "delta" in encoding else {})}
+        given = {"into": target, "base": target if "delta" in encoding else None}
+        given["cast"] = encoding == "cast"
         try:
             with injector:  # a worker that dies at its first step is found by the timeout
                 timeout = 0.2 if injector.step else 30
@@ -148,13 +204,15 @@ def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(
             join_workers()
             assert torch.equal(memory, at_the_end), "a later write"
             got = receive(**given)
-        assert torch.equal(got["w"], expected["w"]), (injector.step, injector.error)
-        assert way == "lazy" or got["w"] is target["w"]
+        assert torch.equal(got["w"], expected), (injector.step, injector.error)
+        assert way in MAKE_NEW_ARRAYS or got["w"] is target["w"]
         return injector
 
     with contextlib.ExitStack() as stack:
         receive = receiver(way, value, options, stack, tmp_path)
-        receive(into=None, base=options.get("base"))  # imports, and connects
+        expected = receive(into=None, base=options.get("base"))["w"]  # it imports, and connects
+        tolerance = 0.1 if encoding == "quantized" else 0
+        torch.testing.assert_close(expected, value["w"], rtol=0, atol=tolerance)
         steps = sorted(attempt(receive, Injector()).visits.items())
         struck = 0
         for step, visits in steps:
