@@ -29,6 +29,8 @@ GROUPS = {
         in_memory.imports,
         loopback.loopback,
         files.files,
+        files.background,
+        files.s3,
         shrinking.deltas,
         shrinking.compression,
         shrinking.quantization,

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 import tensorpost as tp
-from benchmarks.harness import US, Times, extra_memory, gpt2, race, standings, table
+from benchmarks.harness import US, Times, extra_memory, gpt2, race, size_of, standings, table
 
 
 def durably(save: Callable[[Any, Path], object], weights: Any, path: Path) -> None:
@@ -43,7 +43,7 @@ def files() -> Iterator[str]:
         runners = {
             name: partial(durably, save, weights, paths[name]) for name, save in saves.items()
         }
-        yield standings("save GPT-2, with fsync", race(runners, 9))
+        yield standings("save GPT-2, with fsync", race(runners, 7))
         loads = {
             f"{US}, verified": lambda: touched(tp.load(paths[US])),
             f"{US}, `mmap=True`": lambda: touched(tp.load(paths[US], mmap=True)),
@@ -59,10 +59,37 @@ def files() -> Iterator[str]:
             "load it from the disk", race(loads, 7, between=partial(evict, paths.values()))
         )
         yield standings("load it from the page cache", race(loads, 11))
-        yield table(["peak memory", "extra"], [("`save`", f"{extra_memory(runners[US]):.0f} MB")])
-        yield standings("training's stall in a repeated background save", stalls(weights, folder))
-    if shutil.which("weed"):
-        yield from to_s3(weights)
+        yield costs(
+            weights,
+            {
+                "one file": partial(tp.save, path=paths[US]),
+                "shards": partial(tp.save, path=Path(folder, "shards"), max_shard_size="100MB"),
+            },
+        )
+
+
+def costs(weights: dict[str, torch.Tensor], saves: dict[str, Callable[[Any], object]]) -> str:
+    """The reads are counted by giving each tensor's bytes to the save as a `Buffer`."""
+    reads: list[int] = []
+
+    def read(data: memoryview, offset: int, n: int) -> memoryview:
+        reads.append(n)
+        return data[offset : offset + n]
+
+    views = {name: tensor.numpy().data.cast("B") for name, tensor in weights.items()}
+    counted = {name: tp.Buffer(len(view), partial(read, view)) for name, view in views.items()}
+    rows = []
+    for name, save in saves.items():
+        reads.clear()
+        save(counted)
+        memory = extra_memory(partial(save, weights))
+        rows.append((name, f"{sum(reads) / size_of(weights):.2f}", f"{memory:.0f} MB"))
+    return table(["`save` to", "reads of each byte", "extra memory"], rows)
+
+
+def background() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield standings("training's stall in a repeated save of GPT-2", stalls(gpt2(), folder))
 
 
 def stalls(weights: dict[str, torch.Tensor], folder: str, rounds: int = 7) -> Times:
@@ -83,12 +110,16 @@ def stalls(weights: dict[str, torch.Tensor], folder: str, rounds: int = 7) -> Ti
     return {name: runs[1:] for name, runs in times.items()}
 
 
-def to_s3(weights: dict[str, torch.Tensor], rounds: int = 3) -> Iterator[str]:
+def s3() -> Iterator[str]:
     """To a server on loopback. obstore is given the finished file, in memory."""
+    if not shutil.which("weed"):
+        yield "Not measured: this needs the S3 server `weed`, of conda-forge's seaweedfs."
+        return
     from obstore.store import S3Store
 
     from tests.support.services import s3_server
 
+    weights = gpt2()
     data = safetensors.torch.save(weights)
     with tempfile.TemporaryDirectory() as folder, s3_server(Path(folder)) as options:
         bucket = S3Store(
@@ -99,10 +130,10 @@ def to_s3(weights: dict[str, torch.Tensor], rounds: int = 3) -> Iterator[str]:
             region="us-east-1",
             client_options={"allow_http": True},
         )
+        save = partial(tp.save, path="s3://bucket/a.safetensors", storage_options=options)
         runners = {
-            US: partial(tp.save, weights, "s3://bucket/a.safetensors", storage_options=options),
+            US: partial(save, weights),
             "obstore": partial(bucket.put, "b.safetensors", data),
         }
-        yield standings("save GPT-2 to S3", race(runners, rounds))
-        memory = f"{extra_memory(runners[US]):.0f} MB"
-        yield table(["peak memory", "extra"], [("`save` to S3", memory)])
+        yield standings("save GPT-2 to S3", race(runners, 4))
+        yield costs(weights, {"S3": save})
