@@ -91,6 +91,18 @@ def test_narrow_floats_travel_as_they_are_and_are_averaged_in_float32(dtype):
         assert record.count_bytes() // 4096 == dtype.itemsize
 
 
+@pytest.mark.parametrize(("bits", "share"), [(8, 1 / 254), (4, 1 / 14)])
+def test_both_directions_can_be_quantized(bits, share):
+    start = {"w": torch.linspace(-1, 1, 64_000)}
+    grid = Grid(*(client(step, [Mod(quantize=bits)]) for step in (-1, 1)))
+    strategy = Strategy(FedAvg(fraction_evaluate=0), quantize=bits)
+    average = strategy.start(grid, ArrayRecord(start), 1).arrays.to_torch_state_dict()["w"]
+    # The values are at most 1 on the way down, and 2 on the way up.
+    assert 0 < (average - start["w"]).abs().max() <= (1 + 2) * share
+    for record in grid.sent + grid.replied:
+        assert record.count_bytes() < 64_000 * (bits + 1) / 8
+
+
 def test_a_server_without_the_wrapper_gets_ordinary_records():
     grid = Grid(client(1, [Mod()]), client(3, [Mod()], array_record, torch.bfloat16))
     result = FedAvg().start(grid, ArrayRecord(weights()), 1)
