@@ -8,7 +8,9 @@ nav:
   - Guide: index.md
   - Built-in types: types.md
   - Custom types: custom-types.md
+  - Array backends: backends.md
   - Transfer: transfer.md
+  - Loading into a model: loading.md
   - Deltas, compression and quantization: deltas.md
   - Files: files.md
   - Integrations:

@@ -21,6 +21,7 @@ from tensorpost.wire.tree import MAX_FLAGS
 
 T = TypeVar("T")
 
+_ALIGNMENT = 64
 _RESERVED_NAMES = ("numpy", "torch", "jax", *BYTE_KINDS)
 
 
@@ -132,7 +133,10 @@ class ArrayBackend(ABC, Generic[T]):
     def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
         """The place for a new array's bytes. Its value is *unfinished* until they are in it."""
         if not self._defines("empty"):
-            return numpy_memory.allocate(spec)
+            # JAX and others take memory without a copy only if it is aligned.
+            block = np.empty(spec.nbytes + _ALIGNMENT, np.uint8)
+            memory = block[-block.ctypes.data % _ALIGNMENT :][: spec.nbytes].data
+            return ByteWriter(numpy_memory.adopt(spec, memory), memory)
         try:
             array = self.empty(spec.shape, to_numpy(spec.dtype), device)
         except (DecodeError, MemoryError):

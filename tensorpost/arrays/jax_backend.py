@@ -47,7 +47,10 @@ class JaxBackend(ArrayBackend[jax.Array]):
         weak = jax.numpy.asarray(np.zeros((), array.dtype).item())
         if flags != 1 or weak.dtype != array.dtype:
             return array
-        return jax.lax.full_like(weak, array, shape=array.shape)
+        # No public call sets the flag, but `full_like` passes it on, a scalar at a time.
+        flat = jax.vmap(lambda element: jax.lax.full_like(weak, element))(array.ravel())
+        result: jax.Array = flat.reshape(array.shape)
+        return jax.device_put(result, array.sharding) if array.committed else result
 
 
 BACKEND = JaxBackend()

@@ -8,7 +8,9 @@ import numpy as np
 
 from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.numpy_memory import Array, ArrayLeaf
+from tensorpost.arrays.numpy_memory import Array, ArrayLeaf, allocate
+from tensorpost.buffers.access import ByteWriter
+from tensorpost.wire.specs import ArraySpec
 
 
 class NumpyBackend(ArrayBackend[Array]):
@@ -27,6 +29,9 @@ class NumpyBackend(ArrayBackend[Array]):
 
     def _leaf(self, array: Array) -> Leaf:
         return ArrayLeaf(array)
+
+    def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
+        return allocate(spec)
 
 
 BACKEND = NumpyBackend()

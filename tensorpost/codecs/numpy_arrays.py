@@ -20,7 +20,7 @@ class ArrayDecomposer(Decomposer[Array]):
     """Plain data goes to the table. Objects and variable-width strings go item by item."""
 
     name = "numpy.ndarray"
-    stores_data = True
+    exact = stores_data = True
 
     def supported_type(self) -> type[Array]:
         return np.ndarray
@@ -155,3 +155,5 @@ DECOMPOSERS: list[Decomposer[Any]] = [
     Simple(np.ma.MaskedArray, "numpy.ma.MaskedArray", _masked_parts, _masked),
     Simple(type(np.ma.masked), "numpy.ma.masked", lambda _: None, lambda _: np.ma.masked),
 ]
+for _decomposer in DECOMPOSERS:
+    _decomposer.array_kind = "numpy"

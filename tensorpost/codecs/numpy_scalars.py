@@ -20,6 +20,8 @@ _SCALAR: Any = np.int8().__reduce__()[0]  # how numpy itself makes a scalar from
 class FixedScalar(Decomposer[Any]):
     """A scalar whose type says all about its dtype: its data is its bytes."""
 
+    exact = True
+
     def __init__(self, cls: Any, name: str) -> None:
         self.name, self._cls, self._dtype = name, cls, np.dtype(cls)
         self._size = self._dtype.itemsize

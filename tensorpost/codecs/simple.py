@@ -17,7 +17,7 @@ class Simple(Decomposer[Any]):
     """A decomposer made of two functions. The keywords are `Decomposer`'s attributes."""
 
     stores_data = False  # `recompose` itself counts what it reads, and only stores the rest
-    wraps_arrays = False  # its arrays are the user's own, so `dtype=` and `quantize=` reach them
+    exact = True
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ def small_fallback(
 
 def wrapper(decomposer: Simple) -> Simple:
     """Mark a type that is valid whatever floats its arrays hold."""
-    decomposer.wraps_arrays = True
+    decomposer.exact = False
     return decomposer
 
 

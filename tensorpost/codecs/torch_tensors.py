@@ -28,6 +28,7 @@ class TensorDecomposer(Decomposer[torch.Tensor]):
     """A dense tensor is a leaf. Any other is a dict of its parts, or a `Nested`."""
 
     name = "torch.Tensor"
+    exact = True
 
     def decompose(self, value: torch.Tensor) -> Any:
         if _is_dense(value):
@@ -66,6 +67,7 @@ class ParameterDecomposer(Decomposer[torch.nn.Parameter]):
     """A parameter's data is that of its tensor."""
 
     name = "torch.nn.Parameter"
+    exact = True
 
     def decompose(self, value: torch.nn.Parameter) -> Any:
         if _is_dense(value):

@@ -221,7 +221,9 @@ class NewArrays:
         if self.plan or controls is not QUIET:
             run(self.plan, controls, bases, spares, self._mapped)
         self.plan = []
-        for key, message, entry, spec, array in self._made:
+        self._made.reverse()
+        while self._made:  # a backend may copy, so each array is let go before the next
+            key, message, entry, spec, array = self._made.pop()
             try:
                 backend = self._receiver.backend(spec)
                 self._values[key] = backend._finish(array, self._receiver.device(spec.kind))
@@ -229,7 +231,6 @@ class NewArrays:
                 raise DecodeError(
                     f"cannot decode {where_is(message, entry)}: {show_error(error)}"
                 ) from error
-        self._made = []
 
     def get(self, key: Hashable, sent: ArraySpec, flags: int) -> Any:
         if not flags or (sent.is_array and self._receiver.arrays not in (None, sent.kind)):

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from tensorpost.errors import DecodeError, UnknownTypeError, printable, show_error, show_path
 from tensorpost.reading.receiver import Receiver
 from tensorpost.registry.advice import unknown_types_error
@@ -73,14 +71,13 @@ def _resolve(name: str, version: int, message: Message, receiver: Receiver) -> N
         return NamedType(receiver.registry._name_of(value) or name, value)
     if (name, version) == (SHARD, 1):
         return NodeType(name, version)  # the outline knows it
-    if name in TENSORS and arrays not in (None, "torch"):
+    if name in TENSORS and arrays not in (None, "torch"):  # their decomposer may lack its library
         raise DecodeError(f"{arrays} has no sparse, quantized or meta tensors; leave out arrays=")
     is_pickle = name in (PICKLE, PICKLED_ITEM)
     binding = _pickle_binding(name, receiver) if is_pickle else receiver.registry._for_name(name)
     if binding is None:
         return UnusableType(name, version, None)
-    is_numpy_array = name.startswith("numpy.") and issubclass(binding.cls, np.ndarray)
-    if is_numpy_array and arrays not in (None, "numpy"):
+    if arrays is not None and binding.decomposer.array_kind not in (None, arrays):
         raise DecodeError(f"{arrays} has no counterpart of this {name}; leave out arrays=")
     if version > binding.version:
         raise UnknownTypeError(

@@ -46,7 +46,7 @@ class Binding:
         )
         # A `Lazy` may stand among the items, unless filling runs code on them, as a `__setstate__`
         # does. Then the items still give paths, but the value waits for its arrays.
-        self.holds_lazies: Final = self.container and not getattr(decomposer, "reads_items", False)
+        self.holds_lazies: Final = self.container and not decomposer.reads_items
 
     def repeats(self, other: Binding) -> bool:
         """The same registration, or the same definition run again, as in a notebook."""

@@ -64,6 +64,15 @@ class Decomposer(ABC, Generic[T]):
     A container can hold `Lazy`s, and its items' keys are steps of a path.
     """
 
+    reads_items: bool = False
+    """A container's `recompose` or `fill` looks at its items, so none may be a `Lazy`."""
+
+    exact: bool = False
+    """`dtype=`, `split=` and `quantize=` leave the arrays in its data alone. Not for containers."""
+
+    array_kind: str | None = None
+    """The kind of array that `recompose` needs, such as `"numpy"`. Another `arrays=` is refused."""
+
     identity: bool = False
     """Keep the sharing of these values, and of all that they hold, even without `shared=True`."""
 

@@ -20,8 +20,6 @@ _new_object = object.__new__
 class Derived(Decomposer[Any]):
     """A decomposer that `register` makes for one class, and that takes no subclasses."""
 
-    reads_items = False  # filling runs the class's code on the items, so none may be a `Lazy`
-
     def __init__(self, cls: Any) -> None:
         self.cls = cls
 

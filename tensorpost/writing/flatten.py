@@ -172,7 +172,7 @@ class _Flattener(TreeWriter):
         self._bindings: dict[type, Binding] = {}
         self._leaves: list[Leaf] = []
         self._indices: dict[Hashable, int] = {}  # of the leaves, by their keys
-        self._opaque = 0  # how many built-in types that are no containers we are inside
+        self._opaque = 0  # how many `exact` types we are inside
         self._sealed = -1  # where the innermost value starts that no cycle may pass through
         self._copied = 0
         # Few values need these, so each is made when it is first used.
@@ -599,10 +599,10 @@ class _Flattener(TreeWriter):
 
     def _typed_data(self, binding: Binding, data: Any, start: int, depth: int) -> None:
         sealed, opaque = self._sealed, self._opaque
-        if binding.built_in or binding.name == PICKLE:
-            self._opaque += not getattr(binding.decomposer, "wraps_arrays", False)
-        elif not binding.two_phase:  # its `recompose` would be given lists that are not filled yet
-            self._sealed = start
+        if binding.decomposer.exact:
+            self._opaque += 1
+        if not (binding.built_in or binding.two_phase or binding.name == PICKLE):
+            self._sealed = start  # its `recompose` would be given lists that are not filled yet
         self._node(data, depth)
         self._sealed, self._opaque = sealed, opaque
 

@@ -223,6 +223,26 @@ def test_a_subclass_is_taken_only_if_the_backend_says_so():
     assert tp.decode(message, arrays="numpy").sum() == 2
 
 
+def test_a_decomposer_can_guard_its_arrays_as_a_built_in_one_does():
+    class Sorted(tp.Decomposer[Grid]):
+        exact, array_kind = True, "numpy"
+
+        def decompose(self, value):
+            return value.cells
+
+        def recompose(self, data):
+            return Grid(data)
+
+    options, cells = {"registry": registry_with(Sorted)}, np.linspace(0, 1, 9999, dtype="f4")
+    for lossy in ({"dtype": "f2"}, {"quantize": 8}):
+        message = tp.encode([Grid(cells), cells + 1], **lossy, **options)
+        kept, changed = tp.decode(message, arrays="numpy", **options)
+        assert_same(cells, kept.cells)
+        assert not np.array_equal(changed, cells + 1)
+    with pytest.raises(tp.DecodeError, match=r"obj\[0\]: torch has no counterpart"):
+        tp.decode(message, arrays="torch", **options)
+
+
 def test_an_installed_package_offers_a_backend_and_a_message_imports_nothing_else(tmp_path):
     info = tmp_path / "grids-1.dist-info"
     info.mkdir()
