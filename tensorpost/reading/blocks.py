@@ -16,6 +16,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from tensorpost.arrays.casting import CastWriter
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes, copy_into, scratch
 from tensorpost.encodings.compression import expand_block
@@ -37,6 +38,8 @@ from tensorpost.wire.specs import ArraySpec
 from tensorpost.wire.table import Entry
 
 Task = Callable[[], None]
+
+_CAST_BLOCK = 256 << 10  # most then lie inside one chunk, and need no buffer of their own
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -137,7 +140,8 @@ def targets_for(
     if encoding is None or not encoding.block_size:
         if len(sinks) == 1 and sinks[0].is_run and sinks[0].writer.takes_any_bytes():
             return [(entry.offset + start, entry.offset + stop, sinks[0].writer)], []
-        step = block_size_for(entry.spec)
+        is_cast = any(type(sink.writer) is CastWriter for sink in sinks)
+        step = _CAST_BLOCK if is_cast else block_size_for(entry.spec)
         for at in range(start, stop, step):
             if takers := [sink for sink in sinks if sink.wants(at, min(at + step, stop))]:
                 spans = [sink.span(at, min(at + step, stop)) for sink in takers]
