@@ -146,8 +146,11 @@ class ArrayBackend(ABC, Generic[T]):
         return self._holder(array).writer(spec.order)
 
     def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Any:
-        """An unfinished array in the host's memory, of the bytes from `start` on."""
-        return numpy_memory.copied(spec, data, start)
+        """An unfinished array on the default device, of the bytes from `start` on."""
+        writer = self._allocate(spec, None)
+        writer.write(0, data[start : start + spec.nbytes])
+        writer.finish()
+        return writer.value
 
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> Any:
         """An unfinished array over `memory` itself, or None if there can be none."""
