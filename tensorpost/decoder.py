@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from tensorpost.reading.lazy import read_lazily
 from tensorpost.reading.receiver import Receiver
 from tensorpost.reading.types import check_types, resolve_types
 from tensorpost.transfer.lease import Hold, Lease
+from tensorpost.transfer.source import Source
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits, exceeded
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, read_outline
@@ -79,10 +81,16 @@ def decode_shards(parts: Iterable[Any], **options: Unpack[DecodeOptions]) -> Any
     given = [] if isinstance(parts, (bytes, bytearray, memoryview)) else list(parts)
     if not given:
         raise UsageError("decode_shards takes a list with one (message, source) pair for each rank")
-    pairs = [part if type(part) is tuple and len(part) == 2 else (part, None) for part in given]
+    pairs = [part if _is_pair(part) else (part, None) for part in given]
     default = receiver.options["source"]
     opened = [(receiver.open(data), default if src is None else src) for data, src in pairs]
     return _read_leased(opened, receiver, merged)
+
+
+def _is_pair(part: Any) -> bool:
+    """A message and its source, and not two frames."""
+    is_two = isinstance(part, (tuple, list)) and len(part) == 2
+    return is_two and isinstance(part[1], str | os.PathLike | Source | None)
 
 
 def decode_joined(messages: list[Message], join: Join, options: Any) -> Any:

@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from tensorpost.arrays.matching import LiveArray, Pair, pair_arrays
+from tensorpost.buffers.access import MemoryReader
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings.delta import block_digests
 from tensorpost.errors import BaseMismatchError, show_path
 from tensorpost.reading.blocks import Base
+from tensorpost.reading.plan import ReadPlan
 from tensorpost.registry.registry import Registry
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
@@ -57,6 +59,19 @@ def match_base(
             f"{more}. Nothing was written; ask the sender for a full message"
         )
     return {entry: _as_delta(base, found_digests[entry]) for entry, base in bases.items()}
+
+
+def set_aside(bases: dict[Entry, Base], plan: ReadPlan) -> None:
+    """Copy the base of a tile that is read in part, as another rank's tile may overwrite the rest.
+
+    Only ranks whose boxes overlap without being equal need this. A tile that is read whole has its
+    place in the target to itself.
+    """
+    if bases and any(read.message is not plan[0].message for read in plan):
+        for entry in {read.entry for read in plan if read.box is not None} & bases.keys():
+            reader = bases[entry].reader
+            copy = MemoryReader(bytes(reader.view(0, reader.size)))
+            bases[entry] = replace(bases[entry], reader=copy, key=copy)
 
 
 def _base_of(piece: Piece, pair: Pair) -> Base | str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorpost.arrays.shards import Shard
 from tensorpost.errors import TensorpostError, restate
-from tensorpost.reading.bases import match_base
+from tensorpost.reading.bases import match_base, set_aside
 from tensorpost.reading.doubles import Comparison, have_same_bytes
 from tensorpost.reading.into import Placement, place
 from tensorpost.reading.plan import no_source
@@ -99,6 +99,7 @@ def read_outlined(root: Any, base_roots: Iterable[Any], receiver: Receiver) -> A
     placement, arrays = plan_outlined(root, receiver)
     entries = [read.entry for read in arrays.plan]
     bases = match_base(base_roots, entries, receiver.options["base"], receiver.registry)
+    set_aside(bases, placement.plan)
     try:
         arrays.run(receiver.controls, bases)
         return build_outlined(root, placement, arrays)

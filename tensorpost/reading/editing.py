@@ -101,7 +101,7 @@ def merged(roots: list[Any]) -> Any:
 
 
 def _merged(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> Any:
-    first = parts[0]
+    first = next((part for part in parts if type(part) is ArrayNode and part.is_shard), parts[0])
     parts = [part for part in parts if type(part) is type(first)]
     if id(first) in done:
         return done[id(first)]

@@ -31,6 +31,10 @@ def part(whole, axis, rank, count):
     return cut(whole, box)
 
 
+def halves(whole):
+    return [part(whole, 0, rank, 2) for rank in range(2)]
+
+
 def any_box(draw, shape):
     return [sorted(draw(st.integers(0, size)) for _ in "ab") for size in shape]
 
@@ -83,6 +87,49 @@ def test_any_boxes_fill_any_boxes(data):
     else:
         with pytest.raises(tp.DecodeError, match=r'obj\["w"\].*messages of all ranks'):
             tp.decode_shards(parts)
+
+
+@given(st.data())
+def test_deltas_of_any_boxes_patch_any_box_of_whole_tiles(data):
+    draw = data.draw
+    shape = tuple(draw(st.lists(st.integers(40, 90), min_size=2, max_size=2)))
+    random = np.random.default_rng(draw(st.integers(0, 99)))
+    old = random.random(shape, "f4")
+    new = old + (random.random(shape) < draw(st.sampled_from([0, 0.002, 0.05])))
+    new = new.astype("f4", draw(st.sampled_from("CF")))
+    boxes = partition(draw, [(0, size) for size in shape], 2)
+    boxes += [any_box(draw, shape) for _ in range(draw(st.integers(0, 2)))]
+    split = draw(st.sampled_from([2, 4, 6]))
+    options = {"split": split, "dtype": "float16", "compress": draw(st.booleans())}
+    messages = [
+        tp.encode(cut(new, box), base=cut(old, box), **options)
+        for box in draw(st.permutations(boxes))
+    ]
+    count = draw(st.sampled_from([1, 2, split]))
+    place = draw(st.integers(0, 1)), draw(st.integers(0, count - 1)), count
+    worker = part(torch.from_numpy(old.astype("f2", draw(st.sampled_from("CF")))), *place)
+    for _ in range(2):  # a patch that has been applied is skipped
+        tp.decode_shards(messages, into=worker, base=worker)
+        assert np.array_equal(worker.local, part(new.astype("f2"), *place).local)
+
+
+def test_pairs_frames_and_the_options_of_decode(server):
+    whole, fused = torch.randn(300, 200), torch.nn.Parameter(torch.zeros(300, 200).double())
+    values = [{"model": {"old": w, "more": whole[0]}} for w in (None, *halves(whole))]
+    parts = [
+        tuple(tp.encode_frames(values[0])),
+        [tp.encode(values[1], provider=server), server.url],  # as many an RPC delivers a pair
+        tuple(tp.encode_frames(values[2])),
+    ]
+    target = {"new": tp.Shard(fused.chunk(2, 1)[0], whole.shape, (0, 100))}
+    options = {"select": "model", "rename": {"old": "new"}, "strict": False, "cast": True}
+    with pytest.warns(tp.MismatchWarning, match="more"):
+        tp.decode_shards(iter(parts), into=target, **options)
+    assert torch.equal(fused[:, :100], whole[:, 100:].double()) and not fused[:, 100:].any()
+    with pytest.raises(tp.LimitError, match="max_bytes"):
+        tp.decode_shards(parts, limits=tp.Limits(max_bytes=whole.nbytes - 1))
+    with pytest.raises(ValueError, match="leave out lazy"):
+        tp.decode_shards(parts, lazy=True)
 
 
 @needs_gloo
