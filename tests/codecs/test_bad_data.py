@@ -15,6 +15,7 @@ import tensorpost as tp
 from tensorpost.registry import builtin
 from tests.codecs.values import FAMILIES, need, values_of
 from tests.fuzz.codec_target import Codecs
+from tests.fuzz.trees import mutated
 from tests.support.forge import seal, split
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -230,6 +231,5 @@ def test_mutated_messages_raise_only_our_errors(family):
     seeds = target.seeds()
     assert len(seeds) == len(values_of(family))
     for _ in range(200):
-        data = bytearray(chance.choice(seeds))
-        data[chance.randrange(len(data))] = chance.choice([0, 1, 255, chance.randrange(256)])
-        target.check(data[0], bytes(data[1:]))
+        data = mutated(chance.choice(seeds), chance, reshapes=True)
+        target.check(data[0], data[1:])

@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+import random
 import sys
 import tempfile
 import warnings
@@ -16,10 +17,8 @@ with atheris.instrument_imports(include=["tensorpost"]):
         if not module.name.endswith("__main__"):
             __import__(module.name)
 
-from tests.fuzz.codec_target import Codecs
 from tests.fuzz.targets import TARGETS
-
-TARGETS["codecs"] = Codecs
+from tests.fuzz.trees import reshaped
 
 parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
 parser.add_argument("target", choices=TARGETS)
@@ -30,9 +29,18 @@ warnings.simplefilter("ignore")
 target, corpus = TARGETS[arguments.target](), Path(tempfile.mkdtemp(prefix="tensorpost-fuzz-"))
 for number, seed in enumerate(target.seeds()):
     (corpus / str(number)).write_bytes(seed)
+
+
+def mutate(data, max_size, seed):
+    if seed % 2 and data and hasattr(target, "reshapes"):
+        return reshaped(data, random.Random(seed))[:max_size]
+    return atheris.Mutate(data, max_size)
+
+
 caps = ["-rss_limit_mb=2048", "-timeout=10", "-max_len=16384"]
 atheris.Setup(
     [sys.argv[0], str(corpus), f"-max_total_time={arguments.seconds}", *caps],
     lambda data: data and target.check(data[0], data[1:]),
+    custom_mutator=mutate,
 )
 atheris.Fuzz()

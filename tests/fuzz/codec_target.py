@@ -4,7 +4,7 @@ import contextlib
 
 import tensorpost as tp
 from tests.codecs.values import FAMILIES, values_of
-from tests.fuzz.targets import _resealed, _unsealed
+from tests.fuzz.trees import resealed, unsealed
 
 LIMITS = tp.Limits(max_bytes=64 << 20)
 
@@ -25,20 +25,21 @@ def use(value):
 
 
 class Codecs:
+    reshapes = True
+
     def __init__(self, families=FAMILIES):
         self.families = families
 
     def seeds(self):
         messages = [tp.encode(value) for family in self.families for value in values_of(family)]
-        return [seed for message in messages for seed in _unsealed(message, [0])]
+        return [seed for message in messages for seed in unsealed(message, [0])]
 
     def check(self, mode, data):
+        mode, message = resealed(mode, data)
         try:
-            value = tp.decode(
-                _resealed(data), arrays=[None, "numpy", "torch"][mode % 3], limits=LIMITS
-            )
+            value = tp.decode(message, arrays=[None, "numpy", "torch"][mode % 3], limits=LIMITS)
         except tp.DecodeError:
             return
         use(value)
         with contextlib.suppress(tp.EncodeError):
-            tp.encode(value)
+            tp.encode(value, shared=True)

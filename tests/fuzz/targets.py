@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import msgpack
 import xxhash
 
 import tensorpost as tp
@@ -27,43 +26,31 @@ from tensorpost.transfer.http.access import Access
 from tensorpost.transfer.http.request import Activity, Request
 from tensorpost.transfer.http.uploads import Uploads
 from tensorpost.transfer.spool import Budget, SpillPolicy
+from tests.fuzz.codec_target import Codecs
+from tests.fuzz.graph_targets import Graphs, Shards
+from tests.fuzz.trees import resealed, unsealed
 from tests.support import samples
 from tests.support.fobs_setup import register_nvflare_decomposers
-from tests.support.forge import split, with_fresh_digests
 from tests.test_golden import GOLDEN, REGISTRY, model
 
 # Compressed data may rightly expand up to max_bytes.
 OPTIONS = {"registry": REGISTRY, "limits": tp.Limits(max_bytes=256 << 20)}
 
 
-def _unsealed(message, modes):
-    return [bytes([mode]) + b"".join(split(message)) for mode in modes]
-
-
-def _resealed(data):
-    """The table and the tree say where they end, so a mutation may change their lengths."""
-    walker, ends = msgpack.Unpacker(io.BytesIO(data)), []
-    for _ in range(2):
-        try:
-            walker.skip()
-            ends.append(walker.tell())
-        except Exception:
-            ends.append(len(data))
-    return with_fresh_digests(data[: ends[0]], data[ends[0] : ends[1]], data[ends[1] :])
-
-
 class Messages:
+    reshapes = True
+
     def seeds(self):
         kinds = [*samples.all_values().values(), samples.generators()]
         values = [item for kind in kinds for item in (kind if type(kind) is list else [kind])]
         messages = [tp.encode(value, chunk_size=64, registry=REGISTRY) for value in values]
         messages += [tp.encode(model(1)[1:], registry=REGISTRY)]
         return [
-            seed for n, message in enumerate(messages) for seed in _unsealed(message, {0, n % 6})
+            seed for n, message in enumerate(messages) for seed in unsealed(message, {0, n % 6})
         ]
 
     def check(self, mode, data):
-        message = _resealed(data)
+        mode, message = resealed(mode, data)
         with contextlib.suppress(tp.DecodeError):
             match mode % 6:
                 case 0:
@@ -83,13 +70,13 @@ class Deltas:
         ways = {"base": model(1)}, {"compress": True}, {"base": model(1), "compress": True}
         ways += {"quantize": 8}, {"quantize": 4}
         messages = [tp.encode(model(2), registry=REGISTRY, **way) for way in ways]
-        return [seed for message in messages for seed in _unsealed(message, range(3))]
+        return [seed for message in messages for seed in unsealed(message, range(3))]
 
     def check(self, mode, data):
-        base = model(1)
+        base, (mode, message) = model(1), resealed(mode, data)
         way = [{}, {"into": base}, {"lazy": True}][mode % 3]
         with contextlib.suppress(tp.DecodeError):
-            tp.fetch(tp.decode(_resealed(data), base=base, **way, **OPTIONS))
+            tp.fetch(tp.decode(message, base=base, **way, **OPTIONS))
 
 
 class Files:
@@ -195,4 +182,7 @@ class Requests:
             provider.withdraw(ref)
 
 
-TARGETS = {cls.__name__.lower(): cls for cls in (Messages, Deltas, Files, Fobs, Requests)}
+TARGETS = {
+    cls.__name__.lower(): cls
+    for cls in (Messages, Graphs, Shards, Codecs, Deltas, Files, Fobs, Requests)
+}

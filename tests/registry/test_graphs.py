@@ -64,8 +64,9 @@ class Pair(tuple):
 
 Named = collections.namedtuple("Named", "a b")
 OBJECTS = [Plain, Slotted, Stateful, Record]
+CLASSES = [*OBJECTS, Keyed, Table, Row, Pair, Named]
 REGISTRY = tp.Registry()
-REGISTRY.register([*OBJECTS, Keyed, Table, Row, Pair, Named])
+REGISTRY.register(CLASSES)
 
 
 def is_hashable(value):

@@ -61,7 +61,7 @@ def split(message):
     return message[32:tree_start], message[tree_start:end], message[end:]
 
 
-def with_fresh_digests(table, tree, body):
+def with_fresh_digests(table, tree, body, version=1):
     """Damage that digests would stop at the door reaches the parsers."""
     try:
         msgpack.Unpacker(io.BytesIO(table)).skip()
@@ -72,7 +72,7 @@ def with_fresh_digests(table, tree, body):
             table = msgpack.packb(document)
     except Exception:
         pass
-    return seal(table, tree, body)
+    return seal(table, tree, body, version=version)
 
 
 def flip(data, position, bit=0):

@@ -1,0 +1,73 @@
+"""What the second release wrote opens in every later one. These files are never rewritten."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorpost as tp
+from tensorpost.testing import assert_same
+from tests.codecs.values import assert_alike
+from tests.support.newer_samples import LIBRARIES, MESSAGES, REGISTRY, Net, cycles, matrix
+from tests.support.processes import python
+
+GOLDEN = Path(__file__).parent / "golden" / "2"
+
+
+def stored(name):
+    return (GOLDEN / f"{name}.tp").read_bytes()
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_each_message_reads_and_writes_the_same_bytes(name):
+    build, options, version = MESSAGES[name]
+    assert_same(build(), tp.decode(stored(name), registry=REGISTRY), shared="shared" in options)
+    assert tp.encode(build(), registry=REGISTRY, **options) == stored(name)
+    assert tp.inspect(stored(name))["format"] == version
+
+
+def test_shards_join():
+    assert_same({"w": matrix()}, tp.decode_shards([stored("shard-0"), stored("shard-1")]))
+    target = {"w": tp.Shard(np.zeros((4, 2), "f4"), (4, 6), (0, 2))}
+    tp.decode(stored("tiles"), into=target)
+    assert_same(matrix()[:, 2:4], target["w"].local)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", LIBRARIES)
+def test_other_libraries(family):
+    values = LIBRARIES[family]()
+    for value, got in zip(values, tp.decode(stored(f"libraries/{family}")), strict=True):
+        assert_alike(family, value, got)
+
+
+def test_a_checkpoint_of_a_graph():
+    got = tp.load(GOLDEN / "graph.safetensors", registry=REGISTRY)
+    assert_same(cycles(), got["cycles"], shared=True)
+    assert_same(dict(Net().state_dict()), dict(got["net"].state_dict()))
+    assert got["parameters"][0] is got["net"].weight
+
+
+def test_a_joint_pickle():
+    first, second, held = tp.decode(stored("pickle"), allow_pickle=True)
+    assert first.args[0] is second.args[0] is held and held == [1]
+
+
+def test_the_first_release_asks_for_an_upgrade_or_a_type(released):
+    files = sorted(path for path in GOLDEN.rglob("*") if path.is_file())
+    code = """
+        import pathlib, sys, tensorpost as tp
+        for path in map(pathlib.Path, sys.argv[1:]):
+            try:
+                if path.suffix == ".tp":
+                    tp.decode(path.read_bytes(), allow_pickle=True)
+                else:
+                    tp.load(path)
+            except tp.DecodeError as error:
+                print(type(error).__name__, error)
+    """
+    answers = python(code, *files, **released).splitlines()
+    for path, answer in zip(files, answers, strict=True):
+        kind, said = answer.split(" ", 1)
+        expected = {"DecodeError": "upgrade tensorpost", "UnknownTypeError": "not registered"}
+        assert kind in expected and expected[kind] in said, (path, answer)
