@@ -235,3 +235,16 @@ def test_a_base_that_matches_no_path_is_logged(caplog):
     assert not caplog.text
     tp.encode({"nested": weights}, base=weights)
     assert "sent whole" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_parts_of_what_is_not_dense_have_bases_too():
+    def value():
+        cells = np.empty(1, object)
+        cells[0] = np.arange(900)
+        quantized = torch.quantize_per_tensor(torch.arange(900.0), 8.0, 0, torch.quint8)
+        return [torch.eye(900).to_sparse_csr(), quantized, cells]
+
+    message = tp.encode(value(), base=value())
+    assert {array["encoding"] for array in tp.inspect(message)["arrays"]} == {"same"}
+    assert_same(value(), tp.decode(message, base=value()))

@@ -126,7 +126,7 @@ def pair_arrays(
 ) -> list[Pair]:
     """A pair for each path at which the outline `root` or `value` has an array."""
     try:
-        return list(_pairs(root, value, _ArrayWalk(registry), open_module))
+        return list(_pairs(root, value, _ArrayWalk(registry), open_module, argument == "base"))
     except Exception as error:
         ours = isinstance(error, TensorpostError)
         why = "it nests too deeply" if isinstance(error, RecursionError) else show_error(error)
@@ -134,8 +134,13 @@ def pair_arrays(
 
 
 def _pairs(
-    root: Any, value: Any, walk: _ArrayWalk, open_module: Callable[[Any, Any, Any], Any]
+    root: Any,
+    value: Any,
+    walk: _ArrayWalk,
+    open_module: Callable[[Any, Any, Any], Any],
+    is_base: bool,
 ) -> Iterator[Pair]:
+    """The parts of a sparse or quantized tensor can be the base of a delta, but not a target."""
     pending: list[tuple[Any, Any, Any]] = [(None, root, walk.outline(value))]
     seen: dict[tuple[int, int], Any] = {}
     while pending:
@@ -147,7 +152,7 @@ def _pairs(
             yield Pair(trail, sent, ...)
             continue
         is_array = type(sent) is ArrayNode and sent.spec.is_array
-        if type(own) is TypedNode and own.name in NOT_DENSE and own.children:
+        if type(own) is TypedNode and own.name in NOT_DENSE and own.children and not is_base:
             yield Pair(trail, sent if is_array else None, own)
             continue
         if is_array or array is not None:

@@ -125,6 +125,8 @@ class _Comparison:
         try:
             if isinstance(sent, _ATOMS):
                 raise TypeError
+            for value in (sent, got):  # a dict that is made on first use shows in the state
+                getattr(value, "__dict__", None)
             states = [
                 [_comparable(part, value) for part in value.__reduce_ex__(4)[1:]]
                 for value in (sent, got)
