@@ -256,7 +256,9 @@ class Reader(_Storage, dcp.StorageReader):
                     wanted[memory] = source, box  # tied tensors are filled once
                 else:  # such as a sparse or a quantized tensor
                     target.copy_(_narrowed(tp.fetch(source), item))
-        tp.fetch([lazy for lazy, _ in wanted.values()], into=[box for _, box in wanted.values()])
+        if wanted:
+            lazies, boxes = zip(*wanted.values(), strict=True)
+            tp.fetch(lazies, into=boxes)
         for item, target in filled:
             planner.commit_tensor(item, target)
         return _finished(None)
