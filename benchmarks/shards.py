@@ -19,7 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import tensorpost as tp
 from benchmarks.collective import world
 from benchmarks.files import evict
-from benchmarks.harness import US, gpt2, hub_folder, race, standings, table
+from benchmarks.harness import US, extra_memory, gpt2, hub_folder, race, standings, table
 from tensorpost.integrations.dcp import LoadPlanner, Reader, SavePlanner, Writer
 
 TRAINERS, WORKERS = 3, 4
@@ -71,6 +71,22 @@ def shares(weights: dict[str, torch.Tensor]) -> str:
     return table([title, f"`split={WORKERS}`", "no `split`"], rows)
 
 
+def casts(weights: dict[str, torch.Tensor]) -> str:
+    """Both ends are in this process, and the target exists already."""
+    target = {name: weight.bfloat16() for name, weight in weights.items()}
+    with tp.serve() as server:
+
+        def send(split: int | None) -> None:
+            message = tp.encode(weights, provider=server, dtype=torch.bfloat16, split=split)
+            tp.decode(message, source=server.url, into=target)
+
+        rows = [
+            (name, f"{extra_memory(partial(send, split)):.0f} MB")
+            for name, split in (("no `split`", None), (f"`split={WORKERS}`", WORKERS))
+        ]
+    return table(["GPT-2 by reference, with `dtype=bfloat16`", "extra memory of both ends"], rows)
+
+
 class Rank:
     def __init__(self, rank: int, size: int, store: str) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -95,6 +111,7 @@ class Rank:
 
 def shards() -> Iterator[str]:
     yield shares(tp.load(hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")))
+    yield casts(gpt2())
     with tempfile.TemporaryDirectory() as folder, world(2, Rank) as everywhere:
 
         def runners(method: str) -> dict[str, Any]:

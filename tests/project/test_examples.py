@@ -1,12 +1,14 @@
 import inspect
 import os
+import re
 import sys
 
 import torch
 
 import tensorpost as tp
 from examples.federated_averaging import run_server
-from tests.support.processes import run
+from tests.support.processes import ROOT, run
+from tests.support.ranks import needs_gloo
 
 
 def example(name, *arguments, **options):
@@ -50,3 +52,13 @@ def test_weight_sync_on_a_small_model(tmp_path):
     lines = example("weight_sync", tmp_path).splitlines()
     assert ["identical" in line for line in lines] == [True, True, False, True, True, True]
     assert ["stale base" in line for line in lines] == [False, False, False, True, False, False]
+
+
+@needs_gloo
+def test_three_fsdp_ranks_keep_two_tensor_parallel_workers_exact():
+    output = example("sharded_weight_sync", env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    first, *later = map(float, re.findall(r"exact, by ([\d.]+)%", output))
+    assert first == 100 and len(later) == 3 and all(0 < share < 10 for share in later)
+    source = (ROOT / "examples/sharded_weight_sync.py").read_text("utf-8")
+    sync = "".join(re.findall(r"# sync\n(.*?) *# end", source, re.S))
+    assert "decode_shards" in sync and len(sync.splitlines()) < 15
