@@ -19,6 +19,7 @@ from benchmarks import (
     shards,
     shrinking,
     values,
+    views,
 )
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -27,6 +28,7 @@ GROUPS = {
     for group in (
         in_memory.model,
         values.small,
+        views.views,
         in_memory.imports,
         loopback.loopback,
         files.files,
@@ -53,8 +55,13 @@ def record(name: str, tables: list[str]) -> None:
         lambda found: "\n\n".join([found[1], *tables, found[2]]), page.read_text("utf-8")
     )
     page.write_text(text, "utf-8")
-    if name == "model":
-        chart.draw(tables[0], DOCS / "chart.svg")
+    if name in ("model", "small"):
+        chart.draw(first_table(text, "model"), first_table(text, "small"), DOCS / "chart.svg")
+
+
+def first_table(page: str, name: str) -> list[list[str]]:
+    lines = page.partition(f"<!-- {name} -->")[2].split("\n\n")[1].splitlines()
+    return [line[2:-2].split(" | ") for line in lines[2:]]
 
 
 def main() -> None:

@@ -22,16 +22,17 @@ def race(
     rounds: int = 9,
     repeat: int = 1,
     between: Callable[[], object] = lambda: None,
+    warm: bool = True,
 ) -> Times:
     """Each runner once a round. Results are freed off the clock.
 
-    A timed run follows an untimed one of the same runner. Otherwise it would pay for its
+    A `warm` run follows an untimed one of the same runner. Any other may pay for its
     predecessor: a virtual machine hands memory that lies free back to its host.
     """
     times: Times = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
-            for _ in range(2):
+            for _ in range(1 + warm):
                 between()
                 gc.collect()
                 began = time.perf_counter()
@@ -73,15 +74,20 @@ def _status(field: str) -> int:
         return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024
 
 
-def extra_memory(run: Callable[[], object]) -> float:
-    """How many MB above its starting point this process peaks while `run` runs."""
+def extra_memory(run: Callable[[], object], mapped: bool = True) -> float:
+    """How many MB above its starting point this process peaks while `run` runs.
+
+    Without `mapped`, the pages of the files that the result maps are left out.
+    """
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")
-    before = _status("VmRSS")
+    before, files = _status("VmRSS"), _status("RssFile") + _status("RssShmem")
     result = run()
     peak = _status("VmHWM")
+    if not mapped:
+        peak -= _status("RssFile") + _status("RssShmem") - files
     del result
     return (peak - before) / 1e6
 

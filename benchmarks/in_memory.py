@@ -25,10 +25,12 @@ def model() -> Iterator[str]:
     floor = {"two plain copies": partial(two_copies, np.ones(size_of(weights), np.uint8))}
     arrays = runners(as_numpy(weights), "pickle 5, out of band", note=" (numpy)")
     everyone = runners(weights, US, *_TENSOR_PEERS, "tensorizer") | arrays | floor
-    yield standings("GPT-2 to `bytes` and back", race(everyone, 7))
+    yield standings("GPT-2 to `bytes` and back, with no warm-up", race(everyone, 7, warm=False))
+    fastest = runners(weights, US, "torch.save") | arrays | floor
+    yield standings("each run right after another", race(fastest, 7))
     ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
     try:
-        yield standings("the same without huge pages", race(everyone, 5))
+        yield standings("with no warm-up and no huge pages", race(fastest, 7, warm=False))
     finally:
         ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
 

@@ -6,7 +6,6 @@ from tensorpost.wire.message cimport Message, open_message
 from tensorpost.wire.table cimport BodyInfo, Entry, Table
 
 
-@cython.final
 cdef class Receiver:
     cdef readonly object arrays, controls, options, registry
     cdef readonly bint wants_all_as_sent
