@@ -86,6 +86,19 @@ def test_views_that_interleave_are_fine():
     assert target[0]._base.tolist() == [1, 2] * 4
 
 
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_the_columns_of_a_matrix_are_not_compared_in_pairs(zeros, monkeypatch):
+    real, comparisons = np.may_share_memory, []
+    monkeypatch.setattr(np, "may_share_memory", lambda *a: comparisons.append(1) or real(*a))
+    matrix, sent = zeros((4, 200)), zeros((200, 4)) + 1
+    message, columns = tp.encode(list(sent)), list(matrix.T)
+    with pytest.raises(tp.TensorpostError, match="overlaps obj"):
+        tp.decode(message, into=[*columns[:-1], matrix[2, 7:11]])
+    assert not matrix.any()
+    tp.decode(message, into=columns)
+    assert matrix.all() and len(comparisons) < 2 * len(columns)
+
+
 def test_other_fields_of_a_record_view_are_left_alone():
     table = np.full(3, 7, [("a", "i4"), ("b", "i4"), ("c", "i4")])
     tp.decode(tp.encode(np.ones_like(table)[["a", "c"]]), into=table[["a", "c"]])
