@@ -105,18 +105,20 @@ class Writer(_Storage, dcp.StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        """Give each rank the name of its file."""
-        ending = f"-of-{len(plans):05}-{os.urandom(8).hex()}.safetensors"
-        self._files = [f"rank-{rank:05}{ending}" for rank in range(len(plans))]
+        """Tell each rank how its file's name starts. A planner may reuse that in later saves."""
         self._older = self._rank_files()
-        return [replace(p, storage_data=name) for p, name in zip(plans, self._files, strict=True)]
+        return [
+            replace(plan, storage_data=f"rank-{rank:05}-of-{len(plans):05}")
+            for rank, plan in enumerate(plans)
+        ]
 
     def write_data(
         self, plan: dcp.SavePlan, planner: dcp.SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
         """Save this rank's tensors. Its other values go to the coordinator, as messages."""
-        content: dict[Hashable, Any] = {_OWN_NAME: plan.storage_data}
-        results = []
+        file = f"{plan.storage_data}-{os.urandom(8).hex()}.safetensors"
+        content: dict[Hashable, Any] = {_OWN_NAME: file}
+        results = [WriteResult(MetadataIndex(_OWN_NAME), 0, file)]  # `finish` expects it first
         for item in plan.items:
             name, data = item.index.fqn, item.tensor_data
             if data is None:
@@ -130,19 +132,20 @@ class Writer(_Storage, dcp.StorageWriter):
             content[(name, *data.chunk.offsets) if name in content else name] = value
             size = local.numel() * local.element_size()
             results.append(WriteResult(item.index, size, [*data.chunk.offsets, *local.shape]))
-        tp.save(content, self._path(plan.storage_data), **self._options)
+        tp.save(content, self._path(file), **self._options)
         return _finished(results)
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         """Commit the checkpoint, and remove the files of earlier saves."""
-        if missing := sorted(set(self._files) - self._rank_files()):
+        files = [written[0].storage_data for written in results]
+        if missing := sorted(set(files) - self._rank_files()):
             raise tp.TransferError(
                 f"the coordinator does not see {missing[0]}, so nothing was committed; all ranks "
                 "must save to one shared folder, and one save to a folder may run at a time"
             )
         values: dict[str, bytes] = {}
         boxes: dict[str, list[int]] = {}
-        for rank, result in ((rank, r) for rank, written in enumerate(results) for r in written):
+        for rank, result in ((rank, r) for rank, own in enumerate(results) for r in own[1:]):
             if isinstance(result.storage_data, bytes):
                 values[result.index.fqn] = result.storage_data
             else:
@@ -156,7 +159,7 @@ class Writer(_Storage, dcp.StorageWriter):
             for name, found in metadata.state_dict_metadata.items()
             if isinstance(found, dcp.TensorStorageMetadata)
         }
-        index = {"files": self._files, "tensors": tensors, "values": values}
+        index = {"files": files, "tensors": tensors, "values": values}
         tp.save(
             {"version": 1, "tree": _tree(metadata), **index}, self._path(_INDEX), **self._options
         )

@@ -86,9 +86,10 @@ def placed(whole, axis):
 def train_and_save(rank, folder):
     job = Job(0)
     state = {"job": job, "grid": placed(GRID, 1), f"own{rank}": {"seen": [rank, "files"]}}
-    for _ in range(2):  # the second save replaces the first
+    for _ in range(2):  # the second save replaces the first, with the plans of the first
         job.step()
-        save(state, folder / "ckpt")
+        planner = SavePlanner(enable_plan_caching=True)
+        dcp.save(state, storage_writer=Writer(folder / "ckpt"), planner=planner)
     whole = job.state_dict(full_state_dict=True)
     if rank == 0:
         tp.save(whole, folder / "expected")

@@ -201,6 +201,17 @@ def test_any_state_in_any_folder(tmp_path, monkeypatch, name, our_planners):
     assert len(writer._rank_files()) == 1
 
 
+@pytest.mark.parametrize("planner", [SavePlanner, dcp.DefaultSavePlanner])
+def test_a_cached_plan_never_overwrites_a_file(tmp_path, planner):
+    names = set()
+    for n in range(4):
+        state = {"grid": GRID * n, "step": n} | ({"more": GRID} if n > 1 else {})
+        dcp.save(state, storage_writer=Writer(tmp_path), planner=planner(enable_plan_caching=True))
+        assert_same(state, tp.load(tmp_path))
+        names.update(tmp_path.glob("rank-*"))
+    assert len(names) == 4
+
+
 def test_targets_of_other_kinds(tmp_path):
     save({"a": GRID, "b": GRID, "sparse": GRID.to_sparse(), "c": [{}, GRID]}, tmp_path)
     assert_same([{}, GRID], tp.load(tmp_path, select="c"))
