@@ -8,7 +8,7 @@ from tensorpost.wire.tree_writer cimport TreeWriter
 from tensorpost.writing.graph cimport Graph, Seen
 
 cdef int CLASS, CONSTRUCTED, ENTRY, FROZENSET, PAIRS, REPEAT, SET, TUPLE, TYPED, MAX_DEPTH, OPEN
-cdef Py_ssize_t _LONG_TEXT, _LARGE_NODE, _MAX_UNCHECKED_COPIES, _ENTRY_SIZE
+cdef Py_ssize_t _LONG_TEXT, _LARGE_NODE, _MAX_UNCHECKED_COPIES, _MAX_SORTED_BYTES, _ENTRY_SIZE
 
 
 cdef class Flattened:

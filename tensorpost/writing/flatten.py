@@ -49,7 +49,8 @@ from tensorpost.writing.tiles import Conversion
 LONG_BYTES = 4096  # from this size on, `bytes` go to the table
 _LONG_TEXT = 256  # from this size on, a graph shares text
 _LARGE_NODE = 4096
-_MAX_UNCHECKED_COPIES = 8 << 20
+_MAX_UNCHECKED_COPIES = 1 << 20
+_MAX_SORTED_BYTES = 8 << 20
 _ENTRY_SIZE = 6
 _SORTED_DEPTH = 12
 _LARGEST_COUNT = 1 << 60  # below this, an int is its own hash
@@ -425,7 +426,7 @@ class _Flattener(TreeWriter):
         try:
             if is_tree:
                 self._node(member, depth)
-            elif self._copied <= _MAX_UNCHECKED_COPIES or type(member) in ATOMS:
+            elif self._copied <= _MAX_SORTED_BYTES or type(member) in ATOMS:
                 self._node(member, MAX_DEPTH - _SORTED_DEPTH)
         except _NeedsGraph:
             if is_tree:

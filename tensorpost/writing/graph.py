@@ -13,7 +13,7 @@ from typing import Any
 from tensorpost.errors import EncodeError
 
 _MAX_COPIED_BYTES = 1 << 30
-_MAX_COPIES, _MAX_COPIES_EACH = 1_000_000, 1000
+_MAX_COPIES, _MAX_COPIES_EACH = 2_000_000, 1000
 OPEN = -1
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -28,6 +30,22 @@ def test_a_module_travels_with_its_tensors_by_reference_and_tied():
     with pytest.raises(tp.DecodeError, match="leave out arrays="):
         tp.decode(message, source=provider, allow_pickle=True, arrays="numpy")
     assert got["optimizer"].param_groups[0]["params"][0] is got["model"][0].weight
+
+
+def test_a_pickled_scheduler_drives_the_optimizer_beside_it():
+    optimizer = torch.optim.SGD(tied_model().parameters(), 1.0)
+    job = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)}
+    got = tp.decode(tp.encode(job, allow_pickle=True), allow_pickle=True)
+    got["optimizer"].step()
+    got["scheduler"].step()
+    assert got["optimizer"].param_groups[0]["lr"] == 0.5
+
+
+def test_a_cycle_through_a_pickled_object_stays_a_cycle():
+    job = {"steps": [1]}
+    job["call"] = functools.partial(len, job)
+    got = tp.decode(tp.encode([job, job["steps"]], allow_pickle=True), allow_pickle=True)
+    assert got[0]["call"].args[0] is got[0] and got[0]["steps"] is got[1]
 
 
 def test_a_lambda_runs_in_another_process():

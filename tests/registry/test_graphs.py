@@ -101,19 +101,69 @@ def graph(seed):
     return nodes
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_a_random_graph_has_the_identities_that_pickle_gives_it(batch):
-    compared = 0
-    for seed in range(batch * 100, batch * 100 + 100):
+def send(value, **options):
+    return tp.encode(value, shared=True, registry=REGISTRY, **options)
+
+
+def receive(message, **options):
+    return tp.decode(message, registry=REGISTRY, **options)
+
+
+def lazily(value):
+    provider = tp.MemoryProvider()
+    return receive(send(value, provider=provider, inline_limit=0), source=provider, lazy=True)
+
+
+def into_a_copy(value, _):
+    target = pickle.loads(pickle.dumps(value))
+    (array,) = (node for node in target if type(node) is np.ndarray)
+    array[:] = 0
+    got = receive(send(value), into=target)
+    assert array.all() and any(node is array for node in got)
+    return got
+
+
+def through_a_file(value, folder):
+    tp.save(value, folder / "graph.safetensors", shared=True, registry=REGISTRY)
+    return tp.load(folder / "graph.safetensors", registry=REGISTRY)
+
+
+def held_by_an_object(value, _):
+    holder = Plain()
+    holder.value = value
+    return receive(tp.encode(holder, registry=REGISTRY)).value
+
+
+def half_pickled(value, _):
+    options = {"registry": tp.Registry(), "allow_pickle": True}
+    options["registry"].register(CLASSES[::2])
+    return tp.decode(tp.encode(value, shared=True, **options), **options)
+
+
+WAYS = {
+    "attached": lambda value, _: receive(send(value)),
+    "lazy": lambda value, _: tp.fetch(lazily(value)),
+    "passed on": lambda value, _: receive(send(lazily(value))),
+    "delta": lambda value, _: receive(send(value, base=value), base=value),
+    "into": into_a_copy,
+    "file": through_a_file,
+    "unasked": held_by_an_object,
+    "half pickled": half_pickled,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_random_graph_has_the_identities_that_pickle_gives_it(way, tmp_path):
+    compared, seeds = 0, range(400 if way == "attached" else 60)
+    for seed in seeds:
         value = graph(seed)
         try:
             expected = pickle.loads(pickle.dumps(value))
         except (AssertionError, RecursionError):  # pickle fails on some cycles through immutables
             continue
-        got = tp.decode(tp.encode(value, shared=True, registry=REGISTRY), registry=REGISTRY)
-        assert_same(expected, got, shared=True)
+        assert_same(expected, WAYS[way](value, tmp_path), shared=True)
         compared += 1
-    assert compared > 80
+    assert compared > 0.8 * len(seeds)
 
 
 def test_an_object_keeps_the_identity_of_all_that_it_holds_without_being_asked():

@@ -156,6 +156,24 @@ def test_too_many_copies_are_refused_with_a_way_out(make):
         tp.encode(doubled(make, "x" * 200))
 
 
+def test_a_wide_and_shallow_value_is_refused_before_much_is_copied():
+    decomposed = []
+
+    class Counting(tp.Decomposer[Plain]):
+        def decompose(self, value):
+            decomposed.append(value)
+
+        recompose = decompose
+
+    registry, value = tp.Registry(), Plain()
+    registry.register(Counting)
+    for _ in range(10):
+        value = [value] * 10
+    with pytest.raises(tp.EncodeError, match="pass shared=True"):
+        tp.encode(value, registry=registry)
+    assert len(decomposed) < 100_000
+
+
 def test_an_error_beside_or_inside_a_vast_or_deep_value_is_worded_at_once():
     deep = []
     for _ in range(5000):
