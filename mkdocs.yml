@@ -4,26 +4,49 @@ theme:
   highlightjs: false
 validation:
   anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            allow_inspection: false  # the sources are read, whether or not they are compiled
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
 nav:
   - Guide: index.md
-  - Built-in types: types.md
-  - Custom types: custom-types.md
-  - Array backends: backends.md
-  - Transfer: transfer.md
-  - Loading into a model: loading.md
-  - Deltas, compression and quantization: deltas.md
-  - Files: files.md
-  - Integrations:
+  - Send any value:
+      - Built-in types: types.md
+      - Your own types: custom-types.md
+      - Your own arrays: backends.md
+      - Large values: transfer.md
+      - Queues, RPC and asyncio: rpc.md
+  - Save and load:
+      - Checkpoints and streams: files.md
+      - Loading into a model: loading.md
+      - Sharded models: shards.md
+  - Keep machines in step:
+      - The latest weights: versions.md
+      - Deltas and compression: deltas.md
+      - Federated rounds: federated.md
+  - Use it in a framework:
       - torch.distributed: distributed.md
-      - Queues and RPC: rpc.md
-      - Celery and kombu: celery.md
+      - CUDA: cuda.md
       - Lightning: lightning.md
+      - Celery and kombu: celery.md
       - Flower: flower.md
       - NVFlare: nvflare.md
-      - CUDA: cuda.md
-  - Security: security.md
-  - Performance: performance.md
-  - Scale: scale.md
-  - API: api.md
-  - Format: format.md
-  - Architecture: architecture.md
+  - Look it up:
+      - Upgrading: upgrading.md
+      - Security: security.md
+      - Performance: performance.md
+      - Scale: scale.md
+      - API: api.md
+      - Format: format.md
+      - Architecture: architecture.md

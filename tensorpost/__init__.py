@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from tensorpost.transfer.memory import MemoryProvider
     from tensorpost.writing.hashing import digest
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArrayBackend",
