@@ -19,6 +19,7 @@ from benchmarks import (
     shards,
     shrinking,
     values,
+    versions,
     views,
 )
 
@@ -36,6 +37,7 @@ GROUPS = {
         files.s3,
         loading.casting,
         shrinking.deltas,
+        versions.versions,
         shrinking.compression,
         shrinking.quantization,
         collective.collective,

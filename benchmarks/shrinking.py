@@ -20,10 +20,16 @@ def _own(model: Any) -> dict[str, torch.Tensor]:
     return {name: weight.detach().clone() for name, weight in model.named_parameters()}
 
 
-def _steps(lr: float, frozen_backbone: bool = False) -> tuple[Any, Any]:
-    steps = islice(training(hub_folder(MODEL), lr, frozen_backbone), _WARM_STEPS, _WARM_STEPS + 2)
-    old, new = (_own(served) for _, served in steps)
-    return old, new
+def trained(lr: float, count: int = 2, frozen_backbone: bool = False) -> list[Any]:
+    """The bfloat16 weights after each of `count` steps in a row."""
+    steps = training(hub_folder(MODEL), lr, frozen_backbone)
+    return [_own(served) for _, served in islice(steps, _WARM_STEPS, _WARM_STEPS + count)]
+
+
+def changed_share(old: Any, new: Any) -> float:
+    bits = torch.int16 if next(iter(new.values())).element_size() == 2 else torch.int32
+    changed = sum(int((old[name].view(bits) != new[name].view(bits)).sum()) for name in new)
+    return changed / sum(weight.numel() for weight in new.values())
 
 
 def _federated_round() -> tuple[Any, Any]:
@@ -42,9 +48,7 @@ def _speed(nbytes: int, runs: list[float]) -> str:
 
 def _delta_row(title: str, old: Any, new: Any) -> list[str]:
     nbytes, message = size_of(new), tp.encode(new, base=old)
-    width = next(iter(new.values())).element_size()
-    bits = torch.int16 if width == 2 else torch.int32
-    changed = sum(int((old[name].view(bits) != new[name].view(bits)).sum()) for name in new)
+    width, changed = next(iter(new.values())).element_size(), changed_share(old, new)
     target = tp.decode(tp.encode(old))
     runners = {
         "encode": lambda: tp.encode(new, base=old),
@@ -54,9 +58,9 @@ def _delta_row(title: str, old: Any, new: Any) -> list[str]:
     assert tp.encode(target) == tp.encode(new)
     return [
         title,
-        f"{changed * width / nbytes:.2%}",
+        f"{changed:.2%}",
         f"{nbytes / len(message):,.1f}",
-        f"{nbytes / (changed * (4 + width)):,.1f}",
+        f"{width / (changed * (4 + width)):,.1f}",
         _speed(nbytes, times["encode"]),
         _speed(nbytes, times["patch"]),
     ]
@@ -64,9 +68,9 @@ def _delta_row(title: str, old: Any, new: Any) -> list[str]:
 
 def deltas() -> Iterator[str]:
     rows = [
-        _delta_row("bfloat16, learning rate 1e-6", *_steps(1e-6)),
-        _delta_row("bfloat16, 1e-5", *_steps(1e-5)),
-        _delta_row("bfloat16, 1e-5, all but 2 layers frozen", *_steps(1e-5, True)),
+        _delta_row("bfloat16, learning rate 1e-5", *trained(1e-5)),
+        _delta_row("bfloat16, 1e-6", *trained(1e-6)),
+        _delta_row("bfloat16, 1e-5, all but 2 layers frozen", *trained(1e-5, frozen_backbone=True)),
         _delta_row("fp32, a round of federated averaging", *_federated_round()),
     ]
     yield table(

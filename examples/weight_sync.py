@@ -1,6 +1,6 @@
 """Train a language model, and keep a second process's bfloat16 copy identical with deltas.
 
-The worker misses one step, notices, and recovers. It needs `pip install transformers zstandard`.
+The worker misses one step, and catches up. It needs `pip install transformers zstandard`.
 
 python examples/weight_sync.py [HUB_NAME_OR_FOLDER] [--steps N] [--lr RATE]
 """
@@ -8,10 +8,10 @@ python examples/weight_sync.py [HUB_NAME_OR_FOLDER] [--steps N] [--lr RATE]
 from __future__ import annotations
 
 import argparse
-import hashlib
 import multiprocessing
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import tensorpost as tp
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MISSED_STEP = 2
 
 
@@ -49,22 +49,16 @@ def training(name: str, lr: float, frozen_backbone: bool = False) -> Iterator[tu
         served.load_state_dict(master.state_dict())
 
 
-def fingerprint(model: torch.nn.Module) -> str:
-    sha = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        sha.update(tensor.view(torch.uint8).clone().numpy().data)
-    return sha.hexdigest()
-
-
 def run_worker(name: str, url: str, pipe: Connection) -> None:
+    """The pipe only carries its reports, for the trainer to check and print."""
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.bfloat16)
-    while message := pipe.recv_bytes():
-        try:
-            tp.decode(message, source=url, base=model, into=model)
-        except tp.BaseMismatchError:
-            pipe.send(None)
-        else:
-            pipe.send(fingerprint(model))
+    subscriber, sizes = tp.Subscriber(url, "policy", into=model, timeout=3600), [0]
+    while True:
+        base = subscriber.version
+        subscriber.wait(MISSED_STEP if base == MISSED_STEP - 1 else base)
+        subscriber.prefetch(progress=lambda _, total: sizes.append(total))  # the model can serve
+        subscriber.apply()
+        pipe.send((base, sizes[-1], tp.digest(model)))
 
 
 def main() -> int:
@@ -73,43 +67,25 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--lr", type=float, default=1e-6)
     arguments = parser.parse_args()
+    name, count = arguments.model, arguments.steps + 1
     spawn = multiprocessing.get_context("spawn")
     pipe, far_end = spawn.Pipe()
     with tp.serve() as server:
-        worker = spawn.Process(
-            target=run_worker, args=(arguments.model, server.url, far_end), daemon=True
-        )
+        worker = spawn.Process(target=run_worker, args=(name, server.url, far_end), daemon=True)
         worker.start()
         far_end.close()
-
-        def deliver(message: bytes) -> Any:
-            pipe.send_bytes(message)
-            answer = pipe.recv()
-            server.release(message)
-            return answer
-
-        encoder = tp.DeltaEncoder(provider=server)
-        steps = zip(
-            range(arguments.steps + 1), training(arguments.model, arguments.lr), strict=False
-        )
-        for step, (_, served) in steps:
-            message = encoder.encode(served.state_dict())
-            size = len(message) + server.stats()["bytes"]
+        publisher = tp.Publisher(server, "policy")
+        for step, (_, served) in enumerate(islice(training(name, arguments.lr), count)):
+            publisher.publish(served, version=step)
             if step == MISSED_STEP:
-                server.release(message)
-                print(f"step {step}: lost on the way")
+                print(f"step {step}: the worker is busy")
                 continue
-            answer, note = deliver(message), ""
-            if answer is None:
-                answer, note = (
-                    deliver(encoder.encode_full()),
-                    ", after a stale base and a full message",
-                )
-            if answer != fingerprint(served):
+            base, size, digest = pipe.recv()
+            if digest != tp.digest(served):
                 return 1
+            note = "" if base in (None, step - 1) else f", from the stale base of step {base}"
             print(f"step {step}: {size / 1e6:.2f} MB, identical{note}")
-        pipe.send_bytes(b"")
-        worker.join()
+        worker.terminate()
     return 0
 
 
