@@ -131,9 +131,12 @@ class _Block(ByteWriter):
 
 
 def targets_for(
-    entry: Entry, base: Base | None, sinks: list[Sink]
+    entry: Entry, base: Base | None, sinks: list[Sink], later: list[Task] | None = None
 ) -> tuple[list[Target], list[Task]]:
-    """What to download for these sinks, and the work that needs no download."""
+    """What to download for these sinks, and the work that needs no download.
+
+    With `later`, a delta's block is not applied when it arrives: that work is added to the list.
+    """
     start, stop = min(sink.start for sink in sinks), max(sink.stop for sink in sinks)
     encoding = base.encoding if base else entry.encoding
     targets: list[Target] = []
@@ -156,10 +159,15 @@ def targets_for(
         if takers := [sink for sink in sinks if sink.wants(block * step, last)]:
             decode = partial(_decode, entry.spec, encoding, base, block, takers)
             if size := encoding.sizes[block]:
-                targets.append((offsets[block], offsets[block + 1], _Block(size, decode)))
+                take = decode if later is None or not base else partial(_postpone, later, decode)
+                targets.append((offsets[block], offsets[block + 1], _Block(size, take)))
             else:
                 tasks.append(partial(decode, b""))
     return targets, tasks
+
+
+def _postpone(later: list[Task], decode: Callable[[Bytes], None], stored: Bytes) -> None:
+    later.append(partial(decode, bytes(stored)))
 
 
 def _decode(

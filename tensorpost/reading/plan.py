@@ -6,6 +6,7 @@ Eager, lazy, sliced, in-place and resharded reads differ only in how their plan 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Final
 
 from tensorpost.arrays.casting import CastWriter
@@ -13,14 +14,13 @@ from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.matching import LiveArray
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
-from tensorpost.buffers.threads import map_threads
+from tensorpost.buffers.threads import map_threads, thread_count
 from tensorpost.errors import CorruptError, DecodeError, EncodeError, LimitError, show_path
 from tensorpost.reading.blocks import Base, Sink, Task, targets_for
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare
 from tensorpost.transfer.download import Controls, download
 from tensorpost.transfer.source import FrameSource, LocalSource, Source
 from tensorpost.wire.boxes import Box, difference, intersection, within
-from tensorpost.wire.encodings import BLOCK_SIZE
 from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, Piece, read_outline
 from tensorpost.wire.paths import pieces
@@ -104,12 +104,13 @@ def run(
             base = bases.get(entry) if bases else None
             sinks.setdefault(entry, (job, []))[1].append(_sink(read, base))
     tasks: list[Task] = []
+    later = tasks if bases and _is_worth_postponing([e for e in sinks if e in bases]) else None
     on_device: dict[Job, dict[Entry, list[Sink]]] = {}
     for entry, (job, wanted) in sinks.items():
         if job.body.algorithm == ON_DEVICE:
             on_device.setdefault(job, {})[entry] = wanted
             continue
-        targets, more = targets_for(entry, bases.get(entry) if bases else None, wanted)
+        targets, more = targets_for(entry, bases.get(entry) if bases else None, wanted, later)
         job.targets += targets
         tasks += more
     try:
@@ -121,7 +122,8 @@ def run(
         else:
             download(on_host, controls)
         if tasks:
-            map_threads(lambda task: task(), tasks, len(tasks) * BLOCK_SIZE)
+            nbytes = sum(entry.spec.nbytes for entry in sinks if entry.encoding)
+            map_threads(partial(_unless_cancelled, controls), tasks, nbytes)
     except DamagedChunkError as error:
         message = next(read.message for read in plan if error.body in read.message.table.bodies)
         raise CorruptError(_damage_report(message, error)) from None
@@ -131,6 +133,20 @@ def run(
         for _, wanted in sinks.values():
             for sink in wanted:
                 sink.writer.finish()
+
+
+def _is_worth_postponing(deltas: list[Entry]) -> bool:
+    """A download gets threads by its own size, too few for a small delta of a large value.
+
+    So such a delta is collected first, and then applied by as many threads as the value calls for.
+    """
+    stored, patched = sum(e.size for e in deltas), sum(e.spec.nbytes for e in deltas)
+    return thread_count(stored) < thread_count(patched)
+
+
+def _unless_cancelled(controls: Controls, task: Task) -> None:
+    controls.check_cancel()
+    task()
 
 
 def origin_of(message: Message, body: BodyInfo) -> Any:

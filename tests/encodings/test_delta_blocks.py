@@ -1,9 +1,12 @@
+import os
+import threading
+
 import numpy as np
 import pytest
 
 import tensorpost as tp
 from tensorpost.buffers.digests import digest
-from tensorpost.encodings.delta import diff_block, diff_with_digests, patch_block
+from tensorpost.encodings.delta import diff_block, diff_with_digests, patch_block, patch_target
 from tensorpost.encodings.planes import unpack_planes
 from tensorpost.wire.encodings import DELTA, Encoding
 
@@ -48,3 +51,25 @@ def test_a_patch_in_place_that_does_not_fit_changes_nothing():
     with pytest.raises(tp.BaseMismatchError):
         patch_block(raw(other), stored, encoding, 0, in_place=True)
     assert np.array_equal(other, old + 1)
+
+
+def test_a_small_delta_of_a_large_array_is_applied_on_threads_and_can_be_cancelled(monkeypatch):
+    old, new = pair(2, 20 << 20, 0.024)
+    message, cancel = tp.encode(new, base=old), threading.Event()
+    both, met = threading.Barrier(2, timeout=60), set()
+
+    def meeting(*arguments):
+        if threading.get_ident() not in met:
+            met.add(threading.get_ident())
+            both.wait()
+            cancel.set()
+        patch_target(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+        patch.setattr("tensorpost.reading.blocks.patch_target", meeting)
+        with pytest.raises(tp.TransferCancelledError):
+            tp.decode(message, base=old, into=old, cancel=cancel)
+    assert len(met) == 2 and 0 < np.mean(old != new) < 0.021
+    tp.decode(message, base=old, into=old)
+    assert np.array_equal(old, new)
