@@ -91,12 +91,6 @@ def versions() -> Iterator[str]:
     title = f"a worker of {nbytes / 1e6:.0f} MB, {changed:.1%} changed a step"
     columns = ["moved", "÷ the model", "`pull`", "`prefetch`", "`apply`: the pause"]
     yield table([title, *columns], [row(name) for name in (*rows, "new")])
-    yield table(
-        ["`publish`, median", "the slowest", "stored ÷ the model"],
-        [
-            [
-                *map(show_time, (statistics.median(publishes), max(publishes))),
-                f"{stored / nbytes:.2f}",
-            ]
-        ],
-    )
+    costs = [show_time(statistics.median(publishes)), show_time(max(publishes))]
+    columns = ["`publish`, median", "the slowest", "stored ÷ the model"]
+    yield table(columns, [[*costs, f"{stored / nbytes:.2f}"]])
