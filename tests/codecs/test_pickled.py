@@ -32,6 +32,7 @@ def test_a_module_travels_with_its_tensors_by_reference_and_tied():
     assert got["optimizer"].param_groups[0]["params"][0] is got["model"][0].weight
 
 
+@pytest.mark.filterwarnings("ignore:Seems like")  # as after pickle: torch drops its step counter
 def test_a_pickled_scheduler_drives_the_optimizer_beside_it():
     optimizer = torch.optim.SGD(tied_model().parameters(), 1.0)
     job = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)}

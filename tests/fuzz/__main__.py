@@ -1,6 +1,7 @@
 """Fuzz one parser with atheris. A finding is saved in the current folder, and ends the run."""
 
 import argparse
+import contextlib
 import pkgutil
 import random
 import sys
@@ -14,8 +15,10 @@ with atheris.instrument_imports(include=["tensorpost"]):
     import tensorpost
 
     for module in pkgutil.walk_packages(tensorpost.__path__, "tensorpost."):
-        if not module.name.endswith("__main__"):
-            __import__(module.name)
+        is_adapter = ".integrations." in module.name and not module.name.endswith(".fobs")
+        if not (is_adapter or module.name.endswith("__main__")):
+            with contextlib.suppress(ImportError):  # the codec of a library that is absent
+                __import__(module.name)
 
 from tests.fuzz.targets import TARGETS
 from tests.fuzz.trees import reshaped
