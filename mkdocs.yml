@@ -26,6 +26,7 @@ nav:
       - Your own types: custom-types.md
       - Your own arrays: backends.md
       - Large values: transfer.md
+      - Views, with no copy: views.md
       - Queues, RPC and asyncio: rpc.md
   - Save and load:
       - Checkpoints and streams: files.md
