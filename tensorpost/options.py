@@ -226,7 +226,9 @@ class _MatchOptions(TypedDict, total=False):
     """False gives verified views of the message, its frames or a local file, not new arrays."""
 
     select: Annotated[Any, _Option()]
-    """A key, or a path of keys as a tuple or with dots. Only that part is read and returned."""
+    """A key, a path of keys as a tuple or with dots, or the start of a state dict's keys, such as
+    `"model.layers.0"`. Only that part is read and returned.
+    """
 
     rename: Annotated[Callable[[Any], Any] | Mapping[Any, Any] | None, _Option(None, _RENAME)]
     """A function or a mapping that renames the message's string keys, after `select`."""
@@ -261,6 +263,13 @@ class UnknownOptionError(UsageError, TypeError):
     """A keyword argument that the call does not have."""
 
 
+_INSTEAD = {  # for what torch.load and from_pretrained take
+    ("decode", "dtype"): "pass into= with arrays of that dtype, and cast=True",
+    ("decode", "map_location"): "pass device=",
+    ("decode", "weights_only"): "leave it out: nothing is unpickled without allow_pickle=True",
+}
+
+
 def _check(given: Mapping[str, Any], table: dict[str, _Option], verb: str) -> None:
     for name, value in given.items():
         option = table.get(name)
@@ -269,6 +278,7 @@ def _check(given: Mapping[str, Any], table: dict[str, _Option], verb: str) -> No
 
             close = difflib.get_close_matches(name, table, 1)
             advice = f"did you mean {close[0]}=?" if close else f"it has {', '.join(table)}"
+            advice = _INSTEAD.get((verb, name), advice)
             raise UnknownOptionError(f"{verb} has no option {printable(name, 60)}=; {advice}")
         if option.check is not None and value is not option.default:
             option.check(name, value)

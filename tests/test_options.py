@@ -89,6 +89,8 @@ def test_a_misspelt_option_gets_the_nearest_name_or_all():
         tp.DeltaEncoder(compres=True)
     with pytest.raises(tp.TensorpostError, match=r"no option zzz=; it has .*strict, cast"):
         tp.decode(MESSAGE, zzz=1)
+    with pytest.raises(tp.TensorpostError, match=r"no option dtype=; pass into= .* cast=True"):
+        tp.load("none", dtype=torch.bfloat16)
 
 
 def test_a_fetch_checks_its_options_too():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,35 +15,68 @@ from tensorpost.registry.walk import Walk
 from tensorpost.wire.boxes import whole
 from tensorpost.wire.dtypes import show_dtype
 from tensorpost.wire.outline import ArrayNode, TypedNode
-from tensorpost.wire.paths import keyed_steps, step_of, steps
+from tensorpost.wire.paths import ARGUMENTS, EXTRA, keyed_steps, step_of, steps
 from tensorpost.wire.specs import make_spec
 
 _SHOWN = 8
+_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
 def selected(root: Any, selection: Any, registry: Registry) -> Any:
-    """The node at a key, or at a path: a tuple or a list of keys, or keys joined by dots."""
-    path = [selection]
-    if type(selection) is list or _step(selection, registry) not in steps(root):
-        path = list(selection) if isinstance(selection, (tuple, list)) else path
-        if type(selection) is str and selection.partition(".")[0] in steps(root):
-            path = selection.split(".")
-    for depth, key in enumerate(path):
-        found, step = steps(root), _step(key, registry)
+    """The node at a key, or at a path: a tuple or a list of keys, or keys joined by dots.
+
+    A state dict's keys are such paths already, so their start selects all that go on from it.
+    """
+    is_path = type(selection) is list or (
+        isinstance(selection, tuple) and _step(selection, registry) not in steps(root)
+    )
+    pending, path = [*reversed(selection)] if is_path else [selection], []
+    while pending:
+        key, found = pending.pop(), steps(root)
+        step = _step(key, registry)
+        if type(key) is str and key not in found:
+            if below := _below(found, key + "."):
+                found = {key: below}
+            else:
+                step, rest = _first_step(key, found)
+                pending += rest
         if type(step) is int and step < 0 and type(root) in (list, tuple):
             step += len(root)
         if step not in found:
-            shown = ", ".join(
-                show_path([step]).removeprefix("obj") for step in list(found)[:_SHOWN]
-            )
-            raise DecodeError(
-                f"select= asks for {show_path(path[: depth + 1])}, which the message lacks; "
-                f"{show_path(path[:depth])} has {shown or 'no keys'}"
-                + ", ..."
-                * (len(found) > _SHOWN)
-            )
+            raise _not_found(path, key, found)
         root = found[step]
+        path.append(step)
     return root
+
+
+def _below(found: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    keys = (key for key in found if type(key) is str and key.startswith(prefix))
+    return {key.removeprefix(prefix): found[key] for key in keys}
+
+
+def _first_step(dotted: str, found: dict[Any, Any]) -> tuple[Any, list[str]]:
+    """The longest key that starts a dotted path, or else its number, and what is left of it."""
+    parts = dotted.split(".")
+    for count in reversed(range(1, len(parts))):
+        if (head := ".".join(parts[:count])) in found:
+            return head, [".".join(parts[count:])]
+    head, dot, rest = dotted.partition(".")
+    return (int(head), [rest] if dot else []) if _NUMBER.fullmatch(head) else (dotted, [])
+
+
+def _not_found(path: list[Any], key: Any, found: dict[Any, Any]) -> DecodeError:
+    keys = [step for step in found if step not in (EXTRA, ARGUMENTS)]
+    if type(key) is str:  # those that are most like it come first
+        keys.sort(key=lambda step: -len(os.path.commonprefix([key, str(step)])))  # noqa: RUF071
+    shown = [show_path([step]).removeprefix("obj") for step in keys[:_SHOWN]]
+    shown += ["..."] * (len(keys) > _SHOWN)
+    several = "; to pick several keys, pass lazy=True and fetch those"
+    return DecodeError(
+        f"select= asks for {show_path([*path, key])}, which the message lacks; "
+        f"{show_path(path)} has {', '.join(shown) or 'no keys'}"
+        + several
+        * (callable(key) or not keys)
+    )
 
 
 def _step(key: Any, registry: Registry) -> Any:
@@ -86,7 +121,10 @@ def _rename(node: dict[Any, Any], rename: Callable[[Any], Any] | Mapping[Any, An
                     "it is given the keys of nested dicts too"
                 ) from error
             if not isinstance(new, (str, int)):
-                raise UsageError(f"rename= must give a str for {printable(repr(key))}")
+                raise UsageError(
+                    f"rename= must give a str for {printable(repr(key))}; return a key unchanged "
+                    "to keep its name, and pass strict=False to leave out what into= lacks"
+                )
         if old_keys.setdefault(new, key) is not key:
             both = f"{printable(repr(old_keys[new]))} and {printable(repr(key))}"
             raise UsageError(f"rename= gives {both} one name; give each its own")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ if TYPE_CHECKING:  # they import torch
     from tensorpost.reading.modules import ModuleTarget
 
 _SHOWN = 3  # of each kind of mismatch
+_PREFIX_STEPS = 8
 _UNFILLABLE = (
     "the target is sparse, quantized, meta, or an array of objects; "
     "pass its module and not a state dict, or for DTensors call to_empty() first"
@@ -84,6 +86,7 @@ class _Match:
         self.missing: list[Path] = []
         self.as_new: list[Any] = []  # the nodes for which the target has `...`
         self._unsent: list[Pair] = []
+        self._sent_for: set[Hashable] = set()  # the keys of the target's leaves, filled or refused
         self._doubles: list[tuple[Pair, Pair]] = []  # two arrays of the message for one place
         self._fillers: dict[Hashable, Pair] = {}  # by the key of a target's leaf
         self._first_values: dict[Hashable, Any] = {}  # by the key of a message's array
@@ -102,6 +105,8 @@ class _Match:
 
     def add(self, pair: Pair, repeated: Pair) -> None:
         own = pair.own
+        if isinstance(own, LiveArray) and pair.sent is not None and own.leaf.key is not None:
+            self._sent_for.add(own.leaf.key)
         if own is ...:
             self.as_new += [] if pair.sent is None else [pair.sent]
         elif own is None:
@@ -120,7 +125,7 @@ class _Match:
     def conclude(self) -> None:
         self._settle_doubles()
         # A file may leave out the second name of a tied weight.
-        self.missing = [p.path for p in self._unsent if p.own.leaf.key not in self._fillers]
+        self.missing = [p.path for p in self._unsent if p.own.leaf.key not in self._sent_for]
         new = {id(node): node for _, node in nodes(self.as_new) if type(node) is ArrayNode}
         # In a graph, one node may lie at several paths.
         self.unexpected = [
@@ -215,11 +220,30 @@ def _mismatch(problems: list[str], unexpected: list[Path], missing: list[Path]) 
         if is_long and len(found) > _SHOWN:
             found = [*found[:_SHOWN], f"and {len(found) - _SHOWN:,} more {what}"]
         lines += found
+    if prefix := _prefix(unexpected, missing):
+        lines.append(f'the message has the missing keys under "{prefix}": select= takes that off')
+    elif prefix := _prefix([path for path in missing if len(path) == 1], unexpected):
+        lines.append(f'the target has the unexpected keys under "{prefix}": rename= can add that')
     return DecodeError(
         "into= does not match the message, and nothing was written. Pass select= or rename= "
         "for other keys, strict=False to fill what matches, or cast=True for other dtypes; "
         "or put ... in it where arrays are to come as new ones:\n  " + "\n  ".join(lines)
     )
+
+
+def _prefix(longer: list[Path], shorter: list[Path]) -> str | None:
+    """What stands before at least half of the `shorter` keys, in the `longer` ones."""
+    keys = {path[0] for path in shorter if len(path) == 1 and type(path[0]) is str}
+    counts: Counter[str] = Counter()
+    for path in longer if keys else ():
+        if path and type(path[-1]) is str:
+            parts = path[-1].split(".", _PREFIX_STEPS)
+            ends = (n for n in range(len(parts)) if ".".join(parts[n:]) in keys)
+            counts.update(".".join(map(str, (*path[:-1], *parts[:n]))) for n in ends)
+    best = counts.most_common(2)
+    if not best or 2 * best[0][1] < len(shorter) or (best[1:] and best[1][1] == best[0][1]):
+        return None
+    return printable(best[0][0], 80)
 
 
 def _warning(missing: list[Path], unexpected: list[Path]) -> MismatchWarning:

@@ -5,7 +5,10 @@ import dataclasses
 import enum
 import io
 import itertools
+import linecache
 import pickle
+import re
+import tracemalloc
 import warnings
 from collections import OrderedDict
 
@@ -73,6 +76,12 @@ def by_server(value, folder, **options):
         return server.receive(1, **options)
 
 
+def by_receive_next(value, folder, **options):
+    with tp.serve(uploads=True) as server, tp.connect(server.url) as peer:
+        server.send(value, task_id=1)
+        return peer.receive_next(**options)[1]
+
+
 def by_decode_async(value, folder, **options):
     async def main():
         return await tp.decode_async(tp.encode(value), **options)
@@ -103,7 +112,8 @@ def test_all_options_work_together_and_the_warning_points_at_the_caller(way, tmp
         got = way(sent, tmp_path, into=target, strict=False, cast=True, **options)
     (warning,) = caught
     assert (warning.message.missing, warning.message.unexpected) == (["bias"], ["old"])
-    assert warning.filename == __file__
+    line = linecache.getline(warning.filename, warning.lineno)
+    assert warning.filename == __file__ and re.search(r"return .*(into=|\*\*options)", line)
     assert torch.equal(target.weight, weight.bfloat16()) and torch.equal(target.bias, bias)
     assert list(got) == ["weight"] and got["weight"].data_ptr() == target.weight.data_ptr()
     with pytest.raises(tp.DecodeError, match="nothing was written"):
@@ -122,10 +132,21 @@ def test_all_options_work_together_and_the_warning_points_at_the_caller(way, tmp
         ([(0, 1)], "pair"),
         (0, "zero"),
         ([None], "none"),
+        ("a.b.1", 2),
+        ("a.b.-2", 1),
+        ("flat", {"0.w": 5, "0.b": [6], "1.w": 7}),
+        ("flat.0", {"w": 5, "b": [6]}),
+        (("flat", "0", "w"), 5),
+        ("flat.0.b.0", 6),
+        ("run.fc.w", 8),
+        (("run", "fc"), {"w": 8}),
+        ("run.3.step", 9),
     ],
 )
 def test_select_takes_a_key_or_a_path(select, expected):
     value = {"a": {"b": [1, 2]}, "a.c": "dotted", (0, 1): "pair", 0: "zero", None: "none"}
+    value |= {"flat.0.w": 5, "flat.0.b": [6], "flat.1.w": 7, "flatter.w": 0}
+    value["run"] = OrderedDict({"fc.w": 8, 3: {"step": 9}})
     assert tp.decode(tp.encode(value), select=select) == expected
 
 
@@ -150,6 +171,49 @@ def test_select_reads_only_its_part_and_needs_no_other_type(registry, lazy):
 def test_a_selection_that_is_not_there_names_what_is(select):
     with pytest.raises(tp.DecodeError, match=r'lacks; obj.* has (\["model"\]|\["w"\]|no keys)'):
         tp.decode(tp.encode({"model": {"w": np.ones(1)}}), select=select)
+
+
+def test_a_missing_selection_shows_the_nearest_keys_and_the_way_to_pick_several():
+    message = tp.encode(OrderedDict((f"layers.{n}.w", np.ones(1)) for n in range(20)))
+    with pytest.raises(tp.DecodeError, match=r'obj has \["layers.17.w"\], .*\.\.\.$'):
+        tp.decode(message, select="layers.17.b")
+    for select in (["layers.0.w", "layers.1.w"], lambda key: True):
+        with pytest.raises(tp.DecodeError, match="several keys, pass lazy=True"):
+            tp.decode(message, select=select)
+
+
+def test_a_part_of_a_flat_checkpoint_goes_into_that_part_of_a_model():
+    old, new = (torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(12))) for _ in "ab")
+    message, shelf = on_shelf(new.state_dict())
+    part = torch.nn.Linear(32, 32, device="meta")
+    tp.decode(message, source=shelf, select="1", into=part)
+    assert torch.equal(part.weight, new[1].weight) and shelf.moved <= 3 * 4096
+    delta = tp.encode(new.state_dict(), base=old.state_dict())
+    tp.decode(delta, select="11", into=old[11], base=old[11])
+    assert torch.equal(old[11].weight, new[11].weight)
+
+
+@pytest.mark.parametrize("prefix", ["module", "_orig_mod", "run.model"])
+def test_the_error_names_a_prefix_and_that_way_out_works(prefix):
+    inner = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    plain = inner.state_dict()
+    longer = {f"{prefix}.{key}": tensor.clone() for key, tensor in plain.items()}
+    for sent in (longer, {prefix: plain, "step": torch.ones(1)}):
+        with pytest.raises(tp.DecodeError, match=f'missing keys under "{prefix}": select='):
+            tp.decode(tp.encode(sent), into=inner)
+        assert list(tp.decode(tp.encode(sent), into=inner, select=prefix)) == list(plain)
+    with pytest.raises(tp.DecodeError, match=f'unexpected keys under "{prefix}": rename='):
+        tp.decode(tp.encode(plain), into=longer)
+    with pytest.raises(tp.DecodeError) as caught:  # either layer could be meant
+        tp.decode(tp.encode(plain), into=inner[0])
+    assert "under" not in str(caught.value)
+
+
+def test_a_tied_weight_that_mismatches_is_not_also_called_missing():
+    tied = np.zeros(2, "f4")
+    with pytest.raises(tp.DecodeError, match="the target float32") as caught:
+        tp.decode(tp.encode({"embed": np.ones(2)}), into={"embed": tied, "head": tied})
+    assert "missing" not in str(caught.value)
 
 
 def test_rename_reaches_nested_keys_but_not_extra_state():
@@ -276,6 +340,19 @@ def test_a_cast_fills_any_layout_of_either_library(data):
     options = {"chunk_size": data.draw(st.integers(1, 99)), "compress": data.draw(st.booleans())}
     tp.decode(tp.encode(sent, **options), into=own, cast=True)
     assert torch.equal(torch.as_tensor(sent).half(), torch.as_tensor(own))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_cast_holds_a_few_chunks_at_most(order, tmp_path):
+    tp.save({"w": np.ones((4096, 2047))}, tmp_path)
+    target = {"w": np.zeros((4096, 2047), "f4", order)}
+    tracemalloc.start()
+    try:
+        tp.load(tmp_path, into=target, cast=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 24e6 < target["w"].nbytes and target["w"].all()
 
 
 def test_a_large_cast_and_a_tie_that_the_target_has_in_two_dtypes():
