@@ -35,12 +35,12 @@ class Lazy:
         """The size of the arrays that `fetch` would give."""
         raise NotImplementedError
 
-    def fetch(self, into: Any = None, *, cast: bool | None = None) -> Any:
+    def fetch(self, into: Any = None, *, cast: bool = False) -> Any:
         """Download the value. Each call gives a new one, unless it is given a destination.
 
         Args:
             into: An array to fill, or a `Shard`, for which only its own box is read.
-            cast: Convert to the dtype of `into`. By default, as `decode` was told.
+            cast: Convert to the dtype of `into`.
         """
         raise NotImplementedError
 

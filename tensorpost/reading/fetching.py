@@ -36,8 +36,8 @@ def fetch(
     progress: Progress = None,
     cancel: Flag | None = None,
     into: Any = None,
-    strict: bool | None = None,
-    cast: bool | None = None,
+    strict: bool = True,
+    cast: bool = False,
 ) -> Any:
     """`tree` with its `Lazy`s downloaded. `tree` itself is not changed.
 
@@ -48,7 +48,7 @@ def fetch(
         progress: As for `decode`. By default, what `decode` was given.
         cancel: Likewise.
         into: A module or a value like `tree`, whose arrays are filled in place.
-        strict: As for `decode`, with `into`. By default, what `decode` was given.
+        strict: As for `decode`, with `into`.
         cast: Likewise.
 
     Raises:

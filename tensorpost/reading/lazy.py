@@ -89,7 +89,7 @@ class LazyArray(PendingArray):
     def __repr__(self) -> str:
         return f"<Lazy {self.spec.kind} {self.spec}>"
 
-    def fetch(self, into: Any = None, *, cast: bool | None = None) -> Any:
+    def fetch(self, into: Any = None, *, cast: bool = False) -> Any:
         return resolve(self, None, given(into=into, cast=cast))
 
     def __getitem__(self, rows: slice | tuple[Any, ...]) -> Any:
@@ -130,7 +130,7 @@ class LazyValue(PendingValue):
     def __repr__(self) -> str:
         return f"<Lazy {self.node.name} of {self.nbytes:,} bytes>"
 
-    def fetch(self, into: Any = None, *, cast: bool | None = None) -> Any:
+    def fetch(self, into: Any = None, *, cast: bool = False) -> Any:
         return resolve(self, None, given(into=into, cast=cast))
 
     def close(self) -> None:

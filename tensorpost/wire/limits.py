@@ -11,7 +11,16 @@ MAX_DEPTH = 256
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
-    """Bounds that are checked before anything is allocated or downloaded."""
+    """Bounds that are checked before anything is allocated or downloaded.
+
+    Example: `decode(message, limits=Limits(max_bytes=10**9))`
+
+    Attributes:
+        max_bytes: The size of all arrays together, once they are decoded.
+        max_arrays: The number of arrays.
+        max_depth: How deeply containers may nest. It can only be lowered.
+        max_tree_bytes: The size of all that is not an array.
+    """
 
     max_bytes: int = 4 << 40
     max_arrays: int = 4_000_000
