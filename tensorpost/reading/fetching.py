@@ -48,7 +48,7 @@ def fetch(
         progress: As for `decode`. By default, what `decode` was given.
         cancel: Likewise.
         into: A module or a value like `tree`, whose arrays are filled in place.
-        strict: As for `decode`, with `into`.
+        strict: As for `decode`, with `into`. It is enough to give it to either call.
         cast: Likewise.
 
     Raises:

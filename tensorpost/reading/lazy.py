@@ -12,7 +12,7 @@ from typing import Any
 from tensorpost.arrays.lazy import Lazy, PendingArray, PendingValue
 from tensorpost.arrays.shards import Shard
 from tensorpost.errors import DecodeError, Path, TensorpostError, UsageError, restate
-from tensorpost.options import decode_options
+from tensorpost.options import DECODE_DEFAULTS, decode_options
 from tensorpost.reading.bases import match_base
 from tensorpost.reading.build import PARTLY_WRITTEN, as_sent
 from tensorpost.reading.into import Placement, place
@@ -276,8 +276,9 @@ def arrays_in(lazy: Lazy) -> list[LazyArray]:
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """The options of a fetch that are not None, checked. They override those of `decode`."""
-    options = {name: value for name, value in options.items() if value is not None}
+    """The options of a fetch that are not defaults, checked. They override those of `decode`."""
+    defaults: Any = DECODE_DEFAULTS
+    options = {name: value for name, value in options.items() if value is not defaults[name]}
     decode_options(options)
     return options
 

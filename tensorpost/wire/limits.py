@@ -16,7 +16,7 @@ class Limits:
     Example: `decode(message, limits=Limits(max_bytes=10**9))`
 
     Attributes:
-        max_bytes: The size of all arrays together, once they are decoded.
+        max_bytes: The size of the tree and of all arrays together, once they are decoded.
         max_arrays: The number of arrays.
         max_depth: How deeply containers may nest. It can only be lowered.
         max_tree_bytes: The size of all that is not an array.
