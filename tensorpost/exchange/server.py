@@ -32,7 +32,13 @@ from tensorpost.exchange.inbox import Envelope, Inbox
 from tensorpost.exchange.outbox import Delivery, Outbox
 from tensorpost.exchange.routes import Routes
 from tensorpost.exchange.tasks import TaskId, show_task, task_text
-from tensorpost.options import DEFAULT_TIMEOUT, ReceiveOptions, SendOptions, Unpack
+from tensorpost.options import (
+    DEFAULT_TIMEOUT,
+    ReceiveOptions,
+    SendOptions,
+    UnknownOptionError,
+    Unpack,
+)
 from tensorpost.transfer.http.access import ANONYMOUS, Access
 from tensorpost.transfer.http.client import Origin
 from tensorpost.transfer.http.listener import Listener
@@ -289,7 +295,8 @@ class Server(MemoryProvider):
                 data is flowing. What came in time is still yielded. By default, there is none.
             on_error: Called with the peer and the error for a message that cannot be decoded. By
                 default, a warning is logged. That peer does not count, and may send again.
-            **options: Those of `decode`, without `source`.
+            **options: Those of `decode`, without `source` and `timeout`. With `into=`, each answer
+                overwrites the one before, so use it before you take the next.
 
         Raises:
             ValueError: There is no `deadline`, and the count could never be reached.
@@ -303,6 +310,8 @@ class Server(MemoryProvider):
         """
         self._uploads()
         task, known = task_text(task_id), self._known_peers
+        if "timeout" in options:
+            raise UnknownOptionError("collect has no timeout=; pass deadline=, in seconds from now")
         checked = for_decode(options, DEFAULT_TIMEOUT)
         if deadline is not None:
             check_wait("deadline", deadline)

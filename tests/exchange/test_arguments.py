@@ -9,6 +9,7 @@ import tensorpost as tp
         (lambda server: server.collect(1, count=2), "give each its own"),
         (lambda server: server.collect(1, count=-1), "count"),
         (lambda server: server.collect(1, deadline=-1), "deadline"),
+        (lambda server: server.collect(1, timeout=1), "pass deadline="),
         (lambda server: server.collect(1, on_error=1), "on_error"),
         (lambda server: server.collect(1, lazzy=True), "did you mean lazy="),
         (lambda server: server.receive(1, timeout=float("nan")), "timeout"),

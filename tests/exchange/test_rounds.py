@@ -160,6 +160,23 @@ def test_a_closed_task_tells_late_peers_and_holds_nothing(hub, sites):
     assert hub.receive(1) == "again"
 
 
+def test_a_straggler_never_gets_weights_that_changed_after_the_close(hub, sites):
+    weights, reads = bytearray(32 << 20), []
+
+    def read(offset, n):
+        reads.append(n)
+        if sum(reads) > len(weights) + (4 << 20):  # after the digests, and the first chunks
+            hub.close_task(1)
+            weights[-1] = 1
+        return bytes(weights[offset : offset + n])
+
+    hub.send(tp.Buffer(len(weights), read), task_id=1)
+    with pytest.raises(tp.ExpiredError):
+        sites["a"].receive_next()
+    hub.send("next", task_id=2)
+    assert sites["a"].receive_next() == (2, "next")
+
+
 def test_closing_a_task_stops_an_upload_that_is_under_way():
     size, reads = 3 << 20, []
 
