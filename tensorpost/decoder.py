@@ -147,7 +147,8 @@ def _read_outlines(
     try:
         root = as_sent()
         if join is not None:
-            check_joined_size(root, receiver.options["limits"] or DEFAULT_LIMITS)
+            limits: Any = receiver.options["limits"] or DEFAULT_LIMITS
+            check_joined_size(root, limits)
         if select is not None:
             root = selected(root, select, receiver.registry)
         if rename is not None:

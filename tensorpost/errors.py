@@ -179,7 +179,8 @@ def restate(error: TensorpostError, text: str) -> TensorpostError:
 
 
 Caller = tuple[str, int, dict[str, Any]]  # a file, a line, and the globals there
-CALLER: ContextVar[Caller] = ContextVar("caller")  # set for a thread that works for a call
+# It is set for a thread that works for a call.
+CALLER: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
 def find_caller() -> Caller:
@@ -192,7 +193,7 @@ def find_caller() -> Caller:
 
 def warn(warning: Warning) -> None:
     """Give a warning that points at the user's line."""
-    file, line, scope = CALLER.get(None) or find_caller()
+    file, line, scope = CALLER.get() or find_caller()
     shown = scope.setdefault("__warningregistry__", {})
     warnings.warn_explicit(warning, type(warning), file, line, scope.get("__name__", file), shown)
 

@@ -101,7 +101,7 @@ class ArrayLeaf(Leaf):
         first, last = offset // itemsize, -(-(offset + n) // itemsize)
         gathered = np.empty((last - first, itemsize), np.uint8)
         source = _as_opaque(array)
-        rest = gathered.reshape(-1).view(source.dtype)
+        rest: Any = gathered.reshape(-1).view(source.dtype)
         for box in runs(array.shape, first, last):
             piece = source[index_of(box)]
             rest[: piece.size].reshape(piece.shape)[...] = piece

@@ -89,7 +89,7 @@ class _PiecewiseWriter(ByteWriter):
             elements = rest[: math.prod(size)].reshape([size[axis] for axis in axes])
             rest = rest[elements.size :]
             try:
-                leaf.backend.write(leaf.value, index, elements.transpose(np.argsort(axes)))
+                leaf.backend.write(leaf.value, index, elements.transpose(np.argsort(axes).tolist()))
             except Exception as error:
                 raise DecodeError(
                     f"the backend {leaf.spec.kind} failed to write: {show_error(error)}"

@@ -23,7 +23,7 @@ class Output:
     __slots__ = ("_data",)
     _data: bytearray
 
-    def __new__(cls, *arguments: Any) -> Any:
+    def __new__(cls, *arguments: Any) -> Output:
         output = super().__new__(cls)
         output._data = bytearray()
         return output

@@ -177,7 +177,7 @@ def _as_npz(flat: Flattened) -> Any:
         raise EncodeError(
             "an .npz holds arrays and nothing else, so values would be lost; use .safetensors"
         )
-    arrays = []
+    arrays: list[tuple[Any, Any]] = []
     for path, piece in pieces(outline):  # a tied array is written under each of its names
         leaf = flat.leaves[piece.index]
         dtype = leaf.spec.dtype

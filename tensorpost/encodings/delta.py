@@ -61,11 +61,12 @@ def _positions(mask: Words, count: int) -> Words:
     Below a tenth of true items, numpy's search branches on each, which pays only for very few.
     """
     found = np.count_nonzero(mask[:count])
-    if not count // 40 < found <= count // 10:
-        return mask[:count].nonzero()[0]
-    stop = count + (count - 10 * found) // 9 + 1
-    mask[count:stop] = True
-    return mask[:stop].nonzero()[0][:found]
+    stop = count
+    if count // 40 < found <= count // 10:
+        stop += (count - 10 * found) // 9 + 1
+        mask[count:stop] = True
+    positions: Words = mask[:stop].nonzero()[0][:found]
+    return positions
 
 
 def _ungrouped(groups: Words, steps: Words, size: int) -> tuple[Words, Words]:

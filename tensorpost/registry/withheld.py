@@ -103,7 +103,8 @@ def withhold(value: Any, functions: Collection[int]) -> None:
         write(_StandIn(read()))
         call.at_exit.append(partial(_release, read, write))
 
-    for slot in once(("slots", cls), (), partial(_slots, cls)):
+    question: tuple[str, object] = "slots", cls
+    for slot in once(question, (), partial(_slots, cls)):
         if is_function(_read_slot(slot, value)):
             swap(partial(_read_slot, slot, value), partial(slot.__set__, value))
     stored = getattr(value, "__dict__", {}) if cls.__dictoffset__ else {}
