@@ -76,6 +76,7 @@ class CastLeaf(Leaf):
     """An array as it would be in another dtype. Only what is being read exists."""
 
     __slots__ = ("_reader", "_source")
+    most_at_once = 256 << 10  # each connection that reads it holds two pieces
 
     def __init__(self, source: Leaf, dtype: WireDtype, reader: ByteReader | None = None) -> None:
         self.spec = make_spec(source.spec.kind, dtype, source.spec.shape, source.spec.order)

@@ -25,6 +25,7 @@ from tensorpost.buffers.memory import (
     address_of,
     footprint,
     prefer_huge_pages,
+    scratch,
     view_at,
 )
 from tensorpost.errors import DecodeError, EncodeError
@@ -266,8 +267,10 @@ def cast(data: Bytes, source: Any, target: Any) -> Bytes:
     if address_of(data) % SIZES[source]:  # kernels may crash on elements that are not aligned
         data = np.frombuffer(data, np.uint8).copy().data
     elements = torch.frombuffer(view_at(address_of(data), len(data), data), dtype=DTYPES[source])
-    result = elements.to(DTYPES[target])
-    return view_at(result.data_ptr(), result.nbytes, result)
+    # Not torch's own memory: glibc seldom reuses aligned blocks, so each thread would hoard them.
+    result = scratch(elements.numel() * SIZES[target])
+    torch.frombuffer(result, dtype=DTYPES[target]).copy_(elements)
+    return result
 
 
 BACKEND = TorchBackend()

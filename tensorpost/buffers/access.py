@@ -8,7 +8,7 @@ from tensorpost.buffers.memory import Bytes, copy_into
 
 
 class ByteReader:
-    """A run of bytes in a body."""
+    """A run of bytes in a body. One that has `most_at_once` is streamed in pieces of that size."""
 
     __slots__ = ("size",)
     size: int

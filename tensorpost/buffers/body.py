@@ -55,7 +55,7 @@ class JoinedBody(Body):
         self._starts = list(accumulate([part.size for part in parts], initial=0))
         self.size = self._starts[-1]
 
-    def views(self, start: int, stop: int, most: int = CHUNK_SIZE) -> Iterator[Bytes]:
+    def views(self, start: int, stop: int, most: int = 0) -> Iterator[Bytes]:
         parts, starts = self._parts, self._starts
         index = bisect_right(starts, start) - 1
         small: list[Bytes] = []  # joined, so that a socket is not called for each
@@ -69,8 +69,9 @@ class JoinedBody(Body):
                 if small:
                     yield b"".join(small)
                     small = []
-                for offset in range(start, end, most):
-                    yield parts[index].view(offset - starts[index], min(most, end - offset))
+                step = most or getattr(parts[index], "most_at_once", CHUNK_SIZE)
+                for offset in range(start, end, step):
+                    yield parts[index].view(offset - starts[index], min(step, end - offset))
                 gathered_from = end
             elif n:
                 small.append(parts[index].view(start - starts[index], n))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tensorpost as tp
 from tensorpost.testing import assert_same
+from tensorpost.wire.message import open_message
 from tests.reading import dtensor_ranks
 from tests.support import forge
 from tests.support.network import Shelf
@@ -269,6 +270,18 @@ def test_a_cast_makes_no_full_copy(server, split):
         tracemalloc.stop()
     assert peak < whole.nbytes / 8
     assert_same(whole[:3].astype("f2"), tp.decode(message, source=server, lazy=True)[:3])
+
+
+def test_each_reader_of_a_cast_costs_little_memory():
+    provider, whole = tp.MemoryProvider(), np.ones(1 << 22, "f4")
+    (ref,) = open_message(tp.encode(whole, dtype="float16", provider=provider)).table.refs()
+    tracemalloc.start()
+    try:
+        streams = [provider.open(ref, 0, whole.nbytes // 2) for _ in range(8)]
+        assert all(stream.readinto(bytearray(2)) for stream in streams)
+        assert tracemalloc.get_traced_memory()[1] < 4e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
