@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
 
 from tensorpost.arrays.leaves import UnreadableError
 from tensorpost.arrays.state_dicts import with_state_dicts
@@ -26,6 +28,9 @@ from tensorpost.wire.paths import NODES
 from tensorpost.writing.flatten import Flattened, flatten, registry_of
 from tensorpost.writing.forwarding import settle_lazies
 from tensorpost.writing.layout import located
+
+T = TypeVar("T")
+_Asking = Generator[Any, Any, T]  # it yields nodes, and is sent their hashes
 
 
 def digest(
@@ -88,7 +93,20 @@ class _Hasher:
         self._hashes: dict[int, bytes | None] = {}  # None while a node is being hashed
         self._labels: dict[int, bytes] = {}
 
-    def hash(self, node: Any) -> bytes:
+    def hash(self, root: Any) -> bytes:
+        """With a stack of its own: shared nodes can form a chain of any length."""
+        stack, found = [self._visit(root)], None
+        while stack:
+            try:
+                stack.append(self._visit(stack[-1].send(found)))
+                found = None
+            except StopIteration as stop:
+                stack.pop()
+                found = stop.value
+        assert found is not None
+        return found
+
+    def _visit(self, node: Any) -> _Asking[bytes]:
         if type(node) not in NODES:
             return _joined(type(node).__name__, _atom(node))
         if id(node) in self._hashes:
@@ -96,14 +114,14 @@ class _Hasher:
                 "cycle", self._labels.setdefault(id(node), b"%d" % len(self._labels))
             )
         self._hashes[id(node)] = None
-        tag, parts = self._parts(node)
+        tag, parts = yield from self._parts(node)
         found = _joined(tag, *parts)
         if id(node) in self._labels:
             found = _joined("label", self._labels[id(node)], found)
         self._hashes[id(node)] = found
         return found
 
-    def _parts(self, node: Any) -> tuple[str, list[bytes]]:
+    def _parts(self, node: Any) -> _Asking[tuple[str, list[bytes]]]:
         if type(node) is ArrayNode:
             box = None if node.box == whole(node.shape) else node.box
             spec = pack((node.spec.dtype, node.shape, box))
@@ -112,16 +130,35 @@ class _Hasher:
         if type(node) is TypedNode:
             match node.name, node.children:
                 case "collections.OrderedDict", [dict(items), extra] if _is_bookkeeping(extra):
-                    return self._parts(items)
+                    return (yield from self._parts(items))
                 case "builtins.set" | "builtins.frozenset", [members]:
-                    return node.name, sorted(map(self.hash, members))
+                    return node.name, sorted((yield from _hashes_of(members)))
+                case "numpy.ndarray", [{"fortran": True} as data]:
+                    _put_in_c_order(data)
             head = pack((node.name, node.kind.version, len(node.arguments)))
-            return "typed", [head, *map(self.hash, (*node.arguments, *node.children))]
+            return "typed", [head, *(yield from _hashes_of((*node.arguments, *node.children)))]
         if type(node) is dict:
             # Values are visited in the order of their keys' hashes, so labels are too.
-            pairs = sorted(((self.hash(k), v) for k, v in node.items()), key=lambda pair: pair[0])
-            return "dict", sorted([key + self.hash(item) for key, item in pairs])
-        return type(node).__name__, list(map(self.hash, node))
+            keys = yield from _hashes_of(node)
+            pairs = sorted(zip(keys, node.values(), strict=True), key=lambda pair: pair[0])
+            values = yield from _hashes_of(value for _, value in pairs)
+            return "dict", sorted(pair[0] + item for pair, item in zip(pairs, values, strict=True))
+        return type(node).__name__, (yield from _hashes_of(node))
+
+
+def _hashes_of(nodes: Iterable[Any]) -> _Asking[list[bytes]]:
+    hashes = []
+    for node in nodes:
+        hashes.append((yield node))
+    return hashes
+
+
+def _put_in_c_order(data: dict[str, Any]) -> None:
+    """An array of objects or strings lists its items as they lie. One of records lists fields."""
+    if type(data["dtype"].children[0]) is not tuple:
+        flat = data["flat"]
+        positions = np.arange(len(flat)).reshape(data["shape"], order="F")
+        data.update(fortran=False, flat=[flat[at] for at in positions.flat])
 
 
 def _is_bookkeeping(extra: Any) -> bool:

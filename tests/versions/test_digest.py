@@ -23,6 +23,15 @@ def test_layout_ties_library_and_key_order_do_not_count():
     assert len({tp.digest(value) for value in alike}) == 1
 
 
+@pytest.mark.parametrize("dtype", [object, "T"] if hasattr(np, "strings") else [object])
+def test_nor_does_the_layout_of_an_array_of_objects_or_strings(dtype):
+    array = np.arange(24).reshape(2, 3, 4).astype(dtype)
+    assert tp.digest(array) == tp.digest(np.asfortranarray(array))
+    assert tp.digest(array) != tp.digest(array.reshape(-1).reshape(2, 3, 4, order="F"))
+    records = np.asfortranarray(np.zeros((2, 3), [("a", object), ("b", "i4")]))
+    assert tp.digest(records) == tp.digest(tp.decode(tp.encode(records)))
+
+
 def test_a_module_is_its_state_dict_at_any_depth():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2), torch.nn.BatchNorm2d(4))
     before = tp.digest(model)
@@ -58,6 +67,15 @@ def test_cycles_and_sharing():
     assert tp.digest([shared, shared]) == tp.digest([[1], [1]])
     doubled = itertools.accumulate(range(60), lambda inner, _: [inner, inner], initial=[])
     assert len({tp.digest(value) for value in doubled}) == 61
+
+
+def test_a_chain_of_shared_values_may_be_longer_than_the_recursion_limit():
+    def links(last):
+        return list(itertools.accumulate(range(3000), lambda tail, _: [tail], initial=[last]))
+
+    chains = [dict(enumerate(links(last))) for last in (0, 0, 1)]
+    first, same, other = map(tp.digest, chains)
+    assert first == same != other
 
 
 def test_it_is_the_same_in_every_process_and_release():
