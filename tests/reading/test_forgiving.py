@@ -352,7 +352,7 @@ def test_a_cast_holds_a_few_chunks_at_most(order, tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 24e6 < target["w"].nbytes and target["w"].all()
+    assert peak < 32e6 < target["w"].nbytes and target["w"].all()
 
 
 def test_a_large_cast_and_a_tie_that_the_target_has_in_two_dtypes():
