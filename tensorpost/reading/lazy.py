@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from tensorpost.arrays.lazy import Lazy, PendingArray, PendingValue
 from tensorpost.arrays.shards import Shard
-from tensorpost.errors import DecodeError, Path, TensorpostError, UsageError, restate
+from tensorpost.errors import DecodeError, LimitError, Path, TensorpostError, UsageError, restate
 from tensorpost.options import DECODE_DEFAULTS, decode_options
 from tensorpost.reading.bases import match_base
 from tensorpost.reading.build import PARTLY_WRITTEN, as_sent
@@ -260,6 +261,19 @@ class _LazyWalk(Walk):
         return binding if binding is not None and binding.holds_lazies else None
 
 
+@contextmanager
+def _within_the_stack() -> Iterator[None]:
+    """From a part of a graph, the way to a node can be far longer than it is from the root."""
+    try:
+        yield
+    except RecursionError:
+        raise LimitError(
+            "this part nests too deeply for Python's recursion limit; "
+            "fetch the whole value at once, or raise that with sys.setrecursionlimit"
+        ) from None
+
+
+@_within_the_stack()
 def find_lazies(tree: Any) -> list[tuple[Path, Lazy]]:
     found = nodes(_LazyWalk(deep=False).outline(tree))
     return [
@@ -271,7 +285,8 @@ def arrays_in(lazy: Lazy) -> list[LazyArray]:
     if isinstance(lazy, LazyArray):
         return [lazy]
     walk = _LazyWalk(deep=True)
-    walk.outline(lazy)
+    with _within_the_stack():
+        walk.outline(lazy)
     return list(walk.arrays.values())
 
 
@@ -283,6 +298,7 @@ def given(**options: Any) -> dict[str, Any]:
     return options
 
 
+@_within_the_stack()
 def resolve(tree: Any, controls: Controls | None, options: dict[str, Any]) -> Any:
     """`tree`, which holds at least one Lazy, with real values. A message's arrays come at once."""
     walk = _LazyWalk(deep=True)

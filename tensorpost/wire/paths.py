@@ -117,9 +117,14 @@ def where(root: Any, wanted: Callable[[Any], object]) -> str:
 def holders(root: Any, held: Iterable[Any]) -> set[int]:
     """The ids of these nodes, and of all from which one of them can be reached."""
     parents: dict[int, list[int]] = {}
-    for _, node in nodes(root):
-        for _, child in children(node):
+    unvisited = [root]
+    while unvisited:  # with no steps, since that of a key can be long
+        node = unvisited.pop()
+        parts = [*node, *node.values()] if type(node) is dict else [c for _, c in children(node)]
+        for child in parts:
             if type(child) in NODES:
+                if id(child) not in parents and child is not root:
+                    unvisited.append(child)
                 parents.setdefault(id(child), []).append(id(node))
     found: set[int] = set()
     pending = [id(node) for node in held]

@@ -174,6 +174,20 @@ def test_a_wide_and_shallow_value_is_refused_before_much_is_copied():
     assert len(decomposed) < 100_000
 
 
+@pytest.mark.parametrize("link", [lambda rest: [rest], lambda rest: Indexed(table=rest, n=0)])
+def test_a_chain_that_is_deep_only_from_its_end_overflows_no_stack(link):
+    chain = [np.ones(2)]
+    for _ in range(1100):
+        chain.append(link(chain[-1]))
+    message = tp.encode(chain, shared=True, **OPTIONS)
+    lazy = tp.decode(message, lazy=True, **OPTIONS)
+    with pytest.raises(tp.LimitError, match="fetch the whole value"):
+        tp.fetch(lazy[-1])
+    assert tp.digest(tp.fetch(lazy), **OPTIONS) == tp.digest(chain, **OPTIONS)
+    with pytest.raises(tp.EncodeError, match="nests"):
+        tp.digest({"x": chain, "y": chain[-1]}, **OPTIONS)
+
+
 def test_an_error_beside_or_inside_a_vast_or_deep_value_is_worded_at_once():
     deep = []
     for _ in range(5000):
