@@ -223,7 +223,7 @@ def test_an_error_beside_or_inside_a_vast_or_deep_value_is_worded_at_once():
     ],
 )
 def test_a_vast_value_is_not_hashed_or_converted(node, name, way):
-    with pytest.raises(tp.DecodeError, match="too long|not valid"):
+    with pytest.raises(tp.DecodeError, match=r"too long|not valid"):
         WAYS[way](forged(node, *name.split()))
 
 
