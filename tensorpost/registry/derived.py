@@ -151,6 +151,7 @@ class DataclassDecomposer(RecordDecomposer):
             and cls.__getattribute__ is object.__getattribute__
             and not any(hasattr(type(member), "__set__") for member in members)
         )
+        self._sets_plainly = cls.__setattr__ is object.__setattr__
 
     # Usually an instance's `__dict__` holds just its fields, and so is its data as it stands.
 
@@ -164,8 +165,16 @@ class DataclassDecomposer(RecordDecomposer):
         if not (self._stores_dict and extra is None and _has_keys(items, self._names)):
             return RecordDecomposer.recompose(self, data)
         value = _new_object(self.cls)
-        value.__dict__.update(items)
+        if self._sets_plainly:
+            _set_all(value, self._names, items)  # Python then makes no `__dict__` until one is asked for
+        else:
+            value.__dict__.update(items)
         return value
+
+
+def _set_all(value: Any, names: list[str], items: dict[str, Any]) -> None:
+    for name in names:
+        setattr(value, name, items[name])
 
 
 def _has_keys(items: Any, names: list[str]) -> bool:

@@ -1,5 +1,7 @@
 from tensorpost.wire.tree_reader cimport NodeType
 
+cdef object Constructed
+
 
 cdef class BoundType(NodeType):
     cdef readonly object binding

@@ -8,6 +8,7 @@ from tensorpost.wire.tree_writer cimport TreeWriter
 from tensorpost.writing.graph cimport Graph, Seen
 
 cdef int CLASS, CONSTRUCTED, ENTRY, FROZENSET, PAIRS, REPEAT, SET, TUPLE, TYPED, MAX_DEPTH, OPEN
+cdef object ARGUMENTS, EXTRA, _LARGEST_COUNT
 cdef Py_ssize_t _LONG_TEXT, _LARGE_NODE, _MAX_UNCHECKED_COPIES, _MAX_SORTED_BYTES, _ENTRY_SIZE
 
 
@@ -26,10 +27,10 @@ cdef Flattened _flatten_graph(value, options)
 @cython.final
 cdef class _Flattener(TreeWriter):
     cdef dict _bindings, _downloads, _indices, _large, _set_orders, _types, joint
-    cdef object _conversion, _options, _registry, _exact
+    cdef object _conversion, _options, _registry, _exact, _last_name, _last_version
     cdef Graph _graph
     cdef list _leaves, unknown
-    cdef Py_ssize_t _copied, _sealed
+    cdef Py_ssize_t _copied, _last_index, _sealed
     cdef int _opaque, _version
 
     cdef Flattened run(self, value)
@@ -52,7 +53,7 @@ cdef class _Flattener(TreeWriter):
     cdef int _pairs(self, dict value, int depth) except -1
     @cython.locals(start=Py_ssize_t)
     cdef int _key(self, key, int depth, set entries) except -1
-    @cython.locals(members=list)
+    @cython.locals(members=list, entries=set)
     cdef int _set(self, value, int depth) except -1
     @cython.locals(alone=_Flattener, members=list)
     cdef list _sorted(self, value, int depth)

@@ -154,6 +154,9 @@ class _Flattener(TreeWriter):
         "_graph",
         "_indices",
         "_large",
+        "_last_index",
+        "_last_name",
+        "_last_version",
         "_leaves",
         "_opaque",
         "_options",
@@ -170,6 +173,8 @@ class _Flattener(TreeWriter):
         self._options, self._graph, self._registry = options, graph, registry_of(options)
         self._version = 1
         self._types: dict[tuple[str, int], int] = {}
+        self._last_name: str | None = None  # values of one type tend to come in a row
+        self._last_version = self._last_index = 0
         self._bindings: dict[type, Binding] = {}
         self._leaves: list[Leaf] = []
         self._indices: dict[Hashable, int] = {}  # of the leaves, by their keys
@@ -372,11 +377,11 @@ class _Flattener(TreeWriter):
         if done != count:
             raise RuntimeError("a dict changed its keys")
 
-    def _key(self, key: Any, depth: int, entries: set[bytes]) -> None:
+    def _key(self, key: Any, depth: int, entries: set[bytes] | None) -> None:
         """Tensors hash by identity, and tied ones come back as one object."""
         start = self.tell()
         self._node(key, depth)
-        if self.tell() - start == _ENTRY_SIZE and type(key) is not str:
+        if entries is not None and self.tell() - start == _ENTRY_SIZE and type(key) is not str:
             written = self.since(start)
             if written in entries:
                 raise Refusal("two of the keys are tied tensors, which would merge; send a list")
@@ -386,13 +391,13 @@ class _Flattener(TreeWriter):
         if depth > MAX_DEPTH:
             raise self._too_deep()
         try:
+            entries: set[bytes] | None = None
             members = _sorted_atoms(value)
             if members is None:
                 _check_hashes(value)
-                members = self._sorted(value, depth)
+                members, entries = self._sorted(value, depth), set()
             self.list_head(len(members) + 1)
             self.marker(SET if type(value) is set else FROZENSET)
-            entries: set[bytes] = set()
             for member in members:
                 self._key(member, depth + 1, entries)
         except Refusal as refusal:
@@ -438,7 +443,7 @@ class _Flattener(TreeWriter):
         leaves = [leaf for leaf in self._leaves if not isinstance(leaf, LazyLeaf)]
         content = chunk_digests(JoinedBody(leaves), 2 << 20, XXH3)
         key = self.since(0), list(self._types), [leaf.spec.packed for leaf in leaves], content
-        self._types, self._leaves, self._indices = {}, [], {}
+        self._types, self._leaves, self._indices, self._last_name = {}, [], {}, None
         return key
 
     def _entry(self, leaf: Leaf) -> bool:
@@ -540,7 +545,10 @@ class _Flattener(TreeWriter):
         return True
 
     def _type_index(self, name: str, version: int) -> int:
-        return self._types.setdefault((name, version), len(self._types))
+        if name is not self._last_name or version is not self._last_version:
+            self._last_index = self._types.setdefault((name, version), len(self._types))
+            self._last_name, self._last_version = name, version
+        return self._last_index
 
     def _typed(self, binding: Binding, value: Any, depth: int) -> bool:
         if binding.built_in and self._pickles_as_released(binding.name, value):
@@ -567,7 +575,7 @@ class _Flattener(TreeWriter):
             raise Refusal(reason) from error
         if children is None:
             return self._array(data, None, depth)
-        if self._graph is None and binding.name in TENSORS:
+        if binding.built_in and self._graph is None and binding.name in TENSORS:
             raise _NeedsGraph  # in which a sparse tensor is checked once for all its mentions
         self._children(binding, binding.version, value, arguments, children, depth)
         return True
