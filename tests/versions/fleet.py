@@ -19,6 +19,7 @@ from tests.support.processes import eventually
 from tests.support.versions import blank, first, train
 
 VERSIONS, WORKERS, SLOW, LATE = 200, 8, {2: 0.03, 3: 0.4}, {6: 60, 7: 130}
+KILLED = (4, 5)
 TOKEN = "one-token-for-the-whole-fleet"
 
 
@@ -43,7 +44,7 @@ def publisher(log, settings, start, allowed, reached):
         if version >= start:
             # Worker 0 sets the pace, so that a busy machine runs the same test.
             while version > max(start, min(allowed.value, reached.value + 4)):
-                time.sleep(0.002)
+                time.sleep(0.005)
             publisher.publish(weights, version)
             note(log, version=version, **(place.stats() if version % 5 == 0 else {}))
     time.sleep(600)
@@ -71,6 +72,10 @@ def worker(log, settings, number, reached):
         note(log, version=version, digest=tp.digest(weights))
         if number == 0:
             reached.value = version
+        else:  # it serves for some steps, and so needs chains of deltas and full copies
+            until = min(VERSIONS - 4, version + rng.randrange(4 if number in KILLED else 16))
+            while reached.value < until:
+                time.sleep(0.01)
 
 
 def main(logs, settings):
@@ -100,7 +105,7 @@ def main(logs, settings):
 
     events = [(0, "join", number) for number in range(WORKERS) if number not in LATE]
     events += [(version, "join", number) for number, version in LATE.items()]
-    events += [(rng.randrange(10, 180), "join", rng.choice([4, 5])) for _ in range(8)]  # kills
+    events += [(rng.randrange(10, 180), "join", rng.choice(KILLED)) for _ in range(8)]
     events += [(version, "restart", None) for version in (*rng.sample(range(10, 70), 4), 187)]
     start("publisher", publisher, begins_at := 1, allowed)
     for version, what, number in sorted(events, key=lambda event: event[0]):
