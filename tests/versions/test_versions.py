@@ -520,6 +520,8 @@ def test_tokens_and_who_may_publish():
 def test_nothing_is_kept_for_each_version(server):
     publisher, subscriber = tp.Publisher(server, "t"), tp.Subscriber(server.url, "t")
     weights, used = first(), []
+    tracer = threading.gettrace()
+    threading.settrace(None)  # coverage would keep some memory for each thread
     tracemalloc.start()
     try:
         for step in range(41):
@@ -531,7 +533,25 @@ def test_nothing_is_kept_for_each_version(server):
                 used.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
+        threading.settrace(tracer)
     assert used[1] - used[0] < 60_000  # a delta takes 5,000
+
+
+def test_a_value_that_cannot_be_walked_beside_a_module_is_named(tmp_path, registry):
+    class Broken:
+        def __getstate__(self):
+            raise RuntimeError("no state")
+
+    registry.register(Broken)
+    publisher = tp.Publisher(tmp_path, "t", registry=registry)
+    with pytest.raises(tp.EncodeError, match=r'obj\["b"\]'):
+        publisher.publish({"m": torch.nn.Linear(1, 1), "b": Broken()})
+    deep = []
+    for _ in range(5000):
+        deep = [deep]
+    with pytest.raises(tp.EncodeError, match="deep"):
+        publisher.publish(deep)
+    assert publisher.version is None
 
 
 def test_wrong_arguments(run):
