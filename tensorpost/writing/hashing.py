@@ -18,7 +18,6 @@ from tensorpost.arrays.state_dicts import with_state_dicts
 from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.memory import Bytes
 from tensorpost.buffers.threads import map_threads
-from tensorpost.errors import EncodeError
 from tensorpost.options import EncodeOptions, encode_options
 from tensorpost.registry.registry import Registry
 from tensorpost.wire.boxes import whole
@@ -61,13 +60,7 @@ def digest(
         contents = hash_blocks(readers, lambda data: hashlib.sha256(data).digest())
     except UnreadableError as error:
         raise located(flat, error) from error.__cause__
-    try:
-        return _Hasher(contents).hash(flat.outline()).hex()
-    except RecursionError:  # a dict is hashed in another order than it is encoded in
-        raise EncodeError(
-            "cannot digest obj: it nests too deeply for Python's recursion limit; "
-            "raise that with sys.setrecursionlimit"
-        ) from None
+    return _Hasher(contents).hash(flat.outline()).hex()
 
 
 def flatten_state(value: Any, options: EncodeOptions) -> Flattened:

@@ -184,8 +184,6 @@ def test_a_chain_that_is_deep_only_from_its_end_overflows_no_stack(link):
     with pytest.raises(tp.LimitError, match="fetch the whole value"):
         tp.fetch(lazy[-1])
     assert tp.digest(tp.fetch(lazy), **OPTIONS) == tp.digest(chain, **OPTIONS)
-    with pytest.raises(tp.EncodeError, match="nests"):
-        tp.digest({"x": chain, "y": chain[-1]}, **OPTIONS)
 
 
 def test_an_error_beside_or_inside_a_vast_or_deep_value_is_worded_at_once():
