@@ -30,7 +30,8 @@ def selected(root: Any, selection: Any, registry: Registry) -> Any:
     is_path = type(selection) is list or (
         isinstance(selection, tuple) and _step(selection, registry) not in steps(root)
     )
-    pending, path = [*reversed(selection)] if is_path else [selection], []
+    pending = [*reversed(selection)] if is_path else [selection]
+    path: list[Any] = []
     while pending:
         key, found = pending.pop(), steps(root)
         step = _step(key, registry)

@@ -272,6 +272,24 @@ def test_what_does_not_match_is_not_read():
     assert pickle.loads(pickle.dumps(caught[0].message)).unexpected == ["rest.0", "sparse"]
 
 
+def test_an_object_whose_array_is_not_read_keeps_its_other_fields(registry):
+    state = registry.register(dataclasses.make_dataclass("State", ["w", "step"]))
+    message = tp.encode({"w": np.ones(2), "state": state(np.ones(2), 3)}, registry=registry)
+    with pytest.warns(tp.MismatchWarning, match=r"\(state.w\)"):
+        got = tp.decode(message, into={"w": np.zeros(2)}, strict=False, registry=registry)
+    assert got["state"] == state(None, 3)
+
+
+def test_a_cast_between_two_of_ml_dtypes_needs_none_of_its_own():
+    sent = np.array([0.5, 2, 4]).astype(ml_dtypes.float8_e8m0fnu)
+    for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, ml_dtypes.bfloat16):
+        assert tp.decode(tp.encode(sent), into=np.zeros(3, dtype), cast=True).tolist() == [
+            0.5,
+            2,
+            4,
+        ]
+
+
 def test_a_full_match_gives_no_warning_and_a_warning_as_an_error_writes_nothing():
     message, target = tp.encode({"w": np.ones(2)}), {"w": np.zeros(2), "b": np.zeros(2)}
     with warnings.catch_warnings():
