@@ -25,10 +25,25 @@ import tensorpost as tp
 try:
     import torch
     import torch.distributed as dist
-    from torch.distributed import checkpoint as dcp
-    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-    from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
-    from torch.distributed.checkpoint.storage import WriteResult
+    from torch.distributed.checkpoint import planner as planning
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+    from torch.distributed.checkpoint.metadata import (
+        BytesStorageMetadata,
+        ChunkStorageMetadata,
+        Metadata,
+        MetadataIndex,
+        TensorProperties,
+        TensorStorageMetadata,
+    )
+    from torch.distributed.checkpoint.planner import (
+        LoadItemType,
+        LoadPlan,
+        ReadItem,
+        SavePlan,
+        WriteItem,
+        WriteItemType,
+    )
+    from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 except ImportError as error:
     raise ImportError('this module needs torch: pip install "tensorpost[torch]"') from error
 
@@ -79,7 +94,7 @@ class _Storage:
         return f"{folder.rstrip('/')}/{name}{mark}{query}"
 
 
-class Writer(_Storage, dcp.StorageWriter):
+class Writer(_Storage, StorageWriter):
     """Writes one safetensors file for each rank. The old checkpoint stays until all are complete.
 
     It also works with torch's `DefaultSavePlanner` and its subclasses, and then encodes the values
@@ -100,11 +115,11 @@ class Writer(_Storage, dcp.StorageWriter):
         if not (is_alone or kwargs.get("use_collectives", True)):
             raise ValueError("the ranks commit a checkpoint together; leave out use_collectives=")
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """The plan as it is."""
         return plan
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Tell each rank how its file's name starts. A planner may reuse that in later saves."""
         self._older = self._rank_files()
         return [
@@ -113,7 +128,7 @@ class Writer(_Storage, dcp.StorageWriter):
         ]
 
     def write_data(
-        self, plan: dcp.SavePlan, planner: dcp.SavePlanner
+        self, plan: SavePlan, planner: planning.SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
         """Save this rank's tensors. Its other values go to the coordinator, as messages."""
         file = f"{plan.storage_data}-{os.urandom(8).hex()}.safetensors"
@@ -135,7 +150,7 @@ class Writer(_Storage, dcp.StorageWriter):
         tp.save(content, self._path(file), **self._options)
         return _finished(results)
 
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """Commit the checkpoint, and remove the files of earlier saves."""
         files = [written[0].storage_data for written in results]
         if missing := sorted(set(files) - self._rank_files()):
@@ -157,7 +172,7 @@ class Writer(_Storage, dcp.StorageWriter):
                 np.array(boxes[name], "<i8").tobytes(),
             ]
             for name, found in metadata.state_dict_metadata.items()
-            if isinstance(found, dcp.TensorStorageMetadata)
+            if isinstance(found, TensorStorageMetadata)
         }
         index = {"files": files, "tensors": tensors, "values": values}
         tp.save(
@@ -187,7 +202,7 @@ class Writer(_Storage, dcp.StorageWriter):
         return set(filter(_RANK_FILE.fullmatch, names))
 
 
-class Reader(_Storage, dcp.StorageReader):
+class Reader(_Storage, StorageReader):
     """Reads what `Writer` wrote, for any sharding, and checks each byte against its digest.
 
     It also works with torch's `DefaultLoadPlanner`, and then decodes the values that are no tensors
@@ -202,38 +217,38 @@ class Reader(_Storage, dcp.StorageReader):
         `dcp.load(state, storage_reader=Reader("ckpt"), planner=LoadPlanner())`
     """
 
-    def read_metadata(self, *args: Any, **_: Any) -> dcp.Metadata:
+    def read_metadata(self, *args: Any, **_: Any) -> Metadata:
         """The names, shapes and boxes in the checkpoint. Raises FileNotFoundError for none."""
         index = tp.load(self._path(_INDEX), **self._options)
         if index["version"] != 1:
             raise tp.DecodeError("this checkpoint is of a newer version; upgrade tensorpost")
         if not all(map(_RANK_FILE.fullmatch, index["files"])):
             raise tp.CorruptError(f"{_INDEX} names a file that is no rank's; it is not followed")
-        found: dict[str, Any] = {name: dcp.BytesStorageMetadata() for name in index["values"]}
+        found: dict[str, Any] = {name: BytesStorageMetadata() for name in index["values"]}
         places = {MetadataIndex(name): message for name, message in index["values"].items()}
         for name, (dtype, shape, boxes) in index["tensors"].items():
             chunks, axes = [], len(shape)
             for rank, *box in np.frombuffer(boxes, "<i8").reshape(-1, 1 + 2 * axes).tolist():
                 offset, size = torch.Size(box[:axes]), torch.Size(box[axes:])
-                chunks.append(dcp.ChunkStorageMetadata(offset, size))
+                chunks.append(ChunkStorageMetadata(offset, size))
                 if size.numel() or not axes:  # an empty box may start where another does
                     places[MetadataIndex(name, offset)] = index["files"][rank]
             properties = TensorProperties(_DTYPES[dtype])
-            found[name] = dcp.TensorStorageMetadata(properties, torch.Size(shape), chunks)
+            found[name] = TensorStorageMetadata(properties, torch.Size(shape), chunks)
         self._save = index["files"][0]
-        return dcp.Metadata(found, dict(_paths(index["tree"], ())), places)
+        return Metadata(found, dict(_paths(index["tree"], ())), places)
 
     def set_up_storage_reader(
-        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         """Remember where everything lies."""
         self._places = metadata.storage_data
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         """Tell the coordinator which save this rank has found."""
         return replace(plan, storage_data=self._save)
 
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         """Refuse to go on unless all ranks have found the same save."""
         if len({plan.storage_data for plan in plans}) > 1:
             raise tp.TransferError(
@@ -242,7 +257,9 @@ class Reader(_Storage, dcp.StorageReader):
         return plans
 
     @torch.no_grad()
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
+    def read_data(
+        self, plan: LoadPlan, planner: planning.LoadPlanner
+    ) -> torch.futures.Future[None]:
         """Fill this rank's tensors in place, all in one download."""
         files: dict[str, Any] = {}
         wanted: dict[Hashable, tuple[tp.Lazy, Any]] = {}
@@ -266,7 +283,7 @@ class Reader(_Storage, dcp.StorageReader):
             planner.commit_tensor(item, target)
         return _finished(None)
 
-    def _source(self, item: dcp.ReadItem, files: dict[str, Any]) -> Any:
+    def _source(self, item: ReadItem, files: dict[str, Any]) -> Any:
         """The lazy tensor that a rank saved for this item."""
         index, name = item.storage_index, self._places[item.storage_index]
         if name not in files:
@@ -278,11 +295,11 @@ class Reader(_Storage, dcp.StorageReader):
 
 
 @dataclass(frozen=True)
-class _PlanWithTies(dcp.SavePlan):
+class _PlanWithTies(SavePlan):
     tied: frozenset[str] = frozenset()
 
 
-class SavePlanner(dcp.DefaultSavePlanner):
+class SavePlanner(DefaultSavePlanner):
     """torch's planner, but it encodes where that pickles, and has tied tensors stored once.
 
     Args:
@@ -300,7 +317,7 @@ class SavePlanner(dcp.DefaultSavePlanner):
         super().__init__(**options)
         self._options: dict[str, Any] = {"registry": registry, "allow_pickle": allow_pickle}
 
-    def create_local_plan(self) -> dcp.SavePlan:
+    def create_local_plan(self) -> SavePlan:
         """torch's plan, and which of its tensors are tied."""
         plan = super().create_local_plan()
         tensors = (item.index for item in plan.items if item.tensor_data is not None)
@@ -309,9 +326,7 @@ class SavePlanner(dcp.DefaultSavePlanner):
         tied = frozenset(index.fqn for index, place in memory.items() if uses[place] > 1)
         return _PlanWithTies(**vars(plan), tied=tied)
 
-    def create_global_plan(
-        self, all_plans: list[dcp.SavePlan]
-    ) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         """The first replica saves all names of a tied tensor. torch would deal them out."""
         tied = {name for plan in all_plans for name in getattr(plan, "tied", ())}
         taken: set[MetadataIndex] = set()
@@ -321,14 +336,14 @@ class SavePlanner(dcp.DefaultSavePlanner):
             taken.update(item.index for item in plan.items if item.index.fqn in tied)
         return super().create_global_plan(plans)
 
-    def transform_object(self, write_item: dcp.WriteItem, object: Any) -> Any:
+    def transform_object(self, write_item: WriteItem, object: Any) -> Any:
         """A tensor as it is, and any other value as a message."""
         if write_item.type != WriteItemType.BYTE_IO:
             return object
         return io.BytesIO(_encoded(write_item.index.fqn, object, **self._options))
 
 
-class LoadPlanner(dcp.DefaultLoadPlanner):
+class LoadPlanner(DefaultLoadPlanner):
     """torch's planner, but it decodes where that unpickles.
 
     Args:
@@ -346,12 +361,12 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
         super().__init__(**options)
         self._options: dict[str, Any] = {"registry": registry, "allow_pickle": allow_pickle}
 
-    def finish_plan(self, new_plan: dcp.LoadPlan) -> dcp.LoadPlan:
+    def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
         """The plan as it is."""
         self._keys: dict[int, dict[str, Any]] = {}  # by a mapping's id: its keys, by their text
         return new_plan
 
-    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         """Decode a value, and put it in its place in the state dict."""
         name = read_item.dest_index.fqn
         with _naming(name):
@@ -391,18 +406,18 @@ def _encoded(name: str, value: Any, **options: Any) -> bytes:
     return message
 
 
-def _message_of(item: dcp.WriteItem, planner: Any) -> bytes:
+def _message_of(item: WriteItem, planner: Any) -> bytes:
     if isinstance(planner, SavePlanner):
         data: Any = planner.resolve_data(item)
         return bytes(data.getvalue())
-    if not isinstance(planner, dcp.DefaultSavePlanner):
+    if not isinstance(planner, DefaultSavePlanner):
         raise TypeError(
             f"this planner may pickle {item.index.fqn!r}; derive it from {__name__}.SavePlanner"
         )
     return _encoded(item.index.fqn, planner.lookup_object(item.index))
 
 
-def _give_value(item: dcp.ReadItem, message: bytes, planner: dcp.LoadPlanner) -> None:
+def _give_value(item: ReadItem, message: bytes, planner: planning.LoadPlanner) -> None:
     stream = io.BytesIO(message)
     if not isinstance(planner, LoadPlanner):  # it expects a pickle, and gets one that we have made
         with _naming(item.dest_index.fqn):
@@ -419,13 +434,13 @@ def _memory_of(tensor: Any) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _narrowed(tensor: Any, item: dcp.ReadItem) -> Any:
+def _narrowed(tensor: Any, item: ReadItem) -> Any:
     for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
         tensor = tensor if length == tensor.shape[axis] else tensor.narrow(axis, start, length)
     return tensor
 
 
-def _tree(metadata: dcp.Metadata) -> Any:
+def _tree(metadata: Metadata) -> Any:
     """The state dict's dicts and lists, with a name in place of each value."""
     paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
     root: dict[Any, Any] = {}
