@@ -135,5 +135,6 @@ def s3() -> Iterator[str]:
             US: partial(save, weights),
             "obstore": partial(bucket.put, "b.safetensors", data),
         }
-        yield standings("save GPT-2 to S3", race(runners, 4))
-        yield costs(weights, {"S3": save})
+        measured = costs(weights, {"S3": save})  # first, so that the server has grown its volumes
+        yield standings("save GPT-2 to S3", race(runners, 5, warm=False))
+        yield measured
