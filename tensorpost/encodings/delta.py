@@ -60,7 +60,7 @@ def _positions(mask: Words, count: int) -> Words:
 
     Below a tenth of true items, numpy's search branches on each, which pays only for very few.
     """
-    found = np.count_nonzero(mask[:count])
+    found = int(np.count_nonzero(mask[:count]))
     stop = count
     if count // 40 < found <= count // 10:
         stop += (count - 10 * found) // 9 + 1

@@ -95,7 +95,8 @@ class _Hasher:
 
     def hash(self, root: Any) -> bytes:
         """With a stack of its own: shared nodes can form a chain of any length."""
-        stack, found = [self._visit(root)], None
+        stack = [self._visit(root)]
+        found: bytes | None = None
         while stack:
             try:
                 stack.append(self._visit(stack[-1].send(found)))
