@@ -186,7 +186,7 @@ CALLER: ContextVar[Caller | None] = ContextVar("caller", default=None)
 def find_caller() -> Caller:
     """The line outside this package that called it. Compiled code has no frames to count."""
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).split(".")[0] == "tensorpost":
+    while frame.f_back and str(frame.f_globals.get("__name__")).split(".")[0] in _NOT_CALLERS:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno, frame.f_globals
 
