@@ -41,11 +41,14 @@ def views() -> Iterator[str]:
         floor = {"one thread's hash of it": partial(xxhash.xxh3_128_digest, message)}
         yield standings("GPT-2 with `copy=False`", race(calls | floor, 15))
         # A mapped file's pages belong to the page cache, so only anonymous memory counts.
-        rows = [(name, f"{extra_memory(call, mapped=False):.0f} MB") for name, call in calls.items()]
+        rows = [
+            (name, f"{extra_memory(call, mapped=False):.0f} MB") for name, call in calls.items()
+        ]
         yield table(["memory", "extra"], rows)
     trips = {US: lambda: tp.decode(tp.encode(arrays), copy=False)}
     yield standings(
-        "GPT-2 to `bytes` and back, as views", race(trips | runners(arrays, "pickle 5, out of band"))
+        "GPT-2 to `bytes` and back, as views",
+        race(trips | runners(arrays, "pickle 5, out of band")),
     )
     yield shared_memory(arrays)
 

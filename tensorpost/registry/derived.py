@@ -166,7 +166,7 @@ class DataclassDecomposer(RecordDecomposer):
             return RecordDecomposer.recompose(self, data)
         value = _new_object(self.cls)
         if self._sets_plainly:
-            _set_all(value, self._names, items)  # Python then makes no `__dict__` until one is asked for
+            _set_all(value, self._names, items)  # spares Python making its `__dict__`
         else:
             value.__dict__.update(items)
         return value

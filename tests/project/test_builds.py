@@ -10,6 +10,7 @@ import sys
 import threading
 import tracemalloc
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -86,9 +87,7 @@ def test_round_trips_leave_memory_and_reference_counts_flat(registry):
         lambda: tp.decode(message),  # Point is not registered there
         lambda: tp.decode(message[:-1] + b"\1", registry=registry),
         *(
-            lambda data=build_outcomes.altered(message, -at, 0xC1): tp.decode(
-                data, registry=registry
-            )
+            partial(tp.decode, build_outcomes.altered(message, -at, 0xC1), registry=registry)
             for at in (1, 30, 60)
         ),
     ]
