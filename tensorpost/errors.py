@@ -181,6 +181,7 @@ def restate(error: TensorpostError, text: str) -> TensorpostError:
 Caller = tuple[str, int, dict[str, Any]]  # a file, a line, and the globals there
 # It is set for a thread that works for a call.
 CALLER: ContextVar[Caller | None] = ContextVar("caller", default=None)
+_NOT_CALLERS = ("tensorpost", "contextlib")  # a context manager that decorates adds a frame
 
 
 def find_caller() -> Caller:
