@@ -27,14 +27,8 @@ from tensorpost.files.opening import READ_ADVICE, open_checkpoint
 from tensorpost.files.saving import SaveOptions, prepare_save
 from tensorpost.options import DECODE_DEFAULTS, ENCODE_DEFAULTS
 from tensorpost.reading.receiver import NewArrays, Receiver
-from tensorpost.storage.folders import (
-    file_errors,
-    open_folder,
-    open_parent,
-    replaced,
-    show_location,
-    split_location,
-)
+from tensorpost.storage.folders import file_errors, replaced, show_location, split_location
+from tensorpost.storage.opening import open_folder, open_parent
 from tensorpost.transfer.download import Controls
 from tensorpost.wire.dtypes import NUMPY_SIZES, SIZES, to_numpy
 from tensorpost.wire.encodings import DELTA, SAME

@@ -31,11 +31,10 @@ from tensorpost.storage.folders import (
     Permissions,
     file_errors,
     machine_id,
-    open_folder,
-    open_parent,
     show_location,
     split_location,
 )
+from tensorpost.storage.opening import open_folder, open_parent
 from tensorpost.transfer.download import reporter
 from tensorpost.wire.limits import DEFAULT_LIMITS
 

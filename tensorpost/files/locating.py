@@ -11,14 +11,8 @@ from typing import Any, NamedTuple
 from tensorpost.errors import DecodeError, MissingFileError, printable
 from tensorpost.files.index import read_index
 from tensorpost.files.naming import DEFAULT_NAME, INDEX_SUFFIX, RANK_INDEX, SUFFIX, shard_pattern
-from tensorpost.storage.folders import (
-    Folder,
-    Location,
-    Reader,
-    open_folder,
-    show_location,
-    split_location,
-)
+from tensorpost.storage.folders import Folder, Location, Reader, show_location, split_location
+from tensorpost.storage.opening import open_folder
 from tensorpost.wire.foreign import is_safetensors
 from tensorpost.wire.header import MAGIC
 from tensorpost.wire.limits import DEFAULT_LIMITS

@@ -15,7 +15,8 @@ from tensorpost.files.contents import Contents, lay_out
 from tensorpost.files.safetensors_header import MESSAGE
 from tensorpost.options import Progress, UnknownOptionError, Unpack, decode_options, encode_options
 from tensorpost.registry.registry import Registry
-from tensorpost.storage.folders import Location, absolute, open_folder
+from tensorpost.storage.folders import Location, absolute
+from tensorpost.storage.opening import open_folder
 from tensorpost.writing.flatten import Flattened, flatten
 from tensorpost.writing.forwarding import settle_lazies
 

@@ -7,8 +7,8 @@ import os
 import re
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.memory import Bytes
@@ -22,7 +22,6 @@ from tensorpost.errors import (
     show_error,
     show_type,
 )
-from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import Stream
 
 Location = str | os.PathLike[str]
@@ -233,24 +232,6 @@ def split_query(text: str) -> tuple[str, str]:
     return base, mark + query
 
 
-def open_folder(
-    location: Location,
-    storage_options: Mapping[str, Any] | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
-) -> Folder:
-    """`timeout` is for how long a remote folder tries again after faults that may pass."""
-    text = as_text(location)
-    if not isinstance(storage_options, Mapping | None):
-        raise UsageError("storage_options must be a dict of the file system's options")
-    if is_url(text):
-        from tensorpost.storage.remote_folder import RemoteFolder
-
-        return RemoteFolder(text, storage_options or {}, timeout)
-    from tensorpost.storage.local_folder import LocalFolder
-
-    return LocalFolder(text)
-
-
 def split_location(location: Location) -> tuple[str, str]:
     """The folder and the file's name, which is empty if the location can only be a folder."""
     text = as_text(location)
@@ -263,16 +244,6 @@ def split_location(location: Location) -> tuple[str, str]:
         return f"{scheme}://{folder}{query}", name
     folder, name = os.path.split(text)
     return folder or os.curdir, name
-
-
-def open_parent(
-    location: Location, storage_options: Mapping[str, Any] | None = None
-) -> tuple[Folder, str]:
-    """The folder and the name under which to write a file, so that a link to it stays a link."""
-    parent, name = split_location(location)
-    folder = open_folder(parent, storage_options)
-    target = folder.link_target(name)
-    return (folder, name) if target is None else open_parent(target)
 
 
 def show_location(location: Location) -> str:

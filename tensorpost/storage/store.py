@@ -11,7 +11,8 @@ from typing import Any
 from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import EncodeError, ExpiredError, UsageError
-from tensorpost.storage.folders import Location, file_errors, open_folder, show_location
+from tensorpost.storage.folders import Location, file_errors, show_location
+from tensorpost.storage.opening import open_folder
 from tensorpost.transfer.provider import Provider, is_kept
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import Source, Stream
