@@ -93,7 +93,10 @@ def _in_listing(folder: Folder, shown: str) -> Found | None:
     names = sorted(file.name for file in folder.files() if not file.name.startswith("._"))
     found = next(filter(None, _candidates(folder, names)), [])
     if not found:
-        raise MissingFileError(f"{shown} holds no safetensors file or index; check the path")
+        advice = "check the path"
+        if any(name.endswith(".distcp") for name in names):
+            advice = "torch's own writer saved it, so use torch.distributed.checkpoint.load"
+        raise MissingFileError(f"{shown} holds no safetensors file or index; {advice}")
     if len(found) > 1 or (_SHARD.match(found[0]) and not found[0].lower().endswith(".json")):
         raise DecodeError(
             f"{shown} holds several checkpoints, or shards without their index "

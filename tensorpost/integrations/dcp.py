@@ -13,6 +13,7 @@ import contextlib
 import io
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -219,7 +220,12 @@ class Reader(_Storage, StorageReader):
 
     def read_metadata(self, *args: Any, **_: Any) -> Metadata:
         """The names, shapes and boxes in the checkpoint. Raises FileNotFoundError for none."""
-        index = tp.load(self._path(_INDEX), **self._options)
+        try:
+            index = tp.load(self._path(_INDEX), **self._options)
+        except FileNotFoundError as error:
+            advice = "If torch's own writer saved it, load it without Reader and LoadPlanner"
+            error.args = (f"{error}. {advice}",)
+            raise
         if index["version"] != 1:
             raise tp.DecodeError("this checkpoint is of a newer version; upgrade tensorpost")
         if not all(map(_RANK_FILE.fullmatch, index["files"])):
@@ -361,6 +367,28 @@ class LoadPlanner(DefaultLoadPlanner):
         super().__init__(**options)
         self._options: dict[str, Any] = {"registry": registry, "allow_pickle": allow_pickle}
 
+    def create_local_plan(self) -> LoadPlan:
+        """torch's plan, with a warning if an empty dict hides saved values from it."""
+        plan = super().create_local_plan()
+        paths = getattr(self.metadata, "planner_data", None)
+        if self.flatten_state_dict and not self.allow_partial_load and isinstance(paths, dict):
+            empty = set(_empty_dicts(self.original_state_dict, ()))
+            depths = {len(path) for path in empty}
+            left = [
+                name
+                for name, path in paths.items()
+                if name not in self.state_dict and any(path[:n] in empty for n in depths)
+            ]
+            if left:
+                text = (
+                    f"{len(left)} saved values, such as {left[0]!r}, are not loaded: torch fills "
+                    "only the keys that the state has, and it has an empty dict there. Take a new "
+                    "optimizer's state from get_state_dict(model, optimizer), read other dicts "
+                    "with tensorpost.load(path, select=...), or pass allow_partial_load=True"
+                )
+                warnings.warn(tp.MismatchWarning(text, unexpected=left), stacklevel=1)
+        return plan
+
     def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
         """The plan as it is."""
         self._keys: dict[int, dict[str, Any]] = {}  # by a mapping's id: its keys, by their text
@@ -384,6 +412,18 @@ class LoadPlanner(DefaultLoadPlanner):
         if id(holder) not in self._keys:
             self._keys[id(holder)] = {str(key): key for key in holder}
         return self._keys[id(holder)].get(step, step)
+
+
+def _empty_dicts(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """Their paths, as torch spells them."""
+    if isinstance(node, Mapping):
+        if not node:
+            yield path
+        for key, child in node.items():
+            yield from _empty_dicts(child, (*path, str(key)))
+    elif isinstance(node, list):
+        for position, child in enumerate(node):
+            yield from _empty_dicts(child, (*path, position))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 import dataclasses
 import shutil
 import signal
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -280,3 +281,29 @@ def test_a_missing_folder_is_explained(tmp_path):
     with failure(ValueError, "name a folder"):
         save({"grid": GRID}, None)
     assert Writer.validate_checkpoint_id(tmp_path) and not Reader.validate_checkpoint_id("")
+
+
+def test_an_empty_dict_that_hides_saved_values_gives_a_warning(tmp_path):
+    model = torch.nn.Linear(2, 2, bias=False)
+    trained, new = (torch.optim.Adam(model.parameters()) for _ in range(2))
+    model.weight.sum().backward()
+    trained.step()
+    save({"optim": trained, "seen": [{"a": 1}], "none": {}, "other": 1}, tmp_path)
+    with pytest.warns(tp.MismatchWarning, match="get_state_dict") as caught:
+        load({"optim": new, "seen": [{}], "none": {}}, tmp_path)
+    moments = [f"optim.state.0.{name}" for name in ("step", "exp_avg", "exp_avg_sq")]
+    assert caught.pop(tp.MismatchWarning).message.unexpected == [*moments, "seen.0.a"]
+    assert tp.load(tmp_path, select="seen") == [{"a": 1}]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tp.MismatchWarning)
+        load({"optim": trained, "none": {}}, tmp_path)
+        planner = LoadPlanner(allow_partial_load=True)
+        dcp.load({"optim": new}, storage_reader=Reader(tmp_path), planner=planner)
+
+
+def test_a_checkpoint_of_torchs_writer_is_explained(tmp_path):
+    dcp.save({"grid": GRID}, checkpoint_id=tmp_path)
+    with pytest.raises(FileNotFoundError, match="load it without Reader"):
+        Reader(tmp_path).read_metadata()
+    with pytest.raises(FileNotFoundError, match="own writer saved it, so use"):
+        tp.load(tmp_path)
