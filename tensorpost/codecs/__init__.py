@@ -34,10 +34,11 @@ _FALLBACKS = {
     "errors": (["tensorpost.errors"], ["exceptions"]),
     "array": (["array"], ["typed_arrays"]),
     "io": (["_io", "io"], ["memory_files"]),
+    "json": (["json.decoder"], ["json_errors"]),
     "re": (["re"], ["patterns"]),
     "ipaddress": (["ipaddress"], ["ip_addresses"]),
     "collections": (["collections"], ["wrappers"]),
-    "numpy": (["numpy"], ["numpy_extras"]),
+    "numpy": (["numpy"], ["numpy_extras", "numpy_errors"]),
     "torch": (
         [
             "torch.nn.parameter",
@@ -53,9 +54,16 @@ _FALLBACKS = {
     "scipy": (["scipy.sparse"], ["scipy_sparse"]),
     "pandas": (
         ["pandas"],
-        ["pandas_scalars", "pandas_dtypes", "pandas_arrays", "pandas_indexes", "pandas_frames"],
+        [
+            "pandas_scalars",
+            "pandas_dtypes",
+            "pandas_arrays",
+            "pandas_indexes",
+            "pandas_frames",
+            "pandas_errors",
+        ],
     ),
-    "pyarrow": (["pyarrow"], ["arrow"]),
+    "pyarrow": (["pyarrow"], ["arrow", "arrow_errors"]),
     "polars": (["polars"], ["polars_frames"]),
     "PIL": (["PIL"], ["images"]),
     "jax": (["jax._src.prng", "jax._src.random.prng"], ["jax_keys"]),
