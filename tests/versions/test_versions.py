@@ -581,3 +581,24 @@ def test_wrong_arguments(run):
         with pytest.raises(tp.EncodeError, match=r'obj\["a"\]'):
             run.publisher.publish(value)
     assert run.subscriber.pull(into=copy.deepcopy(run.weights)) == 1
+
+
+@pytest.mark.parametrize("side", [tp.Publisher, tp.Subscriber])
+@pytest.mark.parametrize("address", ["127.0.0.1:8470", "localhost:8470/", "[::1]:8470"])
+def test_an_address_without_a_scheme_is_not_taken_for_a_folder(
+    tmp_path, monkeypatch, side, address
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="http://"):
+        side(address, "t")
+    assert not os.listdir()
+    tp.Publisher(f"./{address}", "t").publish(7)
+    assert tp.Subscriber(address, "t").pull() == 1
+
+
+def test_a_timeout_names_the_place(tmp_path):
+    with tp.serve() as server:
+        for place, shown in (server, "process"), (server.url, server.url), (tmp_path, tmp_path):
+            with pytest.raises(tp.TransferTimeoutError) as caught:
+                tp.Subscriber(place, "t").wait(timeout=0)
+            assert f"{shown})" in str(caught.value)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from abc import ABC, abstractmethod
 from typing import Any
@@ -38,6 +39,7 @@ Location = MemoryProvider | Connection | Store | str | os.PathLike[str]
 MAX_INDEX_SIZE = 256 << 20
 _SMALL_INDEX = 4096  # a larger one is read again only if its header, with its checksum, has changed
 _TRIES = 4
+_HOST_AND_PORT = re.compile(r"(\w[\w.-]*|\[[0-9a-fA-F:]+\]):\d{2,5}/?")
 _LONGEST_UPLOAD = 3600  # seconds of silence, after which an unfinished file counts as abandoned
 
 
@@ -45,6 +47,10 @@ class Place(ABC):
     """`bodies` is the provider and the source of the messages."""
 
     bodies: MemoryProvider | Connection | Store
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Its name in an error."""
 
     @abstractmethod
     def read(self, name: str, most: int | None, timeout: float) -> bytes | None:
@@ -60,6 +66,9 @@ class Place(ABC):
 class _InProcess(Place):
     bodies: MemoryProvider
 
+    def __str__(self) -> str:
+        return "in this process"
+
     def read(self, name: str, most: int | None, timeout: float) -> bytes | None:
         with contextlib.suppress(ExpiredError):
             return bytes(self.bodies._find(name).body)[:most]
@@ -68,6 +77,9 @@ class _InProcess(Place):
 
 class _InStore(Place):
     bodies: Store
+
+    def __str__(self) -> str:
+        return self.bodies._shown
 
     def read(self, name: str, most: int | None, timeout: float) -> bytes | None:
         advice = "check the location and your access to it"
@@ -85,6 +97,9 @@ class _InStore(Place):
 
 class _OverHttp(Place):
     bodies: Connection
+
+    def __str__(self) -> str:
+        return str(self.bodies._client.origin)
 
     def read(self, name: str, most: int | None, timeout: float) -> bytes | None:
         def attempt() -> bytes | None:
@@ -116,6 +131,12 @@ def open_place(location: Location, token: str | None) -> Place:
     bodies: Any = location
     if isinstance(location, str) and location.lower().startswith(("http://", "https://")):
         bodies = connect(location, token=token)
+    elif (
+        isinstance(location, str)
+        and _HOST_AND_PORT.fullmatch(location)
+        and not os.path.isdir(location)
+    ):
+        raise UsageError(f'write "http://{location}" for a server, or "./{location}" for a folder')
     elif token is not None:
         raise UsageError("token= goes with a server's URL; leave it out")
     elif isinstance(location, (str, os.PathLike)):

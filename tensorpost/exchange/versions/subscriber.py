@@ -203,8 +203,9 @@ class Subscriber:
             if left <= 0:
                 what = "no version" if after < 0 else f"no version after {after}"
                 raise TransferTimeoutError(
-                    f"timed out: {self._topic} got {what} in {timeout:g} s; check the place, the "
-                    "topic and that all ranks publish, or raise timeout="
+                    f"timed out: {self._topic} got {what} in {timeout:g} s; check the place "
+                    f"({self._topic.place}), the topic and that all ranks publish, or raise "
+                    "timeout="
                 )
             time.sleep(min(left, pause * _jitter.uniform(0.5, 1)))
             pause = min(2 * pause, self._poll_interval)
