@@ -139,6 +139,7 @@ _HOMES = {
     "Subscriber": "exchange.versions.subscriber",
     "digest": "writing.hashing",
 }
+_FOR_PICKLES = {"dumps": "encode", "loads": "decode", "dump": "write"}
 
 
 def __dir__() -> list[str]:
@@ -151,6 +152,7 @@ if not TYPE_CHECKING:  # type checkers would take every misspelt name for one of
         if name == "testing":
             return importlib.import_module(f"{__name__}.testing")
         if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            hint = f"; use {__name__}.{_FOR_PICKLES[name]}" if name in _FOR_PICKLES else ""
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
         globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         return globals()[name]

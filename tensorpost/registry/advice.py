@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, MappingView
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -103,7 +104,10 @@ def _diagnose(value: Any, registry: Registry, call: str) -> tuple[str, Any]:
             f"tensorpost.Decomposer[{cls.__name__}] with @tensorpost.register ({show_error(error)})"
         ), None
     if derive_value_type(cls) is not None:
-        return f"{name} is not registered; call {call}({cls.__name__}) on both sides", cls
+        # Nobody can name a class that a library made on the fly, as for `DataFrame.itertuples`.
+        is_users = cls.__module__ in ("__main__", "__mp_main__") or "<locals>" in name
+        instead = instead if _spell(cls)[0] is None and not is_users else ""
+        return f"{name} is not registered; {instead}call {call}({cls.__name__}) on both sides", cls
     return f"{name} is not registered" + (f"; {instead}register it" if instead else ""), cls
 
 
@@ -134,6 +138,8 @@ def _plainer_value(value: Any) -> str | None:
         return "numpy.asarray(value)"
     if isinstance(value, memoryview):
         return "bytes(value)"
+    if isinstance(value, (MappingView, GeneratorType, map, filter, zip)):
+        return "list(value)"
     bases = (dict, list, tuple, set, str, int, float)
     return next((f"{base.__name__}(value)" for base in bases if isinstance(value, base)), None)
 

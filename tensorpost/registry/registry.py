@@ -313,7 +313,9 @@ def _decomposers_in(package: ModuleType) -> list[type]:
         and not getattr(cls, "__parameters__", ())
     }
     if not found:
-        raise UsageError(f"{package.__name__} defines no Decomposer")
+        raise UsageError(
+            f"{package.__name__} defines no Decomposer; pass a list of its classes instead"
+        )
     return list(found)
 
 

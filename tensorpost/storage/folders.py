@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import re
 import socket
@@ -204,7 +205,10 @@ def is_plain_name(name: object) -> bool:
 def as_text(location: Location) -> str:
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str) or not text or "\0" in text:
-        raise UsageError(f"expected a path or a URL, not this {show_type(type(location))}")
+        problem = f"expected a path or a URL, not this {show_type(type(location))}"
+        if isinstance(location, io.IOBase):
+            problem += "; for an open file, use tensorpost.write and tensorpost.read"
+        raise UsageError(problem)
     return text.removeprefix("file://")
 
 
