@@ -30,7 +30,7 @@ class ArrayBackend(ABC, Generic[T]):
 
     Its arrays are then tied, lazy, sliced, sharded, compressed and delta-encoded as numpy's are.
     `arrays=` converts to and from them, so a receiver without the backend can read them as numpy's.
-    `tensorpost.testing.check_backend` tests one.
+    `tensorpost.testing.assert_backend` tests one.
 
     Two methods are enough. If numpy cannot view the arrays' memory, as on a GPU, define `describe`,
     `read`, `write` and `empty` too. They then move a piece at a time, and `into=` can fill them.

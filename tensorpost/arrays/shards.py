@@ -25,7 +25,7 @@ class Shard:
     Example: `Shard(rows, shape=(4096, 4096), offset=(1024, 0))`
 
     Raises:
-        UsageError: the box does not lie inside `shape`.
+        ValueError: The box does not lie inside `shape`.
     """
 
     local: Any

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import socket
 import ssl
 import threading
@@ -109,11 +108,8 @@ def serve(
     if peer_quota is not None:
         for size in peer_quota.values() if isinstance(peer_quota, Mapping) else [peer_quota]:
             check_count("peer_quota", size, 0)
-    check_count("memory_budget", memory_budget, 0)
     check_count("max_connections", max_connections, 1)
     check_seconds("timeout", timeout)
-    if spill_dir is not None and not os.path.isdir(spill_dir):
-        raise UsageError(f"spill_dir={printable(repr(spill_dir))} is not a folder; create it first")
     if not (is_loopback(host) or insecure or token is not None or cafile is not None):
         raise UsageError(
             f"serving on {printable(repr(host))} would let in anyone who reaches it; pass token=, "

@@ -89,7 +89,7 @@ class Decomposer(ABC, Generic[T]):
     def recompose(self, data: Any) -> T:
         """The value again. `data` comes from the sender: check what matters."""
 
-    def create(self, *arguments: Any) -> T:
+    def create(self) -> T:
         """An empty value. Define this and `fill` to let the type take part in a cycle."""
         raise NotImplementedError
 

@@ -124,7 +124,7 @@ class Registry:
             `target`, or without one a decorator.
 
         Raises:
-            UsageError: `target` cannot be registered, or the type or a name is taken. Nothing of a
+            ValueError: `target` cannot be registered, or the type or a name is taken. Nothing of a
                 list is then registered.
 
         Example:

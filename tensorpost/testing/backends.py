@@ -22,12 +22,12 @@ from tensorpost.wire.dtypes import to_numpy
 _DTYPES = "float32 float64 float16 bfloat16 int64 int32 uint8 bool complex64"
 
 
-def check_backend(backend: Any, *, dtypes: Iterable[Any] | None = None) -> None:
+def assert_backend(backend: Any, *, dtypes: Iterable[Any] | None = None) -> None:
     """Fail, naming each broken rule, unless a backend's arrays travel as numpy's do.
 
     It makes its arrays with `from_numpy`, and registers the backend in a registry of its own.
 
-    Example: `check_backend(GridBackend())`
+    Example: `assert_backend(GridBackend())`
 
     Args:
         backend: An `ArrayBackend`, or its class.

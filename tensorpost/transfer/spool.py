@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from tensorpost.buffers.body import CHUNK_SIZE, Body
 from tensorpost.buffers.memory import Bytes, copy_into, scratch
-from tensorpost.errors import TransferError, show_error
+from tensorpost.errors import TransferError, UsageError, check_count, printable, show_error
 
 DEFAULT_MEMORY_BUDGET = 256 << 20
 
@@ -44,16 +44,22 @@ class SpillPolicy:
 
     Args:
         memory_budget: The bytes that may be in memory at once.
-        folder: Where the rest goes, in temporary files. By default, the system's folder for those.
+        spill_dir: The folder for the rest. By default, the system's temporary folder.
+
+    Raises:
+        ValueError: The budget is no number of bytes, or the folder does not exist.
     """
 
     def __init__(
         self,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
-        folder: str | os.PathLike[str] | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.memory = Budget(memory_budget)
-        self.folder = folder
+        check_count("memory_budget", memory_budget, 0)
+        if spill_dir is not None and not os.path.isdir(spill_dir):
+            shown = printable(repr(spill_dir))
+            raise UsageError(f"spill_dir={shown} is not a folder; create it first")
+        self._budget, self._folder = Budget(memory_budget), spill_dir
 
 
 class Spool(Body):
@@ -61,12 +67,12 @@ class Spool(Body):
 
     def __init__(self, size: int, spill: SpillPolicy) -> None:
         self.size = size
-        self._memory = scratch(size) if spill.memory.lend(size, self) else None
+        self._memory = scratch(size) if spill._budget.lend(size, self) else None
         if self._memory is None:
             import tempfile
 
             try:
-                self._file = tempfile.TemporaryFile(dir=spill.folder)  # noqa: SIM115 - closed with us
+                self._file = tempfile.TemporaryFile(dir=spill._folder)  # noqa: SIM115 - closed with us
             except OSError as error:
                 raise _no_room(error) from error
             self._seeking = threading.Lock()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorpost as tp
-from tensorpost.testing import assert_same, check_backend
+from tensorpost.testing import assert_backend, assert_same
 from tests.support.processes import ROOT, python
 
 
@@ -85,12 +85,12 @@ def built_in(name):
     "backend", [GridBackend, CopyingBackend, FarBackend, variant(FarBackend, writable=False)]
 )
 def test_a_users_backend_keeps_the_contract(backend):
-    check_backend(backend)
+    assert_backend(backend)
 
 
 @pytest.mark.parametrize("name", ["numpy", "torch"])
 def test_the_built_in_backends_keep_it(name):
-    check_backend(built_in(name))
+    assert_backend(built_in(name))
 
 
 def refuse(*_):
@@ -110,14 +110,14 @@ def refuse(*_):
 )
 def test_the_contract_names_what_a_backend_gets_wrong(backend, said):
     with pytest.raises(AssertionError, match=said):
-        check_backend(backend)
+        assert_backend(backend)
 
 
 def test_a_backend_may_hold_few_dtypes():
     backend = variant(from_numpy=lambda _, a, d: Grid(a) if a.dtype == "f4" else refuse())
-    check_backend(backend)
+    assert_backend(backend)
     with pytest.raises(AssertionError, match="With int8"):
-        check_backend(backend, dtypes=["i1"])
+        assert_backend(backend, dtypes=["i1"])
     with pytest.raises(tp.DecodeError, match=r'obj\["n"\]: it has no such dtype'):
         tp.decode(tp.encode({"n": np.arange(2)}), arrays="grid", registry=registry_with(backend))
 
@@ -280,4 +280,4 @@ def test_an_installed_package_offers_a_backend_and_a_message_imports_nothing_els
 def test_the_documented_backend_is_short():
     page = (ROOT / "docs/backends.md").read_text("utf-8")
     (example,) = [b for b in page.split("```")[1::2] if "def to_numpy" in b]
-    assert "check_backend(" in example and len(example.splitlines()) < 60
+    assert "assert_backend(" in example and len(example.splitlines()) < 60

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorpost as tp
-from tensorpost.testing import assert_roundtrip, assert_same, check_backend
+from tensorpost.testing import assert_backend, assert_roundtrip, assert_same
 from tests.support.frameworks import only_in_ci
 from tests.support.network import Shelf
 from tests.support.processes import ROOT, python
@@ -26,7 +26,7 @@ def grid(dtype=jnp.bfloat16):
 
 
 def test_it_keeps_the_contract_with_public_names_only():
-    check_backend(JaxBackend())
+    assert_backend(JaxBackend())
     tree = ast.parse((ROOT / "tensorpost/arrays/jax_backend.py").read_text("utf-8"))
     imports = [n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and "tensor" in n.module]
     assert {alias.name for node in imports for alias in node.names} <= set(tp.__all__)

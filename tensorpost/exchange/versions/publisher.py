@@ -118,13 +118,11 @@ class Publisher:
             index = self._without_unfinished(index)
         self.version = _last(index)
 
-    def publish(
-        self, value: Any, version: int | None = None, **options: Unpack[SendOptions]
-    ) -> int:
-        """Store a version, whole or not at all. `value` may change as soon as this returns.
+    def publish(self, obj: Any, version: int | None = None, **options: Unpack[SendOptions]) -> int:
+        """Store a version, whole or not at all. `obj` may change as soon as this returns.
 
         Args:
-            value: A torch module, or any value that `encode` takes. It may hold modules.
+            obj: A torch module, or any value that `encode` takes. It may hold modules.
             version: A number above the last one. By default, the next, starting with 1.
             **options: Those of `encode`, in place of the publisher's. `key` cannot change.
 
@@ -133,13 +131,13 @@ class Publisher:
 
         Raises:
             ValueError: `version` is not above the last one.
-            EncodeError: A part of `value` cannot travel faithfully.
+            EncodeError: A part of `obj` cannot travel faithfully.
             TransferError: It could not be stored. The call may be made again.
         """
         checked = encode_options({**self._options, **_checked(options)})
         if checked["key"] != self._topic.key:
             raise UsageError("a topic has one key; give it to Publisher(), not to publish()")
-        flat = flatten_state(value, checked)
+        flat = flatten_state(obj, checked)
         with self._lock:
             index = self._read(self._rank)
             if index is None or index is not self._written:
