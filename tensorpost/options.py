@@ -160,7 +160,7 @@ class _BodyOptions(TypedDict, total=False):
 
 
 class _ValueOptions(TypedDict, total=False):
-    shared: Annotated[bool, _Option(False)]
+    shared: Annotated[bool, _Option(False, _SWITCH)]
     """Keep all sharing and cycles, as pickle does."""
 
     dtype: Annotated[Any, _Option(None, _FLOATS)]
@@ -278,6 +278,8 @@ def _check(given: Mapping[str, Any], table: dict[str, _Option], verb: str) -> No
 
             close = difflib.get_close_matches(name, table, 1)
             advice = f"did you mean {close[0]}=?" if close else f"it has {', '.join(table)}"
+            if name in _ENCODE or name in _DECODE:
+                advice = f"only the {'sender' if name in _ENCODE else 'receiver'} passes it"
             advice = _INSTEAD.get((verb, name), advice)
             raise UnknownOptionError(f"{verb} has no option {printable(name, 60)}=; {advice}")
         if option.check is not None and value is not option.default:

@@ -70,6 +70,7 @@ def calls(tmp_path_factory):
         ("both", {"registry": tp.Registry}, "registry must be a Registry"),
         ("both", {"key": "secret"}, "key must be at least 16"),
         ("encode", {"dtype": torch.int8}, "dtype must be one of floats"),
+        ("encode", {"shared": "no"}, "shared must be True or False"),
         ("decode", {"arrays": "numpi"}, "numpi"),
         ("decode", {"cast": torch.bfloat16}, "cast must be True or False"),
         ("decode", {"strict": "no"}, "strict must be True or False"),
@@ -91,6 +92,13 @@ def test_a_misspelt_option_gets_the_nearest_name_or_all():
         tp.decode(MESSAGE, zzz=1)
     with pytest.raises(tp.TensorpostError, match=r"no option dtype=; pass into= .* cast=True"):
         tp.load("none", dtype=torch.bfloat16)
+
+
+def test_an_option_of_the_other_side_is_named_as_such():
+    with pytest.raises(tp.TensorpostError, match="no option compress=; only the sender"):
+        tp.decode(MESSAGE, compress=True)
+    with pytest.raises(tp.TensorpostError, match="no option select=; only the receiver"):
+        tp.encode(VALUE, select="w")
 
 
 def test_a_fetch_checks_its_options_too():

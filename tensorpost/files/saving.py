@@ -13,7 +13,14 @@ from tensorpost.files.background import saves
 from tensorpost.files.committing import commit
 from tensorpost.files.contents import Contents, lay_out
 from tensorpost.files.safetensors_header import MESSAGE
-from tensorpost.options import Progress, UnknownOptionError, Unpack, decode_options, encode_options
+from tensorpost.options import (
+    ENCODE_DEFAULTS,
+    Progress,
+    UnknownOptionError,
+    Unpack,
+    decode_options,
+    encode_options,
+)
 from tensorpost.registry.registry import Registry
 from tensorpost.storage.folders import Location, absolute
 from tensorpost.storage.opening import open_folder
@@ -132,8 +139,8 @@ def save_in_background(obj: Any, path: Location, **options: Unpack[SaveOptions])
 
 def _flatten(obj: Any, options: SaveOptions) -> Flattened:
     decode_options({"progress": options.get("progress")})
-    names = "key", "registry", "allow_pickle", "shared", "dtype"
-    flat = flatten(obj, encode_options({name: options.get(name) for name in names}))
+    encoding = {name: value for name, value in options.items() if name in ENCODE_DEFAULTS}
+    flat = flatten(obj, encode_options(encoding))
     return flat.with_leaves(settle_lazies(flat.leaves, None, False)[0])
 
 
