@@ -15,7 +15,7 @@ from tensorpost.options import (
     lists_options,
 )
 from tensorpost.reading.build import NEEDS_OUTLINE, check_source, read_outlined, read_whole
-from tensorpost.reading.editing import merged, rename_keys, selected
+from tensorpost.reading.editing import edited, merged
 from tensorpost.reading.lazy import read_lazily
 from tensorpost.reading.receiver import Receiver
 from tensorpost.reading.types import check_types, resolve_types
@@ -149,10 +149,7 @@ def _read_outlines(
         if join is not None:
             limits: Any = receiver.options["limits"] or DEFAULT_LIMITS
             check_joined_size(root, limits)
-        if select is not None:
-            root = selected(root, select, receiver.registry)
-        if rename is not None:
-            rename_keys(root, rename)
+        root = edited(root, receiver.options, receiver.registry)
         if any(message.table.types for message in messages):
             check_types(root)
         if not receiver.options["lazy"]:

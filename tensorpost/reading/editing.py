@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorpost.arrays.matching import EXTRA_STATE
 from tensorpost.errors import DecodeError, UsageError, printable, show_error, show_path
+from tensorpost.options import DecodeOptions
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import Registry
 from tensorpost.registry.walk import Walk
@@ -22,7 +23,16 @@ _SHOWN = 8
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
-def selected(root: Any, selection: Any, registry: Registry) -> Any:
+def edited(root: Any, options: DecodeOptions, registry: Registry) -> Any:
+    """The part of an outline that `select=` names, with its keys renamed in place."""
+    if options["select"] is not None:
+        root = _selected(root, options["select"], registry)
+    if options["rename"] is not None:
+        _rename_keys(root, options["rename"])
+    return root
+
+
+def _selected(root: Any, selection: Any, registry: Registry) -> Any:
     """The node at a key, or at a path: a tuple or a list of keys, or keys joined by dots.
 
     A state dict's keys are such paths already, so their start selects all that go on from it.
@@ -84,7 +94,7 @@ def _step(key: Any, registry: Registry) -> Any:
     return step_of(Walk(registry).outline(key))
 
 
-def rename_keys(root: Any, rename: Callable[[Any], Any] | Mapping[Any, Any]) -> None:
+def _rename_keys(root: Any, rename: Callable[[Any], Any] | Mapping[Any, Any]) -> None:
     """In every dict and mapping, at any depth. Attributes and extra state keep their names."""
     pending, seen = [root], set()
     while pending:

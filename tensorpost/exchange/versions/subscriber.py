@@ -39,7 +39,7 @@ from tensorpost.options import (
     decode_options,
 )
 from tensorpost.reading.build import build_outlined, plan_outlined
-from tensorpost.reading.editing import merged, rename_keys, selected
+from tensorpost.reading.editing import edited, merged
 from tensorpost.reading.plan import ReadPlan
 from tensorpost.reading.receiver import Receiver
 from tensorpost.reading.types import check_types, resolve_types
@@ -250,10 +250,7 @@ class Subscriber:
         roots = [read_outline(head, resolve_types(head, receiver)) for head in heads]
         root = merged(roots) if len(roots) > 1 else roots[0]
         check_joined_size(root, self._topic.limits or DEFAULT_LIMITS)
-        if options["select"] is not None:
-            root = selected(root, options["select"], receiver.registry)
-        if options["rename"] is not None:
-            rename_keys(root, options["rename"])
+        root = edited(root, options, receiver.registry)
         check_types(root)
         placement, arrays = plan_outlined(root, receiver, partial(_are_equal, release, heads))
         reads: dict[Entry, ReadPlan] = {}
