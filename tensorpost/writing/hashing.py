@@ -34,7 +34,7 @@ _Asking = Generator[Any, Any, T]  # it yields nodes, and is sent their hashes
 
 
 def digest(
-    value: Any, *, dtype: Any = None, registry: Registry | None = None, allow_pickle: bool = False
+    obj: Any, *, dtype: Any = None, registry: Registry | None = None, allow_pickle: bool = False
 ) -> str:
     """A collision-resistant digest of a value or a module, as 64 hexadecimal digits.
 
@@ -45,16 +45,16 @@ def digest(
     Example: `assert digest(worker) == digest(trainer)`
 
     Args:
-        value: A torch module, or any value that `encode` takes. It may hold modules.
+        obj: A torch module, or any value that `encode` takes. It may hold modules.
         dtype: Take arrays of floats as they would be in this dtype, as `encode` does.
         registry: The `Registry` of the types that it may hold. By default, the global one.
         allow_pickle: Take what is not registered by its pickle, which may vary between runs.
 
     Raises:
-        EncodeError: a part of `value` cannot be encoded. The error gives its path.
+        EncodeError: a part of `obj` cannot be encoded. The error gives its path.
     """
     options = {"dtype": dtype, "registry": registry, "allow_pickle": allow_pickle, "shared": True}
-    flat = flatten_state(value, encode_options(options))
+    flat = flatten_state(obj, encode_options(options))
     try:
         readers = [leaf.in_order(None) for leaf in flat.leaves]
         contents = hash_blocks(readers, lambda data: hashlib.sha256(data).digest())
