@@ -1,5 +1,6 @@
 """Lines may be added to public_api.txt, and options to a line. Nothing may leave or change."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -17,6 +18,7 @@ MODULES = [
     ".integrations.fobs",
     ".integrations.nvflare",
 ]
+READ_FROM_SOURCE = ["dcp", "flower", "kombu", "lightning"]  # their frameworks may be absent
 MADE_BY_US = (tp.Server, tp.Connection, tp.Delivery, tp.Lazy)
 
 
@@ -46,8 +48,35 @@ def lines(name, value):
             yield from lines(f"{name}.{member}", getattr(value, member))
 
 
+def source_lines(integration):
+    """Its functions, and the constructors and methods that the module gives its classes."""
+    source = ROOT / f"tensorpost/integrations/{integration}.py"
+    tree = ast.parse(source.read_text("utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    defined = {node.name: node for node in tree.body if hasattr(node, "name")}
+    assigned = (node for node in tree.body if isinstance(node, ast.Assign))
+    (names,) = (node.value for node in assigned if ast.unparse(node.targets[0]) == "__all__")
+    for name in ast.literal_eval(names):
+        node, full = defined[name], f"tensorpost.integrations.{integration}.{name}"
+        if isinstance(node, ast.FunctionDef):
+            yield f"{full}({ast.unparse(node.args)})"
+            continue
+        yield f"class {full}()"
+        owners = [*filter(None, (defined.get(ast.unparse(base)) for base in node.bases)), node]
+        methods = {m.name: m for o in owners for m in o.body if isinstance(m, ast.FunctionDef)}
+        for member, method in sorted(methods.items()):
+            arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(method.args))
+            if member == "__init__":
+                yield f"{full}({arguments})"
+            elif not member.startswith("_"):
+                yield f"{full}.{member}({arguments})"
+
+
 def surface():
-    return [line for name, value in public() for line in lines(name, value)]
+    imported = [line for name, value in public() for line in lines(name, value)]
+    return imported + [line for name in READ_FROM_SOURCE for line in source_lines(name)]
 
 
 def test_names_and_signatures_are_kept():
