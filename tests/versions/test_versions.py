@@ -227,6 +227,13 @@ def test_a_worker_with_other_names_dtypes_and_layouts_gets_deltas(tmp_path):
         subscriber.pull(into={"V": worker["V"]})
 
 
+def test_a_pull_that_is_not_strict_fills_only_arrays(tmp_path):
+    tp.Publisher(tmp_path, "t").publish({"w": torch.ones(3), "step": 7})
+    subscriber, worker = tp.Subscriber(tmp_path, "t"), {"w": torch.zeros(3), "step": 0}
+    subscriber.pull(into=worker, strict=False)
+    assert worker["w"].all() and (worker["step"], subscriber.value["step"]) == (0, 7)
+
+
 def test_quantized_versions(tmp_path):
     run = Run(tmp_path, quantize=8)
     for _ in range(2):

@@ -106,7 +106,7 @@ class Subscriber:
         """Bring `into` to the newest version, by whichever way moves the fewest bytes.
 
         Its arrays are filled in place, and the other items of its dicts, lists and dataclasses are
-        set. Without `into`, the result is in `value` alone.
+        set, unless `strict=False`. Without `into`, the result is in `value` alone.
 
         Args:
             timeout: In place of the subscriber's. With 0, a first version is not waited for.
