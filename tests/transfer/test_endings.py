@@ -96,7 +96,7 @@ def test_a_users_source_has_every_hook_of_a_built_in(tmp_path):
             return super().readinto(buffer)
 
     class Parallel(Shelf):
-        spill_policy = tp.SpillPolicy(0, tmp_path / "absent")
+        spill_policy = tp.SpillPolicy(0, tmp_path)
 
         def stream_count(self, nbytes):
             return 3
@@ -109,6 +109,7 @@ def test_a_users_source_has_every_hook_of_a_built_in(tmp_path):
     message = tp.encode(ONES, provider=shelf, chunk_size=100_000)
     tp.decode(message, source=shelf, into=target)
     assert target.all() and addresses == [True] * 8
+    tmp_path.rmdir()
     with pytest.raises(tp.TransferError, match="cannot spill"):
         Parallel().relay(message, source=shelf)
 
