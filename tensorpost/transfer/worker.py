@@ -78,8 +78,9 @@ class Worker:
                         self._open(origin, chunks.bounds(first)[0], chunks.bounds(last)[1])
                         while first <= last:
                             self.placed += self._take(first)
-                            self.active_at = time.monotonic()
                             first += 1
+                            self._placing = False  # only now would a retry not place it again
+                            self.active_at = time.monotonic()
                             retry.progressed()
                             between()
                     finally:
@@ -138,7 +139,6 @@ class Worker:
         with self._fence:
             taken = chunks.place_verified(chunk, data)
         chunks.keep_if_unfinished(chunk, data, taken)
-        self._placing = False
         return taken
 
     def _fill_target(self, view: memoryview) -> None:

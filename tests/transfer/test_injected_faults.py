@@ -8,11 +8,12 @@ error. Ctrl-C strikes only the caller's thread, as the real one does.
 import contextlib
 import io
 import itertools
-import linecache
 import os
 import random
 import sys
 import threading
+import time
+import types
 from collections import Counter
 
 import numpy as np
@@ -22,6 +23,8 @@ import torch
 import tensorpost as tp
 from tensorpost.arrays import staging
 from tensorpost.exchange.receiving import _Incoming
+from tensorpost.transfer import worker
+from tensorpost.transfer.chunks import Chunks
 from tests.support.network import Shelf
 
 PACKAGE = os.path.dirname(tp.__file__)
@@ -200,9 +203,10 @@ def test_a_run_ends_exact_or_in_an_error_and_a_second_completes_it(
                 got = receive(progress=injector.progress, timeout=timeout, **given)
         except (tp.TensorpostError, *ERRORS) as error:
             assert injector.struck or isinstance(error, tp.TransferTimeoutError)
-            at_the_end = memory.clone()
+            assert "that were wanted" not in str(error), "a chunk was placed twice, or not at all"
+            at_the_end = memory.numpy().tobytes()
             join_workers()
-            assert torch.equal(memory, at_the_end), "a later write"
+            assert memory.numpy().tobytes() == at_the_end, "a later write"
             got = receive(**given)
         assert torch.equal(got["w"], expected), (injector.step, injector.error)
         assert way in MAKE_NEW_ARRAYS or got["w"] is target["w"]
@@ -229,16 +233,46 @@ def test_a_block_that_takes_several_copies_is_never_left_half_patched():
     message, memory = tp.encode(new, base=old), torch.zeros(3, 700, 201, dtype=torch.float64)
     target = memory[:, :, :200]
 
-    def attempt(injector):
-        memory.zero_()
-        with contextlib.suppress(KeyboardInterrupt), injector:
-            tp.decode(message, base=target, into=target, progress=injector.progress)
-        assert torch.equal(tp.decode(message, base=target, into=target), new)
-        return injector
+    class Interrupter(torch.overrides.TorchFunctionMode):
+        """Ctrl-C before or after one of the copies. It sees those of compiled code too."""
 
-    visits = attempt(Injector()).visits
-    copies = [step for step in visits if "copy_(" in linecache.getline(*step[:2])]
-    assert max(visits[step] for step in copies) > 2
-    for step in copies:
-        for visit in range(1, visits[step] + 1, 2):
-            assert attempt(Injector(step, visit, KeyboardInterrupt)).struck
+        def __init__(self, moment):
+            self.moment, self.moments = moment, 0
+
+        def tick(self, function):
+            if function is torch.Tensor.copy_:
+                self.moments += 1
+                if self.moments == self.moment:
+                    raise KeyboardInterrupt
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.tick(function)
+            result = function(*args, **kwargs or {})
+            self.tick(function)
+            return result
+
+    with Interrupter(None) as counter:
+        tp.decode(message, base=target, into=target)
+    assert counter.moments > 4
+    for moment in range(1, counter.moments + 1):
+        memory.zero_()
+        with pytest.raises(KeyboardInterrupt), Interrupter(moment):
+            tp.decode(message, base=target, into=target)
+        assert torch.equal(tp.decode(message, base=target, into=target), new)
+
+
+def test_an_error_just_after_a_chunk_was_placed_does_not_place_it_again(monkeypatch):
+    shelf, value = Shelf(), {"w": torch.from_numpy(NEW)}
+    message = tp.encode(value, provider=shelf, inline_limit=0, quantize=8, chunk_size=500)
+    placed, errors = [], [OSError("no clock")]
+    place = Chunks.place_verified
+
+    def clock():
+        if placed and errors:
+            raise errors.pop()
+        return time.monotonic()
+
+    monkeypatch.setattr(Chunks, "place_verified", lambda *a: placed.append(a[1]) or place(*a))
+    monkeypatch.setattr(worker, "time", types.SimpleNamespace(monotonic=clock))
+    assert torch.allclose(tp.decode(message, source=shelf)["w"], value["w"], atol=0.1)
+    assert not errors and placed == [0, 1, 2, 3]
