@@ -25,7 +25,8 @@ GPU_ENVIRONMENT = ROOT / ".venv-gpu"  # the others have torch's CPU build
 INTERPRETER = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 PYTHON = str(ENVIRONMENT / INTERPRETER)
 TORCH = "torch==2.13.0"
-PYTEST = ["-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
+WORKERS = min(4, (os.cpu_count() or 1) + 1)  # one more than the cores, as many tests wait
+PYTEST = ["-m", "pytest", f"--numprocesses={WORKERS}", "--dist=loadfile"]
 
 # Each job has a dependency group of its name in pyproject.toml.
 JOBS = {

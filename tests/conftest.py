@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tensorpost as tp
+from tests.support.frameworks import only_in_ci
 from tests.support.released import released  # noqa: F401 - a fixture
 
 settings.register_profile(
@@ -18,6 +19,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow"):
+        only_in_ci("a run of whole programs")
 
 
 @pytest.fixture(autouse=True)

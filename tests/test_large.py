@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_one_array_attached():
     array = np.zeros(SIZE, np.uint8)
     array[[0, 2**31, 2**32, -1]] = 1, 2, 3, 4

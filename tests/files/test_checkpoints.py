@@ -268,6 +268,7 @@ def test_someone_elses_remote_file_is_not_read_from_two_versions():
         tp.fetch(lazy)
 
 
+@pytest.mark.slow
 def test_50_kills_never_lose_the_previous_checkpoint(tmp_path):
     code = """
         import itertools, sys, numpy as np

@@ -21,6 +21,7 @@ def test_four_gloo_ranks(tmp_path):
         assert [rank.poll() for rank in ranks] == [0] * 4
 
 
+@pytest.mark.slow
 def test_the_torchrun_example():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]

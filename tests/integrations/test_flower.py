@@ -12,6 +12,7 @@ HERE = ROOT / "tests/integrations"
 VALUES = 256 * 257
 
 
+@pytest.mark.slow
 def test_a_superlink_and_two_supernodes_average_a_bfloat16_model(tmp_path):
     port, log = free_port(), tmp_path / "log"
 

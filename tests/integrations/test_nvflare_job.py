@@ -37,6 +37,7 @@ def simulate(folder, *arguments):
     return losses, torch.load(model, weights_only=True)["model"], (folder / "log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_fedavg_has_the_same_losses_and_the_same_model(tmp_path):
     only_in_ci("NVFlare's simulator")

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.frameworks import FLOWER, flower_settings, only_in_ci
+from tests.support.frameworks import FLOWER, flower_settings
 from tests.support.processes import ROOT, accepts, eventually, free_port, run, running
 from tests.support.services import s3_server
 
@@ -25,6 +25,7 @@ def code(page, language):
     return "\n".join(text for kind, text in blocks(page) if kind == language)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page, "python")])
 def test_the_examples_run(page, tmp_path, tmp_path_factory, certs):
     program, settings = code(page, "python"), {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
@@ -32,8 +33,6 @@ def test_the_examples_run(page, tmp_path, tmp_path_factory, certs):
     for name in ("server", "ca"):
         shutil.copy(certs[name], tmp_path / f"{name}.pem")
     launcher = [sys.executable]
-    if page in ("celery.md", "lightning.md"):
-        only_in_ci(page)
     if page == "flower.md":
         launcher, settings = [FLOWER / "python"], flower_settings(tmp_path)
     if "init_process_group" in program:

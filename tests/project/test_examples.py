@@ -3,6 +3,7 @@ import os
 import re
 import sys
 
+import pytest
 import torch
 
 import tensorpost as tp
@@ -20,6 +21,7 @@ def test_the_demo_on_a_file(tmp_path, weights):
     assert "every bit   the same" in example("demo", tmp_path)
 
 
+@pytest.mark.slow
 def test_grpc_carries_a_model_of_gpt2s_size_even_offline(tmp_path):
     offline = {
         **os.environ,
@@ -31,6 +33,7 @@ def test_grpc_carries_a_model_of_gpt2s_size_even_offline(tmp_path):
     assert "random weights" in output and "545 MB came whole" in output
 
 
+@pytest.mark.slow
 def test_federated_averaging_learns_as_well_in_8_bits():
     accuracies = []
     for arguments in ([], ["--quantize=8"]):
@@ -42,6 +45,7 @@ def test_federated_averaging_learns_as_well_in_8_bits():
     assert len(inspect.getsource(run_server).splitlines()) < 20
 
 
+@pytest.mark.slow
 def test_weight_sync_on_a_small_model(tmp_path):
     from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 
@@ -54,6 +58,7 @@ def test_weight_sync_on_a_small_model(tmp_path):
     assert ["stale base" in line for line in lines] == [False, False, False, True, False, False]
 
 
+@pytest.mark.slow
 @needs_gloo
 def test_three_fsdp_ranks_keep_two_tensor_parallel_workers_exact():
     output = example("sharded_weight_sync", env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})

@@ -34,6 +34,7 @@ def checkpoint(request):
 @pytest.mark.parametrize(
     ("device", "dtype"), [("cpu", torch.float32), ("meta", torch.float32), ("meta", torch.bfloat16)]
 )
+@pytest.mark.slow
 def test_it_matches_from_pretrained(checkpoint, device, dtype):
     folder, cls, stale = checkpoint
     expected = cls.from_pretrained(folder, dtype=dtype)

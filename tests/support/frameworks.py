@@ -18,7 +18,10 @@ FLOWER = Path(os.environ.get("TENSORPOST_FLOWER_ENVIRONMENT", ROOT / ".venv-flow
 def only_in_ci(name):
     """Call it in a test, or at the top of a file, before importing the framework."""
     if not os.environ.get("TENSORPOST_REQUIRE_ALL"):
-        pytest.skip(f"{name} is heavy: .ci/run installs and tests it", allow_module_level=True)
+        pytest.skip(
+            f"{name} is heavy: .ci/run tests it, by TENSORPOST_REQUIRE_ALL=1",
+            allow_module_level=True,
+        )
 
 
 def flower_settings(home):

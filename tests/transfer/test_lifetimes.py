@@ -98,6 +98,7 @@ def test_each_transfer_is_logged_with_its_totals(server, caplog):
     assert "received 800000 bytes" in caplog.text and "800000 bytes, 800000 sent" in caplog.text
 
 
+@pytest.mark.slow
 def test_200_rounds_with_8_receivers_leave_everything_flat():
     code = """
         import gc, time, numpy as np, psutil, tensorpost as tp

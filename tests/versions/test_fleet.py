@@ -17,6 +17,7 @@ AS_IN_THE_DOCS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the fleet is forked")
 @pytest.mark.parametrize("kind", ["http", "s3", "nginx"])
 def test_a_fleet_with_late_joiners_slow_workers_and_kills(kind, tmp_path):
