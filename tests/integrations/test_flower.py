@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 
 import tensorpost as tp
