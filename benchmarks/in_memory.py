@@ -8,7 +8,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -18,21 +19,33 @@ from benchmarks.peers import as_numpy, runners, two_copies
 
 _PR_SET_THP_DISABLE = 41
 _TENSOR_PEERS = "pickle 5", "safetensors", "torch.save", "FOBS"
+_IDLE = 8  # seconds, in which a virtual machine hands its free memory back to the host
+
+
+def without_huge_pages(run: Callable[[], object]) -> object:
+    ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    try:
+        return run()
+    finally:
+        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
+
+
+def idle() -> None:
+    ctypes.CDLL(None).malloc_trim(0)
+    time.sleep(_IDLE)
 
 
 def model() -> Iterator[str]:
     weights = gpt2()
-    floor = {"two plain copies": partial(two_copies, np.ones(size_of(weights), np.uint8))}
     arrays = runners(as_numpy(weights), "pickle 5, out of band", note=" (numpy)")
-    everyone = runners(weights, US, *_TENSOR_PEERS, "tensorizer") | arrays | floor
+    everyone = runners(weights, US, *_TENSOR_PEERS, "tensorizer") | arrays
     yield standings("GPT-2 to `bytes` and back, with no warm-up", race(everyone, 7, warm=False))
-    fastest = runners(weights, US, "torch.save") | arrays | floor
-    yield standings("each run right after another", race(fastest, 7))
-    ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
-    try:
-        yield standings("with no warm-up and no huge pages", race(fastest, 7, warm=False))
-    finally:
-        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
+    fastest = runners(weights, US, "torch.save") | arrays
+    fastest[f"{US}, with no huge pages"] = partial(without_huge_pages, fastest[US])
+    floor = {"two plain copies": partial(two_copies, np.ones(size_of(weights), np.uint8))}
+    yield standings("each run right after another", race(fastest | floor, 7))
+    first_runs = race(fastest, 5, between=idle, warm=False)
+    yield standings(f"with no warm-up, after {_IDLE} idle seconds", first_runs)
 
 
 def imports() -> Iterator[str]:

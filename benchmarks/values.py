@@ -64,7 +64,7 @@ def rows() -> dict[str, Row]:
         "10,000 sets of three ints": Row([{n, n + 1, 3 * n} for n in numbers], plain),
         "a dict with 10,000 int keys": Row({n: n / 7 for n in numbers}, plain),
         "10,000 dataclasses": Row([Sample(n, f"row {n}", n / 7, True) for n in numbers], plain),
-        "10,000 instances of a plain class": Row([Reading(n) for n in numbers]),
+        "10,000 instances of a plain class": Row([Reading(n) for n in numbers], ()),
         "10,000 numpy scalars": Row([np.float32(n) for n in numbers], ()),
         "10,000 numpy arrays of 16 by 16": Row(as_numpy(many)),
         "10,000 such tensors": Row(many, ("safetensors",)),
@@ -76,7 +76,7 @@ def _shared(value: Any) -> Any:
 
 
 def runners_for(row: Row) -> dict[str, Callable[[], Any]]:
-    trips = {**ROUND_TRIPS, "Fory": fory(row.shared, Sample, Reading)}
+    trips = {**ROUND_TRIPS, "Fory": fory(row.shared, Sample)}
     if row.shared:
         trips[US] = _shared
     return {name: partial(trips[name], row.value) for name in (US, "pickle 5", *row.peers)}
