@@ -51,7 +51,8 @@ def model() -> Iterator[str]:
 def imports() -> Iterator[str]:
     code = (
         "from time import perf_counter as now; a = now(); import numpy; b = now(); "
-        "import tensorpost; print(b - a, now() - b)"
+        "import tensorpost as tp; c = now(); tp.decode(tp.encode(1)); "
+        "print(b - a, c - b, now() - c)"
     )
     with tempfile.TemporaryDirectory() as cache:  # both with bytecode, as after an install
         settings = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
@@ -60,4 +61,5 @@ def imports() -> Iterator[str]:
     medians = [
         show_time(statistics.median(map(float, column))) for column in zip(*runs, strict=True)
     ]
-    yield table(["`import numpy`", "`import tensorpost`, after it"], [medians])
+    header = ["`import numpy`", "`import tensorpost`, after it", "the first round trip"]
+    yield table(header, [medians])

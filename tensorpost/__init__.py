@@ -7,11 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
 from tensorpost.arrays.backend import ArrayBackend
-from tensorpost.arrays.lazy import Lazy
 from tensorpost.arrays.shards import Shard
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.decoder import decode, decode_shards
-from tensorpost.encoder import encode, encode_frames
 from tensorpost.errors import (
     BaseMismatchError,
     CorruptError,
@@ -26,18 +23,18 @@ from tensorpost.errors import (
     TransferTimeoutError,
     UnknownTypeError,
 )
-from tensorpost.options import DecodeOptions, EncodeOptions
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import Registry, default_registry, register
 from tensorpost.storage import locations as _locations  # noqa: F401 - lets source= be a URL
-from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
-from tensorpost.transfer.spool import SpillPolicy
 from tensorpost.wire.limits import Limits
 
 if TYPE_CHECKING:
+    from tensorpost.arrays.lazy import Lazy
     from tensorpost.asynchronous import decode_async, encode_async, read_async, write_async
+    from tensorpost.decoder import decode, decode_shards
     from tensorpost.deltas import DeltaEncoder
+    from tensorpost.encoder import encode, encode_frames
     from tensorpost.exchange.connection import Connection, connect
     from tensorpost.exchange.outbox import Delivery
     from tensorpost.exchange.server import Server, serve
@@ -48,9 +45,12 @@ if TYPE_CHECKING:
     from tensorpost.files.saving import save, save_in_background
     from tensorpost.files.streams import read, write
     from tensorpost.inspector import inspect
+    from tensorpost.options import DecodeOptions, EncodeOptions
     from tensorpost.reading.fetching import fetch, iter_fetch
     from tensorpost.storage.store import Store
     from tensorpost.transfer.memory import MemoryProvider
+    from tensorpost.transfer.provider import Provider
+    from tensorpost.transfer.spool import SpillPolicy
     from tensorpost.writing.hashing import digest
 
 __version__ = "0.2.0"
@@ -114,6 +114,15 @@ __all__ = [
 
 # Imported on first use, so that `import tensorpost` is quick and loads no network library.
 _HOMES = {
+    "encode": "encoder",
+    "encode_frames": "encoder",
+    "decode": "decoder",
+    "decode_shards": "decoder",
+    "DecodeOptions": "options",
+    "EncodeOptions": "options",
+    "Lazy": "arrays.lazy",
+    "Provider": "transfer.provider",
+    "SpillPolicy": "transfer.spool",
     "decode_async": "asynchronous",
     "encode_async": "asynchronous",
     "read_async": "asynchronous",
