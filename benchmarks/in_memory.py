@@ -14,12 +14,23 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import US, gpt2, race, show_time, size_of, standings, table
+from benchmarks.harness import (
+    US,
+    Times,
+    gpt2,
+    other_process,
+    race,
+    show_time,
+    size_of,
+    standings,
+    table,
+)
 from benchmarks.peers import as_numpy, runners, two_copies
 
 _PR_SET_THP_DISABLE = 41
 _TENSOR_PEERS = "pickle 5", "safetensors", "torch.save", "FOBS"
-_IDLE = 8  # seconds, in which a virtual machine hands its free memory back to the host
+_SMALL_PAGES = f"{US}, with no huge pages"
+_IDLE = 3  # seconds, in which a virtual machine hands its free memory back to the host
 
 
 def without_huge_pages(run: Callable[[], object]) -> object:
@@ -30,22 +41,34 @@ def without_huge_pages(run: Callable[[], object]) -> object:
         ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
 
 
-def idle() -> None:
-    ctypes.CDLL(None).malloc_trim(0)
-    time.sleep(_IDLE)
+def round_trips() -> dict[str, Callable[[], object]]:
+    weights = gpt2()
+    everyone = runners(weights, US, *_TENSOR_PEERS, "tensorizer")
+    everyone[_SMALL_PAGES] = partial(without_huge_pages, everyone[US])
+    return everyone | runners(as_numpy(weights), "pickle 5, out of band", note=" (numpy)")
+
+
+class NewProcess:
+    def first_run(self, name: str) -> float:
+        run = round_trips()[name]
+        ctypes.CDLL(None).malloc_trim(0)
+        time.sleep(_IDLE)
+        return race({name: run}, 1, warm=False)[name][0]
 
 
 def model() -> Iterator[str]:
-    weights = gpt2()
-    arrays = runners(as_numpy(weights), "pickle 5, out of band", note=" (numpy)")
-    everyone = runners(weights, US, *_TENSOR_PEERS, "tensorizer") | arrays
-    yield standings("GPT-2 to `bytes` and back, with no warm-up", race(everyone, 7, warm=False))
-    fastest = runners(weights, US, "torch.save") | arrays
-    fastest[f"{US}, with no huge pages"] = partial(without_huge_pages, fastest[US])
-    floor = {"two plain copies": partial(two_copies, np.ones(size_of(weights), np.uint8))}
-    yield standings("each run right after another", race(fastest | floor, 7))
-    first_runs = race(fastest, 5, between=idle, warm=False)
-    yield standings(f"with no warm-up, after {_IDLE} idle seconds", first_runs)
+    everyone = round_trips()
+    floor = {"two plain copies": partial(two_copies, np.ones(size_of(gpt2()), np.uint8))}
+    yield standings("GPT-2 to `bytes` and back, repeated", race(everyone | floor, 5))
+    names = [name for name in everyone if name not in ("FOBS", "tensorizer", "pickle 5")]
+    in_turns = {name: everyone[name] for name in names if name != _SMALL_PAGES}
+    yield standings("in turns, with no warm-up", race(in_turns, 9, warm=False))
+    del everyone, floor, in_turns
+    times: Times = {name: [] for name in names}
+    for name in 5 * names:
+        with other_process(NewProcess) as process:
+            times[name].append(process("first_run", name))
+    yield standings("the first run of a new process, with no warm-up", times)
 
 
 def imports() -> Iterator[str]:

@@ -89,7 +89,7 @@ def small() -> Iterator[str]:
         medians = {name: statistics.median(runs) for name, runs in times.items()}
         ratios = [f"{medians[US] / medians[name]:.2f}" if name in medians else "" for name in PEERS]
         lines.append([title, show_time(medians[US]), *ratios])
-    yield table(["to `bytes` and back", "our time", *(f"÷ {name}'s" for name in PEERS)], lines)
+    yield table(["to `bytes` and back", "our time", *(f"÷ {name}" for name in PEERS)], lines)
 
     trips = {
         f"{count:,}": partial(ROUND_TRIPS[US], {f"w{n}": torch.rand(16, 16) for n in range(count)})
