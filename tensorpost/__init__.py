@@ -6,8 +6,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
-from tensorpost.arrays.backend import ArrayBackend
-from tensorpost.arrays.shards import Shard
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import (
     BaseMismatchError,
@@ -27,10 +25,11 @@ from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import Registry, default_registry, register
 from tensorpost.storage import locations as _locations  # noqa: F401 - lets source= be a URL
 from tensorpost.transfer.source import Source
-from tensorpost.wire.limits import Limits
 
 if TYPE_CHECKING:
+    from tensorpost.arrays.backend import ArrayBackend
     from tensorpost.arrays.lazy import Lazy
+    from tensorpost.arrays.shards import Shard
     from tensorpost.asynchronous import decode_async, encode_async, read_async, write_async
     from tensorpost.decoder import decode, decode_shards
     from tensorpost.deltas import DeltaEncoder
@@ -51,6 +50,7 @@ if TYPE_CHECKING:
     from tensorpost.transfer.memory import MemoryProvider
     from tensorpost.transfer.provider import Provider
     from tensorpost.transfer.spool import SpillPolicy
+    from tensorpost.wire.limits import Limits
     from tensorpost.writing.hashing import digest
 
 __version__ = "0.2.0"
@@ -120,7 +120,10 @@ _HOMES = {
     "decode_shards": "decoder",
     "DecodeOptions": "options",
     "EncodeOptions": "options",
+    "Limits": "wire.limits",
+    "ArrayBackend": "arrays.backend",
     "Lazy": "arrays.lazy",
+    "Shard": "arrays.shards",
     "Provider": "transfer.provider",
     "SpillPolicy": "transfer.spool",
     "decode_async": "asynchronous",
