@@ -7,7 +7,7 @@ import pytest
 
 import tensorpost as tp
 from tensorpost.testing import assert_same
-from tests.codecs.values import assert_alike
+from tests.codecs.values import assert_alike, need
 from tests.support.newer_samples import LIBRARIES, MESSAGES, REGISTRY, Net, cycles, matrix
 from tests.support.processes import python
 
@@ -36,6 +36,8 @@ def test_shards_join():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", LIBRARIES)
 def test_other_libraries(family):
+    if family == "pandas":
+        need("pyarrow")  # which held the text of the stored frames
     values = LIBRARIES[family]()
     for value, got in zip(values, tp.decode(stored(f"libraries/{family}")), strict=True):
         assert_alike(family, value, got)

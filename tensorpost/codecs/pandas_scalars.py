@@ -31,8 +31,8 @@ _SETTINGS = (
 )
 
 
-def unit_of(data: Any) -> str:
-    """The resolution of a time."""
+def unit_of(data: Any) -> Any:
+    """The resolution of a time: a str, which numpy's types want as a literal."""
     check(exactly(str, data) in ("s", "ms", "us", "ns"), "its unit is unknown")
     return str(data)
 
@@ -83,7 +83,7 @@ def _timestamp_data(stamp: Any) -> Any:
 
 def _timestamp(data: Any) -> Any:
     ticks, unit, zone, fold = exactly(list, data)
-    stamp = pd.Timestamp(np.datetime64(exactly(int, ticks), unit_of(unit)))  # type: ignore[call-overload]
+    stamp = pd.Timestamp(np.datetime64(exactly(int, ticks), unit_of(unit)))
     if zone is not None:
         stamp = stamp.tz_localize("UTC").tz_convert(zone_from(zone))
     return exactly(
@@ -93,7 +93,7 @@ def _timestamp(data: Any) -> Any:
 
 def _timedelta(data: Any) -> Any:
     ticks, unit = exactly(list, data)
-    return exactly(pd.Timedelta, pd.Timedelta(np.timedelta64(exactly(int, ticks), unit_of(unit))))  # type: ignore[call-overload]
+    return exactly(pd.Timedelta, pd.Timedelta(np.timedelta64(exactly(int, ticks), unit_of(unit))))
 
 
 def _period(data: Any) -> Any:

@@ -59,7 +59,8 @@ def gather(
     if dist.get_rank() != dst:
         send(obj, dst, group, **options)
         return None
-    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    members: Any = group or dist.group.WORLD
+    ranks = dist.get_process_group_ranks(members)
     fits = into is None or (isinstance(into, Sequence) and len(into) == len(ranks))
     values, failures = [], []
     for position, rank in enumerate(ranks):

@@ -260,7 +260,8 @@ def _tensor_facts(tensor: Any) -> list[tuple[Any, Any]]:
         return _named(dtype=tensor.dtype, requires_grad=tensor.requires_grad)
     facts = _named(dtype=tensor.dtype, shape=tensor.shape, layout=tensor.layout)
     facts += _named(requires_grad=tensor.requires_grad, meta=tensor.is_meta)
-    with torch._C.DisableTorchFunctionSubclass():  # so that a subclass gives a plain tensor
+    as_plain_tensor: Any = torch._C.DisableTorchFunctionSubclass  # untyped in older versions
+    with as_plain_tensor():
         tensor = tensor.detach()
     if tensor.is_meta or (tensor.layout is torch.strided and not tensor.numel()):
         return facts

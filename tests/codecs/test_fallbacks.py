@@ -40,7 +40,7 @@ def test_a_family_survives_the_other_ways(family, tmp_path):
 
 def test_values_of_numpy_arrays_are_rebuilt_from_tensors():
     pd, sparse = need("pandas"), need("scipy.sparse")
-    frame = pd.DataFrame({"a": [1.5], "b": pd.array([1], "Int8")}, pd.to_datetime(["2024"]))
+    frame = pd.DataFrame({7: [1.5], 3: pd.array([1], "Int8")}, pd.to_datetime(["2024"]))
     matrix, mapped = sparse.csr_array(np.eye(2)), values_of("numpy")[0]
     got = tp.decode(tp.encode([frame, matrix, mapped]), arrays="torch")
     assert_alike("pandas", frame, got[0])

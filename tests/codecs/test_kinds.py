@@ -80,6 +80,7 @@ def test_training_state_resumes():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the product needs MKL")
 def test_a_sparse_product_has_unsorted_indices_and_still_travels():
     torch.manual_seed(0)
     matrix = (torch.rand(30, 30) * (torch.rand(30, 30) < 0.2)).to_sparse_csr()

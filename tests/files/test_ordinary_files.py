@@ -11,6 +11,7 @@ import torch
 
 import tensorpost as tp
 from tensorpost.testing import assert_same
+from tests.support.frameworks import needs_recent_torch
 
 W, X = {"w": np.ones(2)}, {"x": np.zeros(1)}
 
@@ -97,6 +98,8 @@ def test_a_folder_with_both_layouts_warns(tmp_path, stem, read):
 
 @pytest.mark.parametrize("dtype", ["float4_e2m1fn_x2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
 def test_narrow_floats_keep_their_dtype_for_other_tools(tmp_path, dtype):
+    if dtype.startswith("float4"):
+        needs_recent_torch("FP4")
     tensor = torch.arange(12, dtype=torch.uint8).reshape(3, 4).view(getattr(torch, dtype))
     value = {"w": tensor, "one": tensor[0, 0]}
     tp.save(value, path := tmp_path / "a.safetensors")

@@ -19,6 +19,7 @@ from tensorpost.files import opening
 from tensorpost.storage import local_file
 from tensorpost.storage.local_folder import LocalFolder
 from tensorpost.testing import assert_same
+from tests.support.frameworks import needs_recent_torch
 from tests.support.processes import python
 
 fcntl = pytest.importorskip("fcntl", reason="these tests are of POSIX file systems")
@@ -47,6 +48,7 @@ def test_shards_can_be_loaded_whatever_the_name(tmp_path, name):
 
 
 def test_the_first_release_and_this_one_read_each_others_files(tmp_path, released):
+    needs_recent_torch("FP4")
     rare = [torch.ones(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), np.arange(600_000)]
     tp.save(rare, tmp_path / "one.safetensors")
     tp.save(rare, tmp_path / "1:2.safetensors", max_shard_size=9)

@@ -17,6 +17,7 @@ from tests.cli.test_commands import run, run_json
 from tests.integrations import dcp_ranks
 from tests.integrations.dcp_ranks import GRID, Job, failure, load, save
 from tests.support.forge import flip
+from tests.support.frameworks import needs_recent_torch
 from tests.support.ranks import exit_codes, needs_gloo, run_ranks
 from tests.support.services import s3_server
 
@@ -29,6 +30,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """The checkpoints of three ranks, one of which is killed in their last save."""
+    needs_recent_torch("FSDP2 on the CPU")
     folder = tmp_path_factory.mktemp("dcp")
     assert exit_codes(3, dcp_ranks.train_and_save, folder) == [0, -signal.SIGKILL, 0]
     return folder
@@ -204,6 +206,7 @@ def test_any_state_in_any_folder(tmp_path, monkeypatch, name, our_planners):
 
 @pytest.mark.parametrize("planner", [SavePlanner, dcp.DefaultSavePlanner])
 def test_a_cached_plan_never_overwrites_a_file(tmp_path, planner):
+    needs_recent_torch("cache of plans")
     names = set()
     for n in range(4):
         state = {"grid": GRID * n, "step": n} | ({"more": GRID} if n > 1 else {})

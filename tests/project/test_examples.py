@@ -8,6 +8,7 @@ import torch
 
 import tensorpost as tp
 from examples.federated_averaging import run_server
+from tests.support.frameworks import needs_recent_torch
 from tests.support.processes import ROOT, run
 from tests.support.ranks import needs_gloo
 
@@ -61,6 +62,7 @@ def test_weight_sync_on_a_small_model(tmp_path):
 @pytest.mark.slow
 @needs_gloo
 def test_three_fsdp_ranks_keep_two_tensor_parallel_workers_exact():
+    needs_recent_torch("FSDP2 on the CPU")
     output = example("sharded_weight_sync", env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
     first, *later = map(float, re.findall(r"exact, by ([\d.]+)%", output))
     assert first == 100 and len(later) == 3 and all(0 < share < 10 for share in later)

@@ -28,7 +28,7 @@ def any_placement_fills_any_other(line, square):
     wholes = [torch.arange(1.0, 1 + a * b).view(a, b) for a, b in ((8, 4), (7, 5), (1, 2), (0, 3))]
 
     def placed(layout, factor):
-        return [distribute_tensor(w * factor, *layout, src_data_rank=None) for w in wholes]
+        return [distribute_tensor(w * factor, *layout) for w in wholes]
 
     for sent in layouts:
         messages = gathered(placed(sent, 1))
@@ -73,7 +73,7 @@ def what_is_no_box_is_refused(line, square):
             tp.encode({"w": tensor})
         with pytest.raises(ValueError, match=reason):
             tp.decode(tp.encode({"w": torch.zeros(tensor.shape)}), into={"w": tensor})
-    scalar = distribute_tensor(torch.tensor(2.0), DeviceMesh("cpu", [0]), src_data_rank=None)
+    scalar = distribute_tensor(torch.tensor(2.0), DeviceMesh("cpu", [0]))
     if dist.get_rank() == 0:
         assert tp.decode_shards([tp.encode(scalar)]) == 2
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tests.support.processes import ROOT, accepts, eventually, free_port, running
 from tests.support.services import program
@@ -22,6 +23,12 @@ def only_in_ci(name):
             f"{name} is heavy: .ci/run tests it, by TENSORPOST_REQUIRE_ALL=1",
             allow_module_level=True,
         )
+
+
+def needs_recent_torch(feature):
+    """For a test of what the oldest torch that we support does not have."""
+    if torch.__version__ < "2.8":
+        pytest.skip(f"this torch has no {feature}")
 
 
 def flower_settings(home):

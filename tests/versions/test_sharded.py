@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensorpost as tp
+from tests.support.frameworks import needs_recent_torch
 from tests.support.ranks import needs_gloo, run_ranks
 from tests.support.versions import SIZE, CountingStore, blank, first, train
 from tests.versions import fsdp_ranks
@@ -104,4 +105,5 @@ def test_a_part_from_before_a_restart_is_never_joined_with_later_ones(tmp_path, 
 
 @needs_gloo
 def test_an_fsdp_trainer_and_workers_with_other_shardings(tmp_path):
+    needs_recent_torch("FSDP2 on the CPU")
     run_ranks(2, fsdp_ranks.main, tmp_path)
