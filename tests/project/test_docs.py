@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.frameworks import FLOWER, flower_settings
+from tests.support.frameworks import FLOWER, flower_settings, needs_recent_torch
 from tests.support.processes import ROOT, accepts, eventually, free_port, run, running
 from tests.support.services import s3_server
 
@@ -33,6 +33,8 @@ def test_the_examples_run(page, tmp_path, tmp_path_factory, certs):
     for name in ("server", "ca"):
         shutil.copy(certs[name], tmp_path / f"{name}.pem")
     launcher = [sys.executable]
+    if "fully_shard" in program:
+        needs_recent_torch("FSDP2 on the CPU")
     if page == "flower.md":
         launcher, settings = [FLOWER / "python"], flower_settings(tmp_path)
     if "init_process_group" in program:

@@ -81,8 +81,7 @@ def what_is_no_box_is_refused(line, square):
             tp.encode(scalar)
 
 
-def main(rank):
+def main(rank, check):
     line = init_device_mesh("cpu", (4,))
     square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    for check in (any_placement_fills_any_other, modules_are_filled, what_is_no_box_is_refused):
-        check(line, square)
+    check(line, square)

@@ -13,6 +13,7 @@ from tensorpost.testing import assert_same
 from tensorpost.wire.message import open_message
 from tests.reading import dtensor_ranks
 from tests.support import forge
+from tests.support.frameworks import needs_recent_torch
 from tests.support.network import Shelf
 from tests.support.processes import python
 from tests.support.ranks import needs_gloo, run_ranks
@@ -134,8 +135,13 @@ def test_pairs_frames_and_the_options_of_decode(server):
 
 
 @needs_gloo
-def test_dtensors_on_four_ranks():
-    run_ranks(4, dtensor_ranks.main)
+@pytest.mark.parametrize(
+    "check", ["any_placement_fills_any_other", "modules_are_filled", "what_is_no_box_is_refused"]
+)
+def test_dtensors_on_four_ranks(check):
+    if check == "modules_are_filled":
+        needs_recent_torch("FSDP2 on the CPU")
+    run_ranks(4, dtensor_ranks.main, getattr(dtensor_ranks, check))
 
 
 @pytest.mark.parametrize("split", [None, 4])
