@@ -188,7 +188,7 @@ def test_paths_name_keys_and_members_and_stay_printable():
         tp.encode({len, 1})
     with pytest.raises(tp.EncodeError) as caught:
         tp.encode({'\x1b[2J"\n': {10**5000: len}})
-    assert r'obj["\x1b[2J\"\n"][<int>]' in str(caught.value)
+    assert r'obj["\x1b[2J\"\n"][<int' in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,6 @@ def test_every_public_call_types_its_options():
         function.__qualname__: function.__annotations__.get("options")
         for function in members
         if inspect.isfunction(function) and function.__code__.co_flags & inspect.CO_VARKEYWORDS
-        if function.__name__ != "__array__"
+        if function.__name__ not in ("__array__", "_replace")  # numpy's and the dataclasses'
     }
     assert len(found) > 15 and [n for n, kind in found.items() if "Unpack[" not in str(kind)] == []

@@ -40,7 +40,7 @@ def _exceptions():
         cls("why", 2)
         for cls in vars(builtins).values()
         if isinstance(cls, type) and issubclass(cls, BaseException)
-        if not re.search("Unicode..|Group|Syntax|Indentation|TabError", cls.__name__)
+        if not re.search("Unicode..|Group", cls.__name__) and not issubclass(cls, SyntaxError)
     ]
     tagged = KeyError("w")
     tagged.weights, tagged.__notes__ = np.arange(3), ["on site 4"]
