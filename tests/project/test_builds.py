@@ -97,6 +97,8 @@ def test_round_trips_leave_memory_and_reference_counts_flat(registry):
             with contextlib.suppress(tp.TensorpostError):
                 steps[trip % len(steps)]()
         gc.collect()
+        # Python's cache of attribute lookups keeps up to 4,096 names alive.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         watched = [*parts, good, graph, message, np.dtype("f8")]
         return sys.getallocatedblocks(), [sys.getrefcount(item) for item in watched]
 
