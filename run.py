@@ -26,7 +26,13 @@ INTERPRETER = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 PYTHON = str(ENVIRONMENT / INTERPRETER)
 TORCH = "torch==2.13.0"
 WORKERS = min(4, (os.cpu_count() or 1) + 1)  # one more than the cores, as many tests wait
-PYTEST = ["-m", "pytest", f"--numprocesses={WORKERS}", "--dist=loadfile"]
+PYTEST = [
+    "-m",
+    "pytest",
+    f"--numprocesses={WORKERS}",
+    "--dist=loadfile",
+    "--no-loadscope-reorder",  # tests/conftest.py sets the order
+]
 
 # Each job has a dependency group of its name in pyproject.toml.
 JOBS = {
