@@ -21,8 +21,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+IO_FOLDERS = {"cli", "exchange", "files", "gpu", "integrations", "transfer", "versions"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """Files with slow tests start first, so that no worker ends the run alone on one."""
+    for item in items:
+        if item.path.parent.name in IO_FOLDERS:
+            item.add_marker("io")
+    # Files with slow tests start first, so that no worker ends the run alone on one.
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow_files)
 

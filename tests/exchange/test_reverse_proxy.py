@@ -19,7 +19,7 @@ def hub():
 @pytest.mark.parametrize("setting", ["default", "cache", "chunked", "small"])
 def test_large_arrays_and_large_messages_pass_both_ways(hub, behind, setting):
     site = tp.connect(behind(hub.url, setting), token="token-a")
-    for value in (LARGE, ["text"] * 500_000):
+    for value in (LARGE, [f"{n:1000}" for n in range(2500)]):
         site.send(value, task_id=1)
         hub.send(hub.receive(1), task_id=2, peers="a")
         assert np.array_equal(value, site.receive_next()[1])

@@ -110,7 +110,7 @@ def test_round_trips_leave_memory_and_reference_counts_flat(registry):
 
 
 def test_the_cursor_gives_back_its_buffer():
-    rows = [["row"] * 1000, print]
+    rows = [["row" * 66] * 20, print]
     tracemalloc.start()
     try:
         for _ in range(200):
