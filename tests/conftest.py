@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow"):
-        only_in_ci("a run of whole programs")
+        only_in_ci("this test")
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ def test_one_array_attached():
     assert got["first"][[0, 2**31, 2**32, -1]].tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_bytes_by_reference(server):
     blob = b"end".rjust(SIZE, b".")
     assert bool(tp.decode(tp.encode(blob, provider=server), source=server.url) == blob)

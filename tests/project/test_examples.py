@@ -17,6 +17,7 @@ def example(name, *arguments, **options):
     return run([sys.executable, f"examples/{name}.py", *arguments], **options)
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_file(tmp_path, weights):
     tp.save(weights, tmp_path)
     assert "every bit   the same" in example("demo", tmp_path)
