@@ -63,7 +63,7 @@ async def encode_async(obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
     except asyncio.CancelledError:
         if provider is not None and call.succeeded():  # nobody else has the message
             with contextlib.suppress(Exception):
-                await _Call(partial(provider.release, call.outcome.result())).in_executor()
+                await _Call(partial(provider.release, call.outcome.result())).uncancelled()
         raise
 
 
@@ -150,12 +150,18 @@ class _Call(Generic[T]):
         loop = asyncio.get_running_loop()
         return await self.during(lambda: loop.run_in_executor(None, self.run))
 
+    async def uncancelled(self) -> None:
+        """Run it on a thread of its own: a cancel would drop it from the executor's queue."""
+        threading.Thread(target=self.run, name="tensorpost-release").start()
+        await self._wait()
+
     async def during(self, drive: Callable[[], Awaitable[object]]) -> T:
         """`drive` starts the call, and returns at its end. If it raises, outlast the call."""
         try:
             await drive()
         except asyncio.CancelledError:
-            await self._outlast()
+            if self._ask_to_end():
+                await self._wait()
             raise
         except BaseException:  # such as GeneratorExit, after which nothing may be awaited
             if self._ask_to_end():
@@ -168,11 +174,10 @@ class _Call(Generic[T]):
         self._stop()
         return not self.outcome.cancel()
 
-    async def _outlast(self) -> None:
-        if self._ask_to_end():
-            while not self.outcome.done():
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.sleep(_TICK / 10)
+    async def _wait(self) -> None:
+        while not self.outcome.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(_TICK / 10)
 
 
 class _Bridge:

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -192,8 +193,8 @@ def test_a_failed_or_cancelled_write_leaves_no_reference(weights, server):
     assert server.stats()["references"] == 0
 
 
-def test_a_cancelled_encode_leaves_no_reference(weights):
-    offering = threading.Event()
+def test_a_cancelled_encode_leaves_no_reference_though_the_executor_is_busy(weights):
+    offering, ended = threading.Event(), threading.Event()
 
     class Slow(Shelf):
         def offer(self, *arguments):
@@ -202,9 +203,14 @@ def test_a_cancelled_encode_leaves_no_reference(weights):
             super().offer(*arguments)
 
     async def main(shelf):
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
         task = asyncio.create_task(tp.encode_async(weights, provider=shelf))
-        await asyncio.to_thread(offering.wait)
+        while not offering.is_set():
+            await asyncio.sleep(0.001)
+        loop.run_in_executor(None, ended.wait, 60)  # what is queued next waits, and is cancelled
         await cancel_often(task)
+        ended.set()
         assert not shelf.bodies
 
     asyncio.run(main(Slow()))
