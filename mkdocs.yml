@@ -49,5 +49,11 @@ nav:
       - Performance: performance.md
       - Scale: scale.md
       - API: api.md
-      - Format: format.md
       - Architecture: architecture.md
+  - Formats:
+      - Messages: format.md
+      - Built-in types: format-types.md
+      - Registered classes: format-classes.md
+      - Checkpoints: format-checkpoints.md
+      - A folder of ranks: format-ranks.md
+      - HTTP: format-http.md

@@ -15,11 +15,13 @@ from tensorpost.errors import (
     ExpiredError,
     LimitError,
     MismatchWarning,
+    MissingExtraError,
     TensorpostError,
     TransferCancelledError,
     TransferError,
     TransferTimeoutError,
     UnknownTypeError,
+    UsageError,
 )
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.registry import Registry, default_registry, register
@@ -30,28 +32,28 @@ if TYPE_CHECKING:
     from tensorpost.arrays.backend import ArrayBackend
     from tensorpost.arrays.lazy import Lazy
     from tensorpost.arrays.shards import Shard
-    from tensorpost.asynchronous import decode_async, encode_async, read_async, write_async
-    from tensorpost.decoder import decode, decode_shards
-    from tensorpost.deltas import DeltaEncoder
-    from tensorpost.encoder import encode, encode_frames
-    from tensorpost.exchange.connection import Connection, connect
-    from tensorpost.exchange.outbox import Delivery
-    from tensorpost.exchange.server import Server, serve
-    from tensorpost.exchange.streamer import Streamer
-    from tensorpost.exchange.versions.publisher import Publisher
-    from tensorpost.exchange.versions.subscriber import Subscriber
-    from tensorpost.files.loading import load
-    from tensorpost.files.saving import save, save_in_background
-    from tensorpost.files.streams import read, write
-    from tensorpost.inspector import inspect
+    from tensorpost.checkpoint.loading import load
+    from tensorpost.checkpoint.saving import save, save_in_background
+    from tensorpost.engine.reading.fetching import fetch, iter_fetch
+    from tensorpost.engine.writing.hashing import digest
+    from tensorpost.mailbox.connection import Connection, connect
+    from tensorpost.mailbox.outbox import Delivery
+    from tensorpost.mailbox.server import Server, serve
+    from tensorpost.mailbox.streamer import Streamer
+    from tensorpost.message.asynchronous import decode_async, encode_async, read_async, write_async
+    from tensorpost.message.decoder import decode, decode_shards
+    from tensorpost.message.deltas import DeltaEncoder
+    from tensorpost.message.encoder import encode, encode_frames
+    from tensorpost.message.inspector import inspect
+    from tensorpost.message.streams import read, write
     from tensorpost.options import DecodeOptions, EncodeOptions
-    from tensorpost.reading.fetching import fetch, iter_fetch
     from tensorpost.storage.store import Store
     from tensorpost.transfer.memory import MemoryProvider
     from tensorpost.transfer.provider import Provider
     from tensorpost.transfer.spool import SpillPolicy
+    from tensorpost.versions.publisher import Publisher
+    from tensorpost.versions.subscriber import Subscriber
     from tensorpost.wire.limits import Limits
-    from tensorpost.writing.hashing import digest
 
 __version__ = "0.2.0"
 
@@ -74,6 +76,7 @@ __all__ = [
     "Limits",
     "MemoryProvider",
     "MismatchWarning",
+    "MissingExtraError",
     "Provider",
     "Publisher",
     "Registry",
@@ -89,6 +92,7 @@ __all__ = [
     "TransferError",
     "TransferTimeoutError",
     "UnknownTypeError",
+    "UsageError",
     "connect",
     "decode",
     "decode_async",
@@ -114,42 +118,45 @@ __all__ = [
 
 # Imported on first use, so that `import tensorpost` is quick and loads no network library.
 _HOMES = {
-    "encode": "encoder",
-    "encode_frames": "encoder",
-    "decode": "decoder",
-    "decode_shards": "decoder",
+    "encode": "message.encoder",
+    "encode_frames": "message.encoder",
+    "decode": "message.decoder",
+    "decode_shards": "message.decoder",
     "DecodeOptions": "options",
     "EncodeOptions": "options",
     "Limits": "wire.limits",
     "ArrayBackend": "arrays.backend",
     "Lazy": "arrays.lazy",
     "Shard": "arrays.shards",
+    "Deferred": "arrays.deferred",
+    "preset": "codecs.presets",
+    "Checkpoints": "checkpoint.runs",
     "Provider": "transfer.provider",
     "SpillPolicy": "transfer.spool",
-    "decode_async": "asynchronous",
-    "encode_async": "asynchronous",
-    "read_async": "asynchronous",
-    "write_async": "asynchronous",
-    "DeltaEncoder": "deltas",
-    "inspect": "inspector",
-    "fetch": "reading.fetching",
-    "iter_fetch": "reading.fetching",
+    "decode_async": "message.asynchronous",
+    "encode_async": "message.asynchronous",
+    "read_async": "message.asynchronous",
+    "write_async": "message.asynchronous",
+    "DeltaEncoder": "message.deltas",
+    "inspect": "message.inspector",
+    "fetch": "engine.reading.fetching",
+    "iter_fetch": "engine.reading.fetching",
     "MemoryProvider": "transfer.memory",
     "Store": "storage.store",
-    "save": "files.saving",
-    "save_in_background": "files.saving",
-    "load": "files.loading",
-    "read": "files.streams",
-    "write": "files.streams",
-    "Connection": "exchange.connection",
-    "connect": "exchange.connection",
-    "Delivery": "exchange.outbox",
-    "Server": "exchange.server",
-    "serve": "exchange.server",
-    "Streamer": "exchange.streamer",
-    "Publisher": "exchange.versions.publisher",
-    "Subscriber": "exchange.versions.subscriber",
-    "digest": "writing.hashing",
+    "save": "checkpoint.saving",
+    "save_in_background": "checkpoint.saving",
+    "load": "checkpoint.loading",
+    "read": "message.streams",
+    "write": "message.streams",
+    "Connection": "mailbox.connection",
+    "connect": "mailbox.connection",
+    "Delivery": "mailbox.outbox",
+    "Server": "mailbox.server",
+    "serve": "mailbox.server",
+    "Streamer": "mailbox.streamer",
+    "Publisher": "versions.publisher",
+    "Subscriber": "versions.subscriber",
+    "digest": "engine.writing.hashing",
 }
 _FOR_PICKLES = {"dumps": "encode", "loads": "decode", "dump": "write"}
 

@@ -21,7 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-IO_FOLDERS = {"cli", "exchange", "files", "gpu", "integrations", "transfer", "versions"}
+IO_FOLDERS = {"checkpoint", "cli", "gpu", "integrations", "mailbox", "transfer", "versions"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -15,18 +15,21 @@ from tensorpost.arrays.leaves import BytesLeaf, Leaf
 from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.memory import Bytes
+from tensorpost.checkpoint.loading import load
+from tensorpost.checkpoint.naming import SUFFIX, dotted
+from tensorpost.checkpoint.opening import READ_ADVICE, open_checkpoint
+from tensorpost.checkpoint.saving import SaveOptions, prepare_save
 from tensorpost.cli.numpy_files import NPY_MAGIC, ZIP_MAGICS, read_numpy, write_npz
 from tensorpost.cli.output import OK, emit, show_size, wants_bar
 from tensorpost.cli.torch_files import read_torch
-from tensorpost.decoder import decode
-from tensorpost.encoder import encode_frames
+from tensorpost.engine.reading.receiver import NewArrays, Receiver
+from tensorpost.engine.writing.flatten import Flattened, flatten
+from tensorpost.engine.writing.layout import to_pieces
+from tensorpost.engine.writing.prepare import prepare_flat
 from tensorpost.errors import DecodeError, EncodeError, UsageError, printable, require
-from tensorpost.files.loading import load
-from tensorpost.files.naming import SUFFIX, dotted
-from tensorpost.files.opening import READ_ADVICE, open_checkpoint
-from tensorpost.files.saving import SaveOptions, prepare_save
+from tensorpost.message.decoder import decode
+from tensorpost.message.encoder import encode_frames
 from tensorpost.options import DECODE_DEFAULTS, ENCODE_DEFAULTS
-from tensorpost.reading.receiver import NewArrays, Receiver
 from tensorpost.storage.folders import file_errors, replaced, show_location, split_location
 from tensorpost.storage.opening import open_folder, open_parent
 from tensorpost.transfer.download import Controls
@@ -37,9 +40,6 @@ from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.outline import ArrayNode, TypedNode, read_outline
 from tensorpost.wire.paths import pieces
 from tensorpost.wire.specs import ArraySpec, make_spec
-from tensorpost.writing.flatten import Flattened, flatten
-from tensorpost.writing.layout import to_pieces
-from tensorpost.writing.prepare import prepare_flat
 
 _PICKLE_MAGIC = b"\x80"
 

@@ -6,11 +6,11 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
+from tensorpost.checkpoint.opening import Checkpoint, open_checkpoint
 from tensorpost.cli.output import show_size
 from tensorpost.cli.several import Report, report_on
 from tensorpost.errors import printable
-from tensorpost.files.opening import Checkpoint, open_checkpoint
-from tensorpost.inspector import summarize
+from tensorpost.message.inspector import summarize
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.outline import ArrayNode, TypedNode

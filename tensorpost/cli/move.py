@@ -20,9 +20,8 @@ from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.buffer import Buffer, buffer_of
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.memory import Bytes
+from tensorpost.checkpoint.naming import INDEX_SUFFIX, SUFFIX
 from tensorpost.cli.output import OK, emit, show_size, wants_bar
-from tensorpost.decoder import decode
-from tensorpost.encoder import encode
 from tensorpost.errors import (
     CorruptError,
     ExpiredError,
@@ -30,7 +29,8 @@ from tensorpost.errors import (
     TransferError,
     UsageError,
 )
-from tensorpost.files.naming import INDEX_SUFFIX, SUFFIX
+from tensorpost.message.decoder import decode
+from tensorpost.message.encoder import encode
 from tensorpost.storage.folders import file_errors, is_plain_name, show_location
 from tensorpost.storage.local_folder import LocalFolder, flush_to_disk
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Target
@@ -66,7 +66,7 @@ def _files_under(root: Path) -> dict[str, Path]:
 
 
 def serve_files(arguments: argparse.Namespace) -> int:
-    from tensorpost.exchange.server import serve
+    from tensorpost.mailbox.server import serve
     from tensorpost.transfer.http.sockets import is_loopback
 
     if not (

@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from tensorpost.checkpoint.naming import dotted, unique_names
 from tensorpost.errors import DecodeError, Path, printable, show_error
-from tensorpost.files.naming import dotted, unique_names
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGICS = b"PK\x03\x04", b"PK\x05\x06"  # the second is an empty archive

@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tensorpost.checkpoint.opening import Checkpoint
 from tensorpost.cli.output import BAD_DATA, OK, emit, show_size
 from tensorpost.errors import DecodeError
-from tensorpost.files.opening import Checkpoint
 from tensorpost.wire.limits import DEFAULT_LIMITS
 
 Report = tuple[dict[str, Any], Iterable[str]]  # for --json, and for people

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest_all
 from tensorpost.buffers.memory import Bytes
+from tensorpost.checkpoint.opening import READ_ADVICE, Checkpoint, open_checkpoint
+from tensorpost.checkpoint.safetensors_header import TENSOR_DIGESTS
 from tensorpost.cli.output import show_size, wants_bar
 from tensorpost.cli.several import Report, report_on
+from tensorpost.engine.reading.plan import cover, damaged_paths
 from tensorpost.errors import CorruptError, show_error, show_path
-from tensorpost.files.opening import READ_ADVICE, Checkpoint, open_checkpoint
-from tensorpost.files.safetensors_header import TENSOR_DIGESTS
-from tensorpost.reading.plan import cover, damaged_paths
 from tensorpost.storage.folders import Reader, file_errors, replaced
 from tensorpost.transfer.chunks import DamagedChunkError
 from tensorpost.transfer.download import reporter

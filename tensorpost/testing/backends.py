@@ -11,9 +11,9 @@ import numpy as np
 from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.numpy_memory import Array
 from tensorpost.arrays.shards import Shard
-from tensorpost.decoder import decode, decode_shards
-from tensorpost.encoder import encode, encode_frames
 from tensorpost.errors import DecodeError, show_error
+from tensorpost.message.decoder import decode, decode_shards
+from tensorpost.message.encoder import encode, encode_frames
 from tensorpost.registry.registry import Registry
 from tensorpost.testing.roundtrip import assert_same
 from tensorpost.transfer.memory import MemoryProvider

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from tensorpost.buffers.buffer import buffer_of
-from tensorpost.decoder import decode
-from tensorpost.encoder import encode
+from tensorpost.engine.writing.layout import new_ref
 from tensorpost.errors import ExpiredError, TensorpostError, show_error
+from tensorpost.message.decoder import decode
+from tensorpost.message.encoder import encode
 from tensorpost.testing.roundtrip import assert_same
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.source import Source
-from tensorpost.writing.layout import new_ref
 
 _DATA = np.random.default_rng(0).bytes(300_007)
 

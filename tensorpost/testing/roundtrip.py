@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorpost.decoder import decode
-from tensorpost.encoder import encode, encode_frames
+from tensorpost.message.decoder import decode
+from tensorpost.message.encoder import encode, encode_frames
 from tensorpost.registry.registry import Registry
 from tensorpost.testing.compare import differences
 from tensorpost.transfer.memory import MemoryProvider

@@ -67,7 +67,7 @@ def test_a_small_delta_of_a_large_array_is_applied_on_threads_and_can_be_cancell
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
-        patch.setattr("tensorpost.reading.blocks.patch_target", meeting)
+        patch.setattr("tensorpost.engine.reading.blocks.patch_target", meeting)
         with pytest.raises(tp.TransferCancelledError):
             tp.decode(message, base=old, into=old, cancel=cancel)
     assert len(met) == 2 and 0 < np.mean(old != new) < 0.021

@@ -16,12 +16,12 @@ from unittest import mock
 import xxhash
 
 import tensorpost as tp
+from tensorpost.checkpoint.safetensors_header import sealed
 from tensorpost.cli.main import main
-from tensorpost.exchange import routes
-from tensorpost.exchange.inbox import Inbox
-from tensorpost.exchange.outbox import Outbox
-from tensorpost.files.safetensors_header import sealed
 from tensorpost.integrations.fobs import read_fobs
+from tensorpost.mailbox import routes
+from tensorpost.mailbox.inbox import Inbox
+from tensorpost.mailbox.outbox import Outbox
 from tensorpost.transfer.http.access import Access
 from tensorpost.transfer.http.request import Activity, Request
 from tensorpost.transfer.http.uploads import Uploads

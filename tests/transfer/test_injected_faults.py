@@ -22,7 +22,7 @@ import torch
 
 import tensorpost as tp
 from tensorpost.arrays import staging
-from tensorpost.exchange.receiving import _Incoming
+from tensorpost.mailbox.receiving import _Incoming
 from tensorpost.transfer import worker
 from tensorpost.transfer.chunks import Chunks
 from tests.support.network import Shelf

@@ -77,6 +77,6 @@ def test_no_cache_holds_back_a_version(cache, tmp_path):
 
 
 def test_a_server_without_the_route_is_told_to_upgrade(monkeypatch, server):
-    monkeypatch.setattr("tensorpost.exchange.routes.is_kept", lambda ref: False)
+    monkeypatch.setattr("tensorpost.mailbox.routes.is_kept", lambda ref: False)
     with pytest.raises(tp.TransferError, match="upgrade it"):
         tp.Publisher(server.url, "policy").publish(1)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tensorpost as tp
-from tensorpost.exchange.versions.index import index_name
+from tensorpost.versions.index import index_name
 from tests.support.versions import SIZE, CountingStore, blank, first, train
 
 KEY = bytes(range(32))

@@ -1,0 +1,77 @@
+"""The names in a checkpoint: of its files, its bodies and its tensors."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+from tensorpost.checkpoint.safetensors_header import METADATA
+from tensorpost.engine.writing.flatten import Flattened
+from tensorpost.errors import Path
+from tensorpost.storage.folders import is_plain_name, short_hash
+from tensorpost.wire.paths import first_paths
+
+SUFFIX = ".safetensors"
+INDEX_SUFFIX = ".index.json"
+DEFAULT_NAME = "model" + SUFFIX
+RANK_INDEX = "ranks.index"
+
+
+def shard_names(name: str, count: int, tag: str = "") -> list[str]:
+    """The shards of the checkpoint `name`, as transformers names them, but for the `tag`."""
+    ending = f"-of-{count:05}{tag and '-' + tag}{SUFFIX}"
+    return [f"{_shard_stem(name)}-{number:05}{ending}" for number in range(1, count + 1)]
+
+
+def shard_pattern(name: str) -> re.Pattern[str]:
+    """Matches the shards of every save to `name`."""
+    stems = (re.escape(stem) for stem in (name.removesuffix(SUFFIX), _shard_stem(name)))
+    start = "|".join(stems) if name.endswith(SUFFIX) else "(?!)"
+    return re.compile(rf"(?:{start})-\d{{5,}}-of-\d{{5,}}(?:-[0-9a-f]{{8}})?\.safetensors")
+
+
+def _shard_stem(name: str) -> str:
+    """An index may name only files that every system can have, so a colon is replaced."""
+    stem = name.removesuffix(SUFFIX)
+    if is_plain_name(name):
+        return stem
+    return "".join(c if is_plain_name(f"_{c}") else "_" for c in stem) + f"-{short_hash(stem)}"
+
+
+def body_ref(shard: int) -> str:
+    """The reference under which the message knows this shard's data."""
+    return f"{shard:032x}"
+
+
+def _step_text(step: Any) -> str:
+    try:
+        return ".".join(map(_step_text, step)) if type(step) is tuple else str(step)
+    except ValueError:  # an int with too many digits to print
+        return "key"
+
+
+def dotted(path: Path) -> str:
+    """A path in a value as a tensor's name."""
+    text = ".".join(map(_step_text, path)) if path else "value"
+    return text.encode(errors="backslashreplace").decode()  # JSON has no lone surrogates
+
+
+def tensor_names(flat: Flattened) -> list[str]:
+    """A name for each leaf. Of two paths that read the same, the shorter keeps the name."""
+    first = first_paths(flat.outline())
+    paths = [first.get(index, ()) for index in range(len(flat.leaves))]
+    return unique_names([dotted(path) for path in paths], paths, reserved=[METADATA])
+
+
+def unique_names(wanted: list[str], paths: list[Path], reserved: list[str]) -> list[str]:
+    """The wanted names, with `#2`, `#3` and so on after those that are reserved or repeat."""
+    names, taken, uses = list(wanted), {*reserved, *wanted}, Counter(reserved)
+    for index in sorted(range(len(wanted)), key=lambda i: len(paths[i])):
+        uses[wanted[index]] += 1
+        if uses[wanted[index]] > 1:
+            while (name := f"{wanted[index]}#{uses[wanted[index]]}") in taken:
+                uses[wanted[index]] += 1
+            names[index] = name
+            taken.add(name)
+    return names

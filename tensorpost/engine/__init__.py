@@ -1,0 +1,1 @@
+"""The one way out and the one way in, for a value in any container."""

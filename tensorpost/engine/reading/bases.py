@@ -1,0 +1,120 @@
+"""The receiver's check of a delta's base, made before anything is written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from tensorpost.arrays.matching import LiveArray, Pair, pair_arrays
+from tensorpost.buffers.access import MemoryReader
+from tensorpost.buffers.digests import digest
+from tensorpost.buffers.threads import map_threads
+from tensorpost.encodings.delta import block_digests
+from tensorpost.engine.reading.blocks import Base
+from tensorpost.engine.reading.plan import ReadPlan
+from tensorpost.errors import BaseMismatchError, show_path
+from tensorpost.registry.registry import Registry
+from tensorpost.wire.boxes import show_box
+from tensorpost.wire.dtypes import show_dtype
+from tensorpost.wire.encodings import DELTA, SAME, Encoding, blocks_of
+from tensorpost.wire.outline import ArrayNode, Piece
+from tensorpost.wire.table import Entry
+
+_SHOWN = 5
+
+
+def match_base(
+    roots: Iterable[Any], entries: Iterable[Entry], base: Any, registry: Registry
+) -> dict[Entry, Base]:
+    """The base of each of `entries` that needs one. Its paths are those of one of the `roots`."""
+    unmatched = {e: "" for e in entries if e.encoding and e.encoding.name in (DELTA, SAME)}
+    if not unmatched:
+        return {}
+    if base is None:
+        raise BaseMismatchError("the message is a delta; pass base=, or ask for a full message")
+    bases: dict[Entry, Base] = {}
+    pairs: dict[Entry, Pair] = {}
+    for root in roots:
+        for pair in pair_arrays(root, base, registry, "base"):
+            for piece in pair.sent.pieces if type(pair.sent) is ArrayNode else ():
+                if piece.entry in unmatched:
+                    found = _base_of(piece, pair)
+                    if isinstance(found, Base):
+                        bases[piece.entry], pairs[piece.entry] = found, pair
+                        del unmatched[piece.entry]
+                    elif not unmatched[piece.entry]:
+                        unmatched[piece.entry] = f"{show_path(pair.path)} {found}"
+        if not unmatched:
+            break
+    wrong = list(dict.fromkeys(text or "an array is missing" for text in unmatched.values()))
+    if not wrong:
+        found_digests = _digests(bases)
+        stale = [e for e, found in found_digests.items() if not _fits(bases[e].encoding, found)]
+        wrong = list(dict.fromkeys(f"{show_path(pairs[e].path)} holds other values" for e in stale))
+    if wrong:
+        more = f", and {len(wrong) - _SHOWN} more" if len(wrong) > _SHOWN else ""
+        raise BaseMismatchError(
+            f"base= is not the value that this delta was made from: {'; '.join(wrong[:_SHOWN])}"
+            f"{more}. Nothing was written; ask the sender for a full message"
+        )
+    return {entry: _as_delta(base, found_digests[entry]) for entry, base in bases.items()}
+
+
+def set_aside(bases: dict[Entry, Base], plan: ReadPlan) -> None:
+    """Copy the base of a tile that is read in part, as another rank's tile may overwrite the rest.
+
+    Only ranks whose boxes overlap without being equal need this. A tile that is read whole has its
+    place in the target to itself.
+    """
+    if bases and any(read.message is not plan[0].message for read in plan):
+        for entry in {read.entry for read in plan if read.box is not None} & bases.keys():
+            reader = bases[entry].reader
+            copy = MemoryReader(bytes(reader.view(0, reader.size)))
+            bases[entry] = replace(bases[entry], reader=copy, key=copy)
+
+
+def _base_of(piece: Piece, pair: Pair) -> Base | str:
+    """Or else what is wrong."""
+    spec, own = piece.entry.spec, pair.own
+    sent = f"{show_dtype(spec.dtype)}{list(pair.sent.shape)}"
+    if not isinstance(own, LiveArray):
+        return f"is missing, not {sent}"
+    if (own.leaf.spec.dtype, own.shape) != (spec.dtype, pair.sent.shape):
+        return f"is {show_dtype(own.leaf.spec.dtype)}{list(own.shape)}, not {sent}"
+    leaf = own.part(piece.box)
+    if leaf is None:
+        return (
+            f"has only a part of the box {show_box(piece.box)} "
+            "(encode with a split= that the number of receivers divides)"
+        )
+    assert piece.entry.encoding is not None
+    return Base(leaf.in_order(spec.order), leaf.key, piece.entry.encoding)
+
+
+def _digests(bases: dict[Entry, Base]) -> dict[Entry, list[bytes]]:
+    blocks = [
+        (entry, *block)
+        for entry, base in bases.items()
+        for block in blocks_of(base.reader.size, base.encoding.block_size)
+    ]
+    nbytes = sum(base.reader.size for base in bases.values())
+    digests = map_threads(lambda b: digest(bases[b[0]].reader.view(b[1], b[2])), blocks, nbytes)
+    found: dict[Entry, list[bytes]] = {entry: [] for entry in bases}
+    for block, block_digest in zip(blocks, digests, strict=True):
+        found[block[0]].append(block_digest)
+    return found
+
+
+def _as_delta(base: Base, found: list[bytes]) -> Base:
+    """An array that is the same as its base is a delta whose blocks are all empty."""
+    if base.encoding.name == DELTA:
+        return base
+    sizes, pairs = (0,) * len(found), b"".join(seen * 2 for seen in found)
+    return replace(base, encoding=Encoding(DELTA, base.encoding.block_size, 1, False, sizes, pairs))
+
+
+def _fits(encoding: Encoding, found: list[bytes]) -> bool:
+    if encoding.name == DELTA:  # a block that holds its result is from an interrupted patch
+        return all(seen in block_digests(encoding, block) for block, seen in enumerate(found))
+    return digest(b"".join(found)) == encoding.digests

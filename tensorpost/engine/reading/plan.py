@@ -1,0 +1,208 @@
+"""A `ReadPlan` is a list of "this box of that entry goes there". Running it is one download.
+
+Eager, lazy, sliced, in-place and resharded reads differ only in how their plan is made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Final
+
+from tensorpost.arrays.casting import CastWriter
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.matching import LiveArray
+from tensorpost.buffers.access import ByteWriter
+from tensorpost.buffers.body import Body
+from tensorpost.buffers.threads import map_threads, thread_count
+from tensorpost.engine.reading.blocks import Base, Sink, Task, targets_for
+from tensorpost.errors import CorruptError, DecodeError, EncodeError, LimitError, show_path
+from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare
+from tensorpost.transfer.download import Controls, download
+from tensorpost.transfer.source import FrameSource, LocalSource, Source
+from tensorpost.wire.boxes import Box, difference, intersection, within
+from tensorpost.wire.message import Message
+from tensorpost.wire.outline import ArrayNode, Piece, read_outline
+from tensorpost.wire.paths import pieces
+from tensorpost.wire.table import ON_DEVICE, BodyInfo, Entry
+
+_SHOWN = 8
+_MAX_GAPS = 4096
+
+
+class Read:
+    """A `box` of an entry, or with None all of it, and where it goes.
+
+    The destination is an array of the box's shape, to whose dtype the elements are cast. Or it is
+    a writer that takes the bytes as they are stored.
+    """
+
+    __slots__ = ("box", "destination", "entry", "message")
+
+    def __init__(
+        self, message: Message, entry: Entry, box: Box | None, destination: Leaf | ByteWriter
+    ) -> None:
+        self.message: Final = message
+        self.entry: Final = entry
+        self.box: Final = box
+        self.destination: Final = destination
+
+
+ReadPlan = list[Read]
+
+
+def cover(node: ArrayNode, box: Box) -> tuple[list[tuple[Piece, Box]], list[Box]]:
+    """Parts of the node's pieces that make up `box` and do not overlap, and the gaps left."""
+    gaps = [box] if all(start < stop for start, stop in box) else []
+    parts = []
+    for piece in node.pieces:
+        if intersection(piece.box, box) is None:
+            continue
+        left: list[Box] = []
+        for gap in gaps:
+            part = intersection(piece.box, gap)
+            if part is None:
+                left.append(gap)
+            else:
+                parts.append((piece, part))
+                left += difference(gap, part)
+        gaps = left
+        if len(gaps) > _MAX_GAPS:
+            raise LimitError("an array's shards are too scattered to join; send them in order")
+    return parts, gaps
+
+
+def reads_into(parts: Iterable[tuple[Piece, Box]], target: LiveArray) -> Iterator[Read]:
+    for piece, box in parts:
+        destination = target.part(box)
+        assert destination is not None
+        inside = None if box == piece.box else within(box, piece.box)
+        yield Read(piece.message, piece.entry, inside, destination)
+
+
+def run(
+    plan: ReadPlan,
+    controls: Controls,
+    bases: Mapping[Entry, Base] | None = None,
+    spares: Mapping[BodyInfo, Spare] | None = None,
+    mapped: Mapping[BodyInfo, Any] | None = None,
+) -> None:
+    """Carry out every read. A body that is `mapped` is read from that memory."""
+    jobs: dict[BodyInfo, Job] = {}
+    sinks: dict[Entry, tuple[Job, list[Sink]]] = {}
+    for read in plan:
+        entry, destination = read.entry, read.destination
+        body = read.message.table.bodies[entry.body]
+        job = jobs.get(body)
+        if job is None:
+            origin = (mapped and mapped.get(body)) or origin_of(read.message, body)
+            job = jobs[body] = Job(body, origin, [], spares.get(body) if spares else None)
+        is_plain = entry.encoding is None and body.algorithm != ON_DEVICE
+        if is_plain and isinstance(destination, ByteWriter) and destination.memory:
+            job.targets.append((entry.offset, entry.offset + entry.size, destination))
+        elif entry.spec.nbytes:
+            base = bases.get(entry) if bases else None
+            sinks.setdefault(entry, (job, []))[1].append(_sink(read, base))
+    tasks: list[Task] = []
+    later = tasks if bases and _is_worth_postponing([e for e in sinks if e in bases]) else None
+    on_device: dict[Job, dict[Entry, list[Sink]]] = {}
+    for entry, (job, wanted) in sinks.items():
+        if job.body.algorithm == ON_DEVICE:
+            on_device.setdefault(job, {})[entry] = wanted
+            continue
+        targets, more = targets_for(entry, bases.get(entry) if bases else None, wanted, later)
+        job.targets += targets
+        tasks += more
+    try:
+        on_host = [job for job in jobs.values() if job.targets]
+        if on_device:
+            from tensorpost.engine.reading.on_device import download_with_tensors  # it needs torch
+
+            download_with_tensors(on_host, on_device, controls)
+        else:
+            download(on_host, controls)
+        if tasks:
+            nbytes = sum(entry.spec.nbytes for entry in sinks if entry.encoding)
+            map_threads(partial(_unless_cancelled, controls), tasks, nbytes)
+    except DamagedChunkError as error:
+        message = next(read.message for read in plan if error.body in read.message.table.bodies)
+        raise CorruptError(_damage_report(message, error)) from None
+    except EncodeError as error:
+        raise DecodeError(f"base= can no longer be read: {error}") from error
+    finally:
+        for _, wanted in sinks.values():
+            for sink in wanted:
+                sink.writer.finish()
+
+
+def _is_worth_postponing(deltas: list[Entry]) -> bool:
+    """A download gets threads by its own size, too few for a small delta of a large value.
+
+    So such a delta is collected first, and then applied by as many threads as the value calls for.
+    """
+    stored, patched = sum(e.size for e in deltas), sum(e.spec.nbytes for e in deltas)
+    return thread_count(stored) < thread_count(patched)
+
+
+def _unless_cancelled(controls: Controls, task: Task) -> None:
+    controls.check_cancel()
+    task()
+
+
+def origin_of(message: Message, body: BodyInfo) -> Any:
+    if body.ref is None:
+        attached = message.attached
+        return FrameSource(attached) if isinstance(attached, Body) else attached
+    if message.source is None:
+        raise no_source()
+    if body.algorithm == ON_DEVICE and getattr(message.source, "tensor_device", None) is None:
+        raise DecodeError(
+            "the message's tensors were left in device memory; receive it through the transport "
+            "that sent it, or encode it with another provider"
+        )
+    return message.source
+
+
+def no_source() -> DecodeError:
+    return DecodeError(
+        "the message refers to arrays that were left with a provider; "
+        "pass source=, such as the server's URL or the provider itself"
+    )
+
+
+def _sink(read: Read, base: Base | None) -> Sink:
+    entry, destination = read.entry, read.destination
+    if isinstance(destination, ByteWriter):
+        return Sink(entry, read.box, destination, False)
+    writer = destination.writer(entry.stored_order())
+    if destination.spec.dtype != entry.spec.dtype:
+        writer = CastWriter(entry.spec, destination.spec, writer)
+    return Sink(entry, read.box, writer, base is not None and base.key == destination.key)
+
+
+def where_is(message: Message, entry: Entry) -> str:
+    found = (path for path, piece in pieces(read_outline(message)) if piece.entry is entry)
+    return show_path(next(found, ()))
+
+
+def damaged_paths(message: Message, damage: Iterable[DamagedChunkError]) -> list[str]:
+    """The arrays that have bytes in these chunks."""
+    chunks = {(error.body, error.start // error.body.chunk_size) for error in damage}
+
+    def is_hit(entry: Entry) -> bool:
+        body = message.table.bodies[entry.body]
+        last = (entry.offset + entry.size - 1) // body.chunk_size
+        spanned = range(entry.offset // body.chunk_size, last + 1) if entry.size else ()
+        return any((body, chunk) in chunks for chunk in spanned)
+
+    hit = set(filter(is_hit, message.table.entries))
+    return [show_path(path) for path, piece in pieces(read_outline(message)) if piece.entry in hit]
+
+
+def _damage_report(message: Message, error: DamagedChunkError) -> str:
+    paths = damaged_paths(message, [error])
+    more = f" or one of {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
+    where = f"the data of {' or '.join(paths[:_SHOWN]) or 'an array'}{more}"
+    usual = Source if error.body.ref else LocalSource
+    advice = getattr(origin_of(message, error.body), "damage_advice", usual.damage_advice)
+    return f"{where} does not match its digest: {advice}"

@@ -1,0 +1,24 @@
+cimport cython
+
+from tensorpost.arrays.leaves cimport Leaf
+from tensorpost.buffers.access cimport ByteReader
+from tensorpost.buffers.body cimport default_chunk_size
+from tensorpost.buffers.digests cimport digest
+from tensorpost.wire.header cimport pack_head
+from tensorpost.wire.table cimport BodyInfo, Entry, Table, pack_table
+from tensorpost.engine.writing.flatten cimport Flattened
+
+
+cdef class Layout:
+    cdef readonly Flattened flat
+    cdef readonly Table table
+    cdef readonly list parts
+    cdef readonly object key
+
+
+@cython.locals(table=Table, leaf=Leaf, part=ByteReader, entry=Entry, parts=list, bodies=list)
+cpdef Layout lay_out(Flattened flat, groups, stored, chunk_size, key, forwards=*)
+@cython.locals(flat=Flattened)
+cpdef bytes head_of(Layout layout)
+@cython.locals(info=BodyInfo, part=ByteReader)
+cpdef bytes to_bytes(Layout layout)

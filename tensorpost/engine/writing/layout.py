@@ -1,0 +1,149 @@
+"""A `Layout` says which leaf lies where in which body. The message's bytes follow from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final
+
+from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.buffers.access import ByteReader, MemoryReader
+from tensorpost.buffers.body import JoinedBody, chunk_digests, default_chunk_size
+from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.digests import BLAKE3, MAC_SIZE, XXH3, digest
+from tensorpost.buffers.memory import SMALL, Bytes, copy_into, scratch, unfilled
+from tensorpost.engine.writing.flatten import Flattened
+from tensorpost.engine.writing.forwarding import Forward
+from tensorpost.engine.writing.shrink import Stored
+from tensorpost.errors import EncodeError, show_path
+from tensorpost.wire.header import HEADER_SIZE, pack_head
+from tensorpost.wire.paths import first_paths
+from tensorpost.wire.table import REF_SIZE, BodyInfo, Entry, Table, blank_digests, pack_table
+
+_LARGEST_FRAME = 1 << 30  # many sockets and queues take no more in one call
+_JOINED = 8 * SMALL  # an attached body up to this size is joined first, and copied twice
+_TILED_CHUNK_SIZE = 64 << 10  # a receiver downloads whole chunks, and wants only some tiles
+ALIGNED_FROM = 4 * SMALL  # an array of this size lies where `copy=False` can view it
+
+
+def new_ref() -> str:
+    return os.urandom(REF_SIZE).hex()
+
+
+class Layout:
+    """The table of a message, and what each body is made of.
+
+    Only the bodies' digests are still to come. They are taken as each body is first read.
+    """
+
+    __slots__ = ("flat", "key", "parts", "table")
+
+    def __init__(
+        self, flat: Flattened, table: Table, parts: list[list[ByteReader]], key: bytes | None
+    ) -> None:
+        self.flat: Final = flat
+        self.table: Final = table
+        self.parts: Final = parts
+        self.key: Final = key
+
+
+def lay_out(
+    flat: Flattened,
+    groups: Sequence[tuple[str | None, Sequence[int]]],
+    stored: Mapping[int, Stored],
+    chunk_size: int | None,
+    key: bytes | None,
+    forwards: Sequence[Forward] = (),
+) -> Layout:
+    """Each group is a body's reference, and the indices of its leaves in order."""
+    unplaced: Any = None
+    table = Table(flat.types, [], [unplaced] * len(flat.leaves))
+    bodies: list[list[ByteReader]] = []
+    for ref, indices in groups:
+        offset = 0
+        parts: list[ByteReader] = []
+        for index in indices:
+            leaf = flat.leaves[index]
+            part, encoding = stored.get(index) or (leaf, None)
+            table.entries[index] = Entry(leaf.spec, len(bodies), offset, part.size, encoding)
+            parts.append(part)
+            offset += part.size
+        size = chunk_size or default_chunk_size(
+            offset, _TILED_CHUNK_SIZE if flat.tile_order else None
+        )
+        table.bodies.append(BodyInfo(ref, offset, size, XXH3 if key is None else BLAKE3, b""))
+        bodies.append(parts)
+    for forward in forwards:
+        body, sent = len(table.bodies), forward.info
+        for index, entry in forward.entries.items():
+            table.entries[index] = Entry(entry.spec, body, entry.offset, entry.size, entry.encoding)
+        table.bodies.append(
+            BodyInfo(new_ref(), sent.size, sent.chunk_size, sent.algorithm, sent.digests)
+        )
+    return Layout(flat, table, bodies, key)
+
+
+def take_digests(layout: Layout, position: int, copy_to: memoryview | None = None) -> JoinedBody:
+    """Read one body, for its digests and perhaps for a copy, and return it."""
+    info, body = layout.table.bodies[position], JoinedBody(layout.parts[position])
+    try:
+        info.digests = chunk_digests(body, info.chunk_size, info.algorithm, copy_to)
+    except UnreadableError as error:
+        raise located(layout.flat, error) from error.__cause__
+    return body
+
+
+def referenced_body(layout: Layout, position: int, snapshot: bool) -> Buffer:
+    copy = scratch(layout.table.bodies[position].size) if snapshot else None
+    body = take_digests(layout, position, copy)
+    return body if copy is None else JoinedBody([MemoryReader(copy)])
+
+
+def located(flat: Flattened, error: UnreadableError) -> EncodeError:
+    paths = first_paths(flat.outline())
+    path = next((paths[i] for i, leaf in enumerate(flat.leaves) if leaf is error.leaf), ())
+    return EncodeError(f"cannot encode {show_path(path)}: {error}")
+
+
+def head_of(layout: Layout) -> bytes:
+    """All that comes before the attached body."""
+    flat, others = layout.flat, None
+    if layout.table.attached_size() >= ALIGNED_FROM:
+        others = HEADER_SIZE + len(flat.tree) + (0 if layout.key is None else MAC_SIZE)
+    return pack_head(pack_table(layout.table, others), flat.tree, layout.key, flat.version)
+
+
+def to_bytes(layout: Layout) -> bytes:
+    if not layout.table.attached_size():
+        return head_of(layout)
+    info = layout.table.bodies[0]
+    if info.size <= _JOINED and info.size <= info.chunk_size:
+        try:
+            data = b"".join([part.view(0, part.size) for part in layout.parts[0]])
+        except UnreadableError as error:
+            raise located(layout.flat, error) from error.__cause__
+        info.digests = digest(data, info.algorithm)
+        return head_of(layout) + data
+    info.digests = blank_digests(info.size, info.chunk_size, info.algorithm)
+    head_size = len(head_of(layout))
+    message, memory = unfilled(bytes, head_size + info.size)
+    take_digests(layout, 0, memory[head_size:])
+    copy_into(memory, 0, head_of(layout))
+    return message  # type: ignore[no-any-return]
+
+
+def to_pieces(
+    layout: Layout, whole_arrays: bool = False, snapshot: bool = False
+) -> Iterator[Bytes]:
+    """The message in order, cut at chunk borders unless `whole_arrays`.
+
+    The attached body is read twice, since its digests come first. A `snapshot` is one copy.
+    """
+    if snapshot or not layout.table.attached_size():
+        yield to_bytes(layout)
+        return
+    body = take_digests(layout, 0)
+    yield head_of(layout)
+    step = _LARGEST_FRAME if whole_arrays else layout.table.bodies[0].chunk_size
+    for start in range(0, body.size, step):
+        yield from body.views(start, min(start + step, body.size), step)

@@ -1,1 +1,0 @@
-"""Files and streams: `save` and `load`, `write` and `read`."""

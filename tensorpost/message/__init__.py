@@ -1,0 +1,1 @@
+"""Messages: `encode` and `decode`, with their forms for frames, streams and asyncio."""

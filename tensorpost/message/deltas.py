@@ -1,0 +1,84 @@
+"""`DeltaEncoder`: a delta for each new version of a value that changes in place."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from tensorpost.buffers.memory import Bytes
+from tensorpost.encodings.planes import zstandard
+from tensorpost.errors import DecodeError, UsageError
+from tensorpost.message.decoder import decode
+from tensorpost.message.encoder import encode, encode_frames
+from tensorpost.options import EncodeOptions, Unpack, encode_options
+from tensorpost.wire.message import open_message
+from tensorpost.wire.outline import read_outline
+from tensorpost.wire.paths import arrays
+
+
+class DeltaEncoder:
+    """Keeps one copy, on the CPU, of the version that it last encoded.
+
+    `options` are those of `encode`, and hold for every message unless a call overrides them.
+    The value may change as soon as a call returns.
+    """
+
+    def __init__(self, **options: Unpack[EncodeOptions]) -> None:
+        _check(options)
+        zstandard()  # missed now, not at the second step
+        self._options = options
+        self._kept: list[Any] = []  # the last version, if there is one
+        self._structure: list[Any] = []
+        self._lent = False  # whether a provider may still be serving it
+
+    def encode(self, obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
+        """A delta from the previous version. The first message is a full one."""
+        options = _check({**self._options, **options})
+        if not self._kept:
+            self._keep(obj, options)
+            try:
+                return self.encode_full(**options)
+            except BaseException:
+                self._kept.clear()
+                raise
+        message = encode(obj, **{**options, "base": self._kept[0], "snapshot": True})
+        self._keep(obj, options)
+        return message
+
+    def encode_full(self, **options: Unpack[EncodeOptions]) -> bytes:
+        """The last version in full, for a receiver that is new or has missed a step."""
+        if not self._kept:
+            raise UsageError("there is no version yet; call encode(obj) first")
+        options = _check({**self._options, **options})
+        self._lent |= options.get("provider") is not None
+        return encode(self._kept[0], **options)
+
+    def _keep(self, obj: Any, options: Any) -> None:
+        shared = {name: options[name] for name in ("registry", "allow_pickle") if name in options}
+        ours = {name: options[name] for name in ("shared", "dtype") if name in options}
+        frames = encode_frames(obj, **shared, **ours)
+        structure = _structure(frames)
+        kept, self._kept = self._kept, []
+        if kept and not self._lent and structure == self._structure:
+            with contextlib.suppress(DecodeError):  # not everything can be filled in place
+                self._kept = [decode(frames, into=kept[0], **shared)]
+        kept.clear()  # before another copy is made
+        self._kept = self._kept or [decode(frames, **shared)]
+        self._structure, self._lent = structure, False
+
+
+def _check(options: EncodeOptions) -> EncodeOptions:
+    if encode_options(options)["quantize"] is not None:
+        raise UsageError(
+            "a delta needs its exact base, which quantize= would not leave with the receiver; "
+            "pass dtype= for smaller floats, or call encode(obj, quantize=...) for each version"
+        )
+    return options
+
+
+def _structure(frames: list[Bytes]) -> list[Any]:
+    """What `into=` would not change in the kept copy: kinds, layouts, flags and ties."""
+    return [
+        (path, node.flags, node.box, [(p.index, p.entry.spec.packed) for p in node.pieces])
+        for path, node in arrays(read_outline(open_message(frames)))
+    ]

@@ -1,0 +1,166 @@
+"""`write` and `read`: one message after another on a binary stream."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+from typing import Any
+
+from tensorpost.buffers.memory import Bytes, scratch
+from tensorpost.engine.reading.receiver import receiver_options
+from tensorpost.engine.writing.layout import to_pieces
+from tensorpost.engine.writing.prepare import prepare
+from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
+from tensorpost.message.decoder import decode
+from tensorpost.message.encoder import offer
+from tensorpost.options import DecodeOptions, EncodeOptions, Unpack, encode_options
+from tensorpost.storage.folders import file_errors
+from tensorpost.transfer.source import OneWaySource, Stream
+from tensorpost.wire.header import HEADER_SIZE, head_size, truncated
+from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
+from tensorpost.wire.message import Message, open_head
+
+_STEP = 1 << 20
+STREAM_ADVICE = "the stream may now be in the middle of a message, so open a new one"
+
+
+def write(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
+    """Write one message, and flush. The message is never whole in memory.
+
+    Args:
+        obj: The value.
+        stream: A blocking binary stream, such as `open(path, "wb")` or `sock.makefile("wb")`.
+        **options: Those of `encode`.
+
+    Raises:
+        EncodeError: The value cannot travel. Nothing has been written.
+        TransferError: The stream failed.
+    """
+    given: Any = encode_options(options)
+    _check_stream(stream, "write", "write")
+    layout, offers = prepare(obj, given)
+    offer(offers, given)
+    try:
+        with file_errors("write the message", STREAM_ADVICE):
+            for piece in to_pieces(layout, snapshot=given["snapshot"]):
+                _write_all(stream, piece)
+            getattr(stream, "flush", lambda: None)()
+    except BaseException:
+        for ref in offers:  # the caller has no message with which to release them
+            with contextlib.suppress(Exception):
+                given["provider"].withdraw(ref)
+        raise
+
+
+def _write_all(stream: Any, data: Bytes) -> None:
+    view = memoryview(data)
+    while len(view):
+        n = stream.write(view)
+        if n is None and not isinstance(stream, io.RawIOBase):  # it takes all, and does not count
+            return
+        if not n:
+            raise FileError("the stream takes no more bytes; it must be open and blocking")
+        view = view[n:]
+
+
+def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
+    """Read one message, and nothing after it.
+
+    A read that blocks ends only by the stream's own timeout.
+
+    Args:
+        stream: A blocking binary stream, such as `open(path, "rb")` or `sock.makefile("rb")`.
+        **options: Those of `decode`, apart from `lazy`.
+
+    Raises:
+        EOFError: The stream ended between two messages.
+        DecodeError: The message cannot be decoded, or the stream ended inside it.
+        TransferError: The stream failed.
+    """
+    receiver_options(options)
+    given: Any = options
+    _check_stream(stream, "read", "readinto", "read")
+    if options.get("lazy"):
+        raise UsageError("a stream cannot go back for a Lazy; use tensorpost.load on a file")
+    source = _StreamSource(stream)
+    try:
+        message = read_head(source, given.get("limits") or DEFAULT_LIMITS, options.get("key"))
+    except DecodeError as error:
+        raise restate(error, f"{error}. The stream cannot be read further") from None
+    source.position, message = 0, message.with_bodies(source)
+    try:
+        value = decode(message, **given)
+    except (DecodeError, UsageError):
+        with contextlib.suppress(DecodeError, FileError):  # so that the next message can be read
+            source.skip_to(message.table.attached_size())
+        raise
+    except TransferCancelledError as error:
+        raise restate(error, f"{error}; {STREAM_ADVICE}") from None
+    source.skip_to(message.table.attached_size())
+    return value
+
+
+def read_head(stream: Stream, limits: Limits, key: bytes | None) -> Message:
+    head = _read_up_to(stream, bytearray(), HEADER_SIZE)
+    if not head:
+        raise EOFError("the stream has no more messages")
+    size = head_size(memoryview(bytes(head)), limits, None)
+    if len(_read_up_to(stream, head, size)) < size:
+        raise truncated(len(head), size)
+    return open_head(memoryview(head), limits, key)
+
+
+def _read_up_to(stream: Stream, data: bytearray, size: int) -> bytearray:
+    """Memory is taken as the bytes come, not as they are announced."""
+    step = scratch(min(_STEP, size))
+    while len(data) < size and (n := stream.readinto(step[: size - len(data)])):
+        data += step[:n]
+    return data
+
+
+def _check_stream(stream: Any, verb: str, *methods: str) -> None:
+    if (
+        inspect.iscoroutinefunction(stream)
+        or any(inspect.iscoroutinefunction(getattr(stream, n, None)) for n in (*methods, "drain"))
+        or (hasattr(stream, "__aiter__") and not any(hasattr(stream, name) for name in methods))
+    ):
+        raise UsageError(
+            f"this is an asyncio stream, and tensorpost.{verb} blocks; "
+            f"use `await tensorpost.{verb}_async(...)`"
+        )
+    if isinstance(stream, io.TextIOBase) or not any(hasattr(stream, name) for name in methods):
+        raise UsageError(
+            'expected a binary stream, such as open(path, "rb" or "wb") or sock.makefile("rwb")'
+        )
+
+
+class _StreamSource(OneWaySource):
+    """The attached body, as it comes. It can only go forward."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.position = 0
+
+    def open(self, ref: str, start: int, stop: int) -> Stream:
+        self.skip_to(start)
+        return self
+
+    def skip_to(self, position: int) -> None:
+        while self.position < position:
+            if not self.readinto(scratch(min(_STEP, position - self.position))):
+                raise truncated(self.position, position)
+
+    def readinto(self, buffer: Any, /) -> int:
+        with file_errors("read the message", STREAM_ADVICE):
+            if hasattr(self._stream, "readinto"):
+                n: int | None = self._stream.readinto(buffer)
+            elif (data := self._stream.read(len(buffer))) is None:
+                n = None
+            else:
+                n = len(data)
+                buffer[:n] = data
+        if n is None:
+            raise FileError("the stream has no bytes ready; it must be blocking")
+        self.position += n
+        return n
