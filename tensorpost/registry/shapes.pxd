@@ -1,0 +1,96 @@
+cimport cython
+
+cdef Py_ssize_t _FREE_ITEMS, _FREE_BYTES, _MAX_NESTING
+
+
+cdef class Shape:
+    cdef str mismatch(self, data)
+    cpdef check(self, data)
+
+
+cdef class _Exact(Shape):
+    cdef object _cls
+    cdef bint _is_text
+
+    cdef str mismatch(self, data)
+
+
+cdef class Int(Shape):
+    cdef object _least, _most
+
+    cdef str mismatch(self, data)
+
+
+cdef class BigInt(Shape):
+    cdef object _bits
+
+    cdef str mismatch(self, data)
+
+
+cdef class Choice(Shape):
+    cdef frozenset _texts
+
+    cdef str mismatch(self, data)
+
+
+cdef class Instance(Shape):
+    cdef tuple _bases
+
+    cdef str mismatch(self, data)
+
+
+cdef class Loaded(Shape):
+    cdef str _module, _name
+    cdef bint _subclasses
+
+    cdef str mismatch(self, data)
+
+
+cdef class OneOf(Shape):
+    cdef list _alternatives
+    cdef dict _classes
+
+    @cython.locals(likely=Shape, shape=Shape)
+    cdef str mismatch(self, data)
+
+
+cdef class _Items(Shape):
+    cdef object _cls
+    cdef list _shapes
+
+    @cython.locals(shape=Shape, position=Py_ssize_t)
+    cdef str mismatch(self, data)
+
+
+cdef class ListOf(Shape):
+    cdef object _cls
+    cdef Shape _item
+    cdef Py_ssize_t _most
+
+    @cython.locals(position=Py_ssize_t)
+    cdef str mismatch(self, data)
+
+
+cdef class TupleOf(ListOf):
+    pass
+
+
+cdef class DictOf(Shape):
+    cdef Shape _key, _value
+
+    cdef str mismatch(self, data)
+
+
+cdef class _Fields(Shape):
+    cdef list _required
+    cdef dict _shapes
+
+    @cython.locals(shape=Shape)
+    cdef str mismatch(self, data)
+
+
+cdef class Nested(Shape):
+    cdef Shape _leaf
+
+    cdef str mismatch(self, data)
+    cdef str _below(self, data, Py_ssize_t depth)

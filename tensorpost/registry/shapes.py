@@ -1,0 +1,347 @@
+"""The language in which a built-in codec declares the shape of its data.
+
+A codec's data comes from the sender, who can put any node at any position of it. Indexing,
+iterating or comparing such a node could run a registered class's code. So the reader checks the
+data against the codec's shape before the codec sees it. A check looks only at exact types, and so
+runs none of that code itself. It charges what it reads to the message's budget, which also pays for
+the codec's own pass over the same parts.
+
+A shape is declared with literals that look like the data, and `shape_of` compiles them:
+
+| declaration | the data must be |
+| --- | --- |
+| a class, or `None` | of exactly that type; an `int` must also fit in 64 bits |
+| `ANY` | anything; the codec may store it, but must not look at it |
+| `[A, B]`, `(A, B)` | a list, or a tuple, of exactly these items |
+| `{"key": A, "other": Maybe(B)}` | a dict with these keys and no others; a `Maybe` may be absent |
+| `ListOf(A)`, `TupleOf(A)`, `DictOf(K, V)` | a container of any number of such items |
+| `OneOf(A, B)` | either |
+| `Choice("a", "b")`, `Int(0, 9)`, `BigInt(4096)` | one of these strings; an int in this range |
+| `Instance(Base)` | of that class or a subclass, whose methods the codec may then run |
+| `Loaded("torch", "Tensor")` | of a class of a library that may not have been imported |
+| `Nested(A)` | an `A`, or lists and tuples of them to any modest depth |
+"""
+
+from __future__ import annotations
+
+import sys
+
+from tensorpost.errors import DecodeError, printable, show_type
+from tensorpost.wire.scans import charge
+
+# Reading a smaller part costs no more than parsing the node that named it, so it is not charged.
+_FREE_ITEMS = 16
+_FREE_BYTES = 1024
+_MAX_NESTING = 128
+
+
+class Shape:
+    """What some data must look like. This base class accepts anything."""
+
+    __slots__ = ()
+
+    def mismatch(self, data: object) -> str | None:
+        """Return None if the data fits, or else the steps to the fault and what is wrong there."""
+        return None
+
+    def check(self, data: object) -> None:
+        """Raise DecodeError unless the data fits."""
+        found = self.mismatch(data)
+        if found is not None:
+            raise DecodeError(f"its data{found}")
+
+
+ANY = Shape()
+
+
+def shape_of(declaration: object) -> Shape:
+    """Compile a declaration, as the table at the top of this file describes."""
+    if isinstance(declaration, Shape):
+        return declaration
+    if declaration is int:
+        return Int()
+    if declaration is None or isinstance(declaration, type):
+        return _Exact(declaration or type(None))
+    if isinstance(declaration, dict):
+        return _Fields(declaration)
+    if isinstance(declaration, (list, tuple)):
+        return _Items(declaration)
+    raise TypeError(f"{declaration!r} does not declare a shape")
+
+
+def _wrong_type(expected: str, data: object) -> str:
+    return f" must be {expected}, not {show_type(type(data))}"
+
+
+class _Exact(Shape):
+    __slots__ = ("_cls", "_is_text")
+
+    def __init__(self, cls: type) -> None:
+        self._cls, self._is_text = cls, cls is str or cls is bytes
+
+    def mismatch(self, data: object) -> str | None:
+        if type(data) is not self._cls:
+            return _wrong_type(show_type(self._cls), data)
+        if self._is_text and len(data) > _FREE_BYTES:  # type: ignore[arg-type]
+            charge(data)
+        return None
+
+
+class Int(Shape):
+    """An int from `least` to `most`, both included."""
+
+    __slots__ = ("_least", "_most")
+
+    def __init__(self, least: int = -(1 << 63), most: int = (1 << 64) - 1) -> None:
+        self._least, self._most = least, most
+
+    def mismatch(self, data: object) -> str | None:
+        if type(data) is not int:
+            return _wrong_type("int", data)
+        if self._least <= data <= self._most:
+            return None
+        return f" is out of range: it must be from {self._least} to {self._most}"
+
+
+class BigInt(Shape):
+    """An int of at most this many bits, apart from its sign."""
+
+    __slots__ = ("_bits",)
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+
+    def mismatch(self, data: object) -> str | None:
+        if type(data) is not int:
+            return _wrong_type("int", data)
+        bits = data.bit_length()
+        if bits > self._bits:
+            return f" has more than {self._bits:,} bits"
+        if bits > 8 * _FREE_BYTES:
+            charge(data)
+        return None
+
+
+class Choice(Shape):
+    """One of a fixed set of strings."""
+
+    __slots__ = ("_texts",)
+
+    def __init__(self, *texts: str) -> None:
+        self._texts = frozenset(texts)
+
+    def mismatch(self, data: object) -> str | None:
+        if type(data) is not str:
+            return _wrong_type("str", data)
+        return None if data in self._texts else f" is unknown: {printable(data, 40)!r}"
+
+
+class Instance(Shape):
+    """An instance of one of these classes, or of a subclass."""
+
+    __slots__ = ("_bases",)
+
+    def __init__(self, *bases: type) -> None:
+        self._bases = bases
+
+    def mismatch(self, data: object) -> str | None:
+        # `isinstance` would ask the object itself for its `__class__`.
+        if issubclass(type(data), self._bases):
+            return None
+        return _wrong_type(" or ".join(map(show_type, self._bases)), data)
+
+
+class Loaded(Shape):
+    """A value of the class `name` in `module`. If that is not imported, no value can be one."""
+
+    __slots__ = ("_module", "_name", "_subclasses")
+
+    def __init__(self, module: str, name: str, *, subclasses: bool = False) -> None:
+        self._module, self._name, self._subclasses = module, name, subclasses
+
+    def mismatch(self, data: object) -> str | None:
+        cls = getattr(sys.modules.get(self._module), self._name, None)
+        if type(data) is cls or (self._subclasses and cls and issubclass(type(data), cls)):
+            return None
+        return _wrong_type(f"{self._module}.{self._name}", data)
+
+
+class OneOf(Shape):
+    """Data that fits any of the alternatives. Put the most common one first."""
+
+    __slots__ = ("_alternatives", "_classes")
+
+    def __init__(self, *alternatives: object) -> None:
+        self._alternatives = [shape_of(alternative) for alternative in alternatives]
+        # These need only a look at the type, and no message is worded for those that do not fit.
+        self._classes = {
+            cls or type(None): shape
+            for cls, shape in zip(map(_outer_type, alternatives), self._alternatives, strict=True)
+            if cls is not object
+        }
+
+    def mismatch(self, data: object) -> str | None:
+        likely = self._classes.get(type(data))
+        found = None if likely is None else likely.mismatch(data)
+        if likely is not None and found is None:
+            return None
+        for shape in self._alternatives:
+            if shape is not likely and shape.mismatch(data) is None:
+                return None
+        return found or f" cannot be of the type {show_type(type(data))}"
+
+
+def _outer_type(declaration: object) -> type | None:
+    """The type that data must have to fit a declaration, or `object` if there is no single one."""
+    if declaration is None or isinstance(declaration, type):
+        return declaration
+    if isinstance(declaration, (list, tuple, dict)):
+        return type(declaration)
+    return _OUTER_TYPES.get(type(declaration), object)
+
+
+class _Items(Shape):
+    __slots__ = ("_cls", "_shapes")
+
+    def __init__(self, items: list[object] | tuple[object, ...]) -> None:
+        self._cls, self._shapes = type(items), [shape_of(item) for item in items]
+
+    def mismatch(self, data: object) -> str | None:
+        if not (type(data) is list or type(data) is tuple) or type(data) is not self._cls:
+            return _wrong_type(self._cls.__name__, data)
+        if len(data) != len(self._shapes):
+            return f" must have {len(self._shapes)} items, not {len(data)}"
+        for position in range(len(self._shapes)):
+            shape = self._shapes[position]
+            found = shape.mismatch(data[position])
+            if found is not None:
+                return f"[{position}]{found}"
+        return None
+
+
+class ListOf(Shape):
+    """A list whose items all have one shape. `most` bounds their number."""
+
+    __slots__ = ("_cls", "_item", "_most")
+
+    def __init__(self, item: object, most: int = sys.maxsize) -> None:
+        self._cls: type = list
+        self._item, self._most = shape_of(item), most
+
+    def mismatch(self, data: object) -> str | None:
+        if not (type(data) is list or type(data) is tuple) or type(data) is not self._cls:
+            return _wrong_type(self._cls.__name__, data)
+        if len(data) > self._most:
+            return f" has more than {self._most:,} items"
+        if len(data) > _FREE_ITEMS:
+            charge(data)
+        if self._item is not ANY:
+            for position in range(len(data)):
+                found = self._item.mismatch(data[position])
+                if found is not None:
+                    return f"[{position}]{found}"
+        return None
+
+
+class TupleOf(ListOf):
+    """A tuple whose items all have one shape."""
+
+    __slots__ = ()
+
+    def __init__(self, item: object, most: int = sys.maxsize) -> None:
+        ListOf.__init__(self, item, most)
+        self._cls = tuple
+
+
+class DictOf(Shape):
+    """A dict whose keys all have one shape, and whose values all have another."""
+
+    __slots__ = ("_key", "_value")
+
+    def __init__(self, key: object, value: object) -> None:
+        self._key, self._value = shape_of(key), shape_of(value)
+
+    def mismatch(self, data: object) -> str | None:
+        if type(data) is not dict:
+            return _wrong_type("dict", data)
+        if len(data) > _FREE_ITEMS:
+            charge(data)
+        for key, item in data.items():
+            found = self._key.mismatch(key)
+            if found is not None:
+                return f"<key>{found}"
+            found = self._value.mismatch(item)
+            if found is not None:
+                return f'["{printable(key, 40)}"]{found}' if type(key) is str else f"<item>{found}"
+        return None
+
+
+class Maybe:
+    """In the declaration of a dict, the value of a key that may be absent."""
+
+    __slots__ = ("shape",)
+
+    def __init__(self, declaration: object) -> None:
+        self.shape = shape_of(declaration)
+
+
+class _Fields(Shape):
+    __slots__ = ("_required", "_shapes")
+
+    def __init__(self, fields: dict[str, object]) -> None:
+        self._required = [key for key, field in fields.items() if not isinstance(field, Maybe)]
+        self._shapes = {
+            key: field.shape if isinstance(field, Maybe) else shape_of(field)
+            for key, field in fields.items()
+        }
+
+    def mismatch(self, data: object) -> str | None:
+        if type(data) is not dict:
+            return _wrong_type("dict", data)
+        # The keys come first: a look-up would compare its key with any that has the same hash.
+        for key, item in data.items():
+            shape = self._shapes.get(key) if type(key) is str else None
+            if shape is None:
+                return " has an unknown field"
+            found = shape.mismatch(item)
+            if found is not None:
+                return f'["{key}"]{found}'
+        if len(data) < len(self._shapes):
+            for key in self._required:
+                if key not in data:
+                    return f' lacks the field "{key}"'
+        return None
+
+
+class Nested(Shape):
+    """A leaf, or lists and tuples of leaves that nest to a modest depth."""
+
+    __slots__ = ("_leaf",)
+
+    def __init__(self, leaf: object) -> None:
+        self._leaf = shape_of(leaf)
+
+    def mismatch(self, data: object) -> str | None:
+        return self._below(data, 0)
+
+    def _below(self, data: object, depth: int) -> str | None:
+        if not (type(data) is list or type(data) is tuple):
+            return self._leaf.mismatch(data)
+        if depth > _MAX_NESTING:
+            return " nests too deeply"
+        charge(data)  # however short it is, as shared parts multiply at each level
+        for item in data:
+            found = self._below(item, depth + 1)
+            if found is not None:
+                return found if depth else f"<item>{found}"
+        return None
+
+
+_OUTER_TYPES: dict[type, type] = {
+    Int: int,
+    BigInt: int,
+    Choice: str,
+    ListOf: list,
+    TupleOf: tuple,
+    DictOf: dict,
+}
