@@ -1,1 +1,86 @@
-"""The one way out and the one way in, for a value in any container."""
+"""The engine: one way out, `write`, and one way in, `read`.
+
+Every feature is three steps. It checks its options into a frozen config (`options.py`), supplies a
+container that says where the value's tree and bytes lie (`containers.py`), and calls the engine:
+
+    write(value, EncodeConfig.of(options), container)
+    read(container, DecodeConfig.of(options))
+
+The engine does all the rest, for every container alike. On the way out (`writer.py`, with its
+stages in `writing/`) it flattens the value into a tree and leaves, picks each leaf's encoding, and
+lays the leaves out in bodies. On the way in (`reader.py`, with its stages in `reading/`) it parses
+the tree into an outline, edits that, plans where each array's bytes go, runs the plan as one
+download, and builds the value.
+
+Features import only the names below, and nothing of `reading/` or `writing/`.
+"""
+
+from tensorpost.engine.containers import Bodies, Plan, ReadContainer, WriteContainer
+from tensorpost.engine.options import (
+    DEFAULT_DECODE,
+    DEFAULT_ENCODE,
+    DecodeConfig,
+    DecodeOptions,
+    EncodeConfig,
+    EncodeOptions,
+    Option,
+    PathlessOptions,
+    ProgressOptions,
+    PublishOptions,
+    PullOptions,
+    ReceiveOptions,
+    SendOptions,
+    ServeOptions,
+    TrustOptions,
+    ValueOptions,
+    lists_options,
+)
+from tensorpost.engine.reader import Messages, outline_of, plan_read, read, read_flat
+from tensorpost.engine.reading.editing import joined, merged
+from tensorpost.engine.reading.plan import cover, damaged_paths
+from tensorpost.engine.writer import write
+from tensorpost.engine.writing.flatten import Flattened, flatten
+from tensorpost.engine.writing.hashing import flatten_state, hash_blocks
+from tensorpost.engine.writing.layout import Layout, new_ref
+from tensorpost.engine.writing.shrink import KnownBases
+
+__all__ = [
+    "DEFAULT_DECODE",
+    "DEFAULT_ENCODE",
+    "Bodies",
+    "DecodeConfig",
+    "DecodeOptions",
+    "EncodeConfig",
+    "EncodeOptions",
+    "Flattened",
+    "KnownBases",
+    "Layout",
+    "Messages",
+    "Option",
+    "PathlessOptions",
+    "Plan",
+    "ProgressOptions",
+    "PublishOptions",
+    "PullOptions",
+    "ReadContainer",
+    "ReceiveOptions",
+    "SendOptions",
+    "ServeOptions",
+    "TrustOptions",
+    "ValueOptions",
+    "WriteContainer",
+    "cover",
+    "damaged_paths",
+    "flatten",
+    "flatten_state",
+    "hash_blocks",
+    "joined",
+    "lists_options",
+    "merged",
+    "new_ref",
+    "outline_of",
+    "plan_read",
+    "read",
+    "read_flat",
+    "write",
+]

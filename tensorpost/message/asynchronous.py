@@ -18,11 +18,11 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from tensorpost.arrays.libraries import on_callers_stream
 from tensorpost.buffers.memory import Bytes, flat_view
-from tensorpost.engine.reading.receiver import receiver_options
+from tensorpost.engine import DecodeConfig, DecodeOptions, EncodeConfig, EncodeOptions
 from tensorpost.errors import (
     CALLER,
     TransferCancelledError,
@@ -31,16 +31,10 @@ from tensorpost.errors import (
     find_caller,
     show_type,
 )
-from tensorpost.message.decoder import decode
-from tensorpost.message.encoder import encode
-from tensorpost.message.streams import STREAM_ADVICE, read, write
-from tensorpost.options import (
-    DecodeOptions,
-    EncodeOptions,
-    Flag,
-    Unpack,
-    encode_options,
-)
+from tensorpost.message.decoder import decode_with
+from tensorpost.message.encoder import encode_with
+from tensorpost.message.streams import STREAM_ADVICE, read_with, write_with
+from tensorpost.options import Flag, Unpack
 from tensorpost.storage.folders import file_errors
 from tensorpost.transfer.download import AnyFlag
 
@@ -56,8 +50,8 @@ async def encode_async(obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
     Other tasks run meanwhile, and must not change `obj` until this returns. If the task is
     cancelled, it waits for the thread, and releases what was left with `provider`.
     """
-    provider, given = encode_options(options)["provider"], cast(Any, options)
-    call = _Call(partial(encode, obj, **given))
+    config = EncodeConfig.of(options)
+    provider, call = config.provider, _Call(partial(encode_with, obj, config))
     try:
         return await call.in_executor()
     except asyncio.CancelledError:
@@ -73,8 +67,9 @@ async def decode_async(data: Any, **options: Unpack[DecodeOptions]) -> Any:
     Cancelling the task stops the download. Once the task has ended, nothing writes to `into`.
     """
     stop = threading.Event()
-    given: Any = {**options, "cancel": AnyFlag(receiver_options(options)["cancel"], stop)}
-    return await _Call(partial(decode, data, **given), stop.set).in_executor()
+    config = DecodeConfig.of(options)
+    config = config.replace(cancel=AnyFlag(config.cancel, stop))
+    return await _Call(partial(decode_with, data, config), stop.set).in_executor()
 
 
 async def write_async(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
@@ -97,9 +92,9 @@ async def write_async(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -
         reply = await tp.read_async(reader)
         ```
     """
-    encode_options(options)
+    config = EncodeConfig.of(options)
     bridge = _WriteBridge(_sender(stream))
-    await bridge.serve(partial(write, obj, bridge, **options))
+    await bridge.serve(partial(write_with, obj, bridge, config))
 
 
 async def read_async(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
@@ -118,12 +113,12 @@ async def read_async(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
         DecodeError: The message cannot be decoded, or the stream ended inside it.
         TransferError: The stream failed, or the message stalled.
     """
-    checked = receiver_options(options)
-    bridge = _ReadBridge(_receiver(stream), checked["cancel"], checked["timeout"])
-    if not checked["lazy"]:  # which `read` refuses
+    config = DecodeConfig.of(options)
+    bridge = _ReadBridge(_receiver(stream), config.cancel, config.timeout)
+    if not config.lazy:  # which `read` refuses
         await bridge.await_start()
-    options["cancel"] = AnyFlag(checked["cancel"], bridge.stopped)
-    return await bridge.serve(partial(read, bridge, **options))
+    config = config.replace(cancel=AnyFlag(config.cancel, bridge.stopped))
+    return await bridge.serve(partial(read_with, bridge, config))
 
 
 class _Call(Generic[T]):

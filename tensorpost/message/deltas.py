@@ -7,10 +7,11 @@ from typing import Any
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.encodings.planes import zstandard
+from tensorpost.engine import DEFAULT_DECODE, DEFAULT_ENCODE, EncodeConfig, EncodeOptions, write
 from tensorpost.errors import DecodeError, UsageError
-from tensorpost.message.decoder import decode
-from tensorpost.message.encoder import encode, encode_frames
-from tensorpost.options import EncodeOptions, Unpack, encode_options
+from tensorpost.message.decoder import decode_with
+from tensorpost.message.encoder import InFrames, encode_with
+from tensorpost.options import Unpack
 from tensorpost.wire.message import open_message
 from tensorpost.wire.outline import read_outline
 from tensorpost.wire.paths import arrays
@@ -24,56 +25,61 @@ class DeltaEncoder:
     """
 
     def __init__(self, **options: Unpack[EncodeOptions]) -> None:
-        _check(options)
+        self._config = _checked(DEFAULT_ENCODE, options)
         zstandard()  # missed now, not at the second step
-        self._options = options
         self._kept: list[Any] = []  # the last version, if there is one
         self._structure: list[Any] = []
         self._lent = False  # whether a provider may still be serving it
 
     def encode(self, obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
         """A delta from the previous version. The first message is a full one."""
-        options = _check({**self._options, **options})
+        config = _checked(self._config, options)
         if not self._kept:
-            self._keep(obj, options)
+            self._keep(obj, config)
             try:
                 return self.encode_full(**options)
             except BaseException:
                 self._kept.clear()
                 raise
-        message = encode(obj, **{**options, "base": self._kept[0], "snapshot": True})
-        self._keep(obj, options)
+        message = encode_with(obj, config.replace(base=self._kept[0], snapshot=True))
+        self._keep(obj, config)
         return message
 
     def encode_full(self, **options: Unpack[EncodeOptions]) -> bytes:
         """The last version in full, for a receiver that is new or has missed a step."""
         if not self._kept:
             raise UsageError("there is no version yet; call encode(obj) first")
-        options = _check({**self._options, **options})
-        self._lent |= options.get("provider") is not None
-        return encode(self._kept[0], **options)
+        config = _checked(self._config, options)
+        self._lent |= config.provider is not None
+        return encode_with(self._kept[0], config)
 
-    def _keep(self, obj: Any, options: Any) -> None:
-        shared = {name: options[name] for name in ("registry", "allow_pickle") if name in options}
-        ours = {name: options[name] for name in ("shared", "dtype") if name in options}
-        frames = encode_frames(obj, **shared, **ours)
+    def _keep(self, obj: Any, config: EncodeConfig) -> None:
+        reading = DEFAULT_DECODE.replace(registry=config.registry, allow_pickle=config.allow_pickle)
+        writing = DEFAULT_ENCODE.replace(
+            registry=config.registry,
+            allow_pickle=config.allow_pickle,
+            shared=config.shared,
+            dtype=config.dtype,
+        )
+        frames = write(obj, writing, InFrames(snapshot=False))
         structure = _structure(frames)
         kept, self._kept = self._kept, []
         if kept and not self._lent and structure == self._structure:
             with contextlib.suppress(DecodeError):  # not everything can be filled in place
-                self._kept = [decode(frames, into=kept[0], **shared)]
+                self._kept = [decode_with(frames, reading.replace(into=kept[0]))]
         kept.clear()  # before another copy is made
-        self._kept = self._kept or [decode(frames, **shared)]
+        self._kept = self._kept or [decode_with(frames, reading)]
         self._structure, self._lent = structure, False
 
 
-def _check(options: EncodeOptions) -> EncodeOptions:
-    if encode_options(options)["quantize"] is not None:
+def _checked(config: EncodeConfig, options: EncodeOptions) -> EncodeConfig:
+    config = config.updated(options)
+    if config.quantize is not None:
         raise UsageError(
             "a delta needs its exact base, which quantize= would not leave with the receiver; "
             "pass dtype= for smaller floats, or call encode(obj, quantize=...) for each version"
         )
-    return options
+    return config
 
 
 def _structure(frames: list[Bytes]) -> list[Any]:

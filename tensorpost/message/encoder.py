@@ -2,41 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes
-from tensorpost.engine.writing.layout import to_bytes, to_pieces
-from tensorpost.engine.writing.prepare import prepare
-from tensorpost.options import ENCODE_DEFAULTS, EncodeOptions, Unpack, encode_options, lists_options
-from tensorpost.transfer.provider import offer_all
+from tensorpost.engine import (
+    DEFAULT_ENCODE,
+    EncodeConfig,
+    EncodeOptions,
+    Layout,
+    WriteContainer,
+    lists_options,
+    write,
+)
+from tensorpost.options import Unpack
+
+
+class InBytes(WriteContainer[bytes]):
+    """The container of a message that is one `bytes` object."""
+
+    def store(self, layout: Layout) -> bytes:
+        return layout.to_bytes()
+
+
+class InFrames(WriteContainer[list[Bytes]]):
+    """The container of a message that is a list of buffers."""
+
+    def __init__(self, snapshot: bool) -> None:
+        self._snapshot = snapshot
+
+    def store(self, layout: Layout) -> list[Bytes]:
+        pieces = layout.pieces(whole_arrays=True, snapshot=self._snapshot)
+        return [piece.toreadonly() if isinstance(piece, memoryview) else piece for piece in pieces]
+
+
+IN_BYTES = InBytes()
 
 
 @lists_options(EncodeOptions)
-def encode(obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
+def encode(obj: object, **options: Unpack[EncodeOptions]) -> bytes:
     """Turn `obj` into a message. With a `provider`, large arrays are left with it.
 
     Example: `message = encode({"step": 7, "weights": model.state_dict()})`
 
     Args:
-        obj: Any value whose types are built in or registered.
+        obj: object value whose types are built in or registered.
         **options: See `EncodeOptions`.
 
     Raises:
         EncodeError: a part of `obj` cannot travel faithfully. The error gives its path.
         TransferError: the provider did not take the arrays.
     """
-    checked = encode_options(options) if options else ENCODE_DEFAULTS
-    layout, offers = prepare(obj, checked)
-    message = to_bytes(layout)
-    if offers:
-        offer(offers, checked)
-    return message
+    return write(obj, EncodeConfig.of(options) if options else DEFAULT_ENCODE, IN_BYTES)
+
+
+def encode_with(obj: object, config: EncodeConfig) -> bytes:
+    """`encode`, for a caller that has checked its options."""
+    return write(obj, config, IN_BYTES)
 
 
 @lists_options(EncodeOptions)
-def encode_frames(obj: Any, **options: Unpack[EncodeOptions]) -> list[Bytes]:
+def encode_frames(obj: object, **options: Unpack[EncodeOptions]) -> list[Bytes]:
     """The message of `encode` as a list of buffers, with no copy of the arrays.
 
     Without `snapshot`, the buffers are views of the arrays' memory, which must not be changed,
@@ -44,15 +67,5 @@ def encode_frames(obj: Any, **options: Unpack[EncodeOptions]) -> list[Bytes]:
 
     Example: `socket.send_multipart(encode_frames(state), copy=False)`
     """
-    checked = encode_options(options)
-    layout, offers = prepare(obj, checked)
-    pieces = to_pieces(layout, whole_arrays=True, snapshot=checked["snapshot"])
-    frames = [piece.toreadonly() if isinstance(piece, memoryview) else piece for piece in pieces]
-    offer(offers, checked)
-    return frames
-
-
-def offer(bodies: Mapping[str, Buffer], options: Any) -> None:
-    """Leave the bodies that `prepare` gave with the provider of these options."""
-    if bodies:
-        offer_all(options["provider"], bodies, options["receivers"])
+    config = EncodeConfig.of(options) if options else DEFAULT_ENCODE
+    return write(obj, config, InFrames(config.snapshot))

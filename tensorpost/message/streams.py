@@ -7,18 +7,22 @@ import inspect
 import io
 from typing import Any
 
+from tensorpost import engine
 from tensorpost.buffers.memory import Bytes, scratch
-from tensorpost.engine.reading.receiver import receiver_options
-from tensorpost.engine.writing.layout import to_pieces
-from tensorpost.engine.writing.prepare import prepare
+from tensorpost.engine import (
+    DecodeConfig,
+    DecodeOptions,
+    EncodeConfig,
+    EncodeOptions,
+    Layout,
+    WriteContainer,
+)
 from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
-from tensorpost.message.decoder import decode
-from tensorpost.message.encoder import offer
-from tensorpost.options import DecodeOptions, EncodeOptions, Unpack, encode_options
+from tensorpost.options import Unpack
 from tensorpost.storage.folders import file_errors
 from tensorpost.transfer.source import OneWaySource, Stream
 from tensorpost.wire.header import HEADER_SIZE, head_size, truncated
-from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
+from tensorpost.wire.limits import Limits
 from tensorpost.wire.message import Message, open_head
 
 _STEP = 1 << 20
@@ -37,20 +41,24 @@ def write(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
         EncodeError: The value cannot travel. Nothing has been written.
         TransferError: The stream failed.
     """
-    given: Any = encode_options(options)
+    write_with(obj, stream, EncodeConfig.of(options, call="write"))
+
+
+def write_with(obj: object, stream: Any, config: EncodeConfig) -> None:
+    """`write`, for a caller that has checked its options."""
     _check_stream(stream, "write", "write")
-    layout, offers = prepare(obj, given)
-    offer(offers, given)
-    try:
+    engine.write(obj, config, _InStream(stream, config.snapshot))
+
+
+class _InStream(WriteContainer[None]):
+    def __init__(self, stream: Any, snapshot: bool) -> None:
+        self._stream, self._snapshot = stream, snapshot
+
+    def store(self, layout: Layout) -> None:
         with file_errors("write the message", STREAM_ADVICE):
-            for piece in to_pieces(layout, snapshot=given["snapshot"]):
-                _write_all(stream, piece)
-            getattr(stream, "flush", lambda: None)()
-    except BaseException:
-        for ref in offers:  # the caller has no message with which to release them
-            with contextlib.suppress(Exception):
-                given["provider"].withdraw(ref)
-        raise
+            for piece in layout.pieces(snapshot=self._snapshot):
+                _write_all(self._stream, piece)
+            getattr(self._stream, "flush", lambda: None)()
 
 
 def _write_all(stream: Any, data: Bytes) -> None:
@@ -78,19 +86,22 @@ def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
         DecodeError: The message cannot be decoded, or the stream ended inside it.
         TransferError: The stream failed.
     """
-    receiver_options(options)
-    given: Any = options
+    return read_with(stream, DecodeConfig.of(options, call="read"))
+
+
+def read_with(stream: Any, config: DecodeConfig) -> Any:
+    """`read`, for a caller that has checked its options."""
     _check_stream(stream, "read", "readinto", "read")
-    if options.get("lazy"):
+    if config.lazy:
         raise UsageError("a stream cannot go back for a Lazy; use tensorpost.load on a file")
     source = _StreamSource(stream)
     try:
-        message = read_head(source, given.get("limits") or DEFAULT_LIMITS, options.get("key"))
+        message = read_head(source, config.limits, config.key)
     except DecodeError as error:
         raise restate(error, f"{error}. The stream cannot be read further") from None
     source.position, message = 0, message.with_bodies(source)
     try:
-        value = decode(message, **given)
+        value = engine.read(message, config)
     except (DecodeError, UsageError):
         with contextlib.suppress(DecodeError, FileError):  # so that the next message can be read
             source.skip_to(message.table.attached_size())

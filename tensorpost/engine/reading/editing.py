@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorpost.arrays.matching import EXTRA_STATE
+from tensorpost.engine.options import DecodeConfig
 from tensorpost.errors import DecodeError, UsageError, printable, show_error, show_path
-from tensorpost.options import DecodeOptions
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import Registry
 from tensorpost.registry.walk import Walk
@@ -23,12 +23,12 @@ _SHOWN = 8
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
-def edited(root: Any, options: DecodeOptions, registry: Registry) -> Any:
+def edited(root: Any, config: DecodeConfig, registry: Registry) -> Any:
     """The part of an outline that `select=` names, with its keys renamed in place."""
-    if options["select"] is not None:
-        root = _selected(root, options["select"], registry)
-    if options["rename"] is not None:
-        _rename_keys(root, options["rename"])
+    if config.select is not None:
+        root = _selected(root, config.select, registry)
+    if config.rename is not None:
+        _rename_keys(root, config.rename)
     return root
 
 

@@ -63,7 +63,7 @@ def place(
     missing, unexpected = match.missing, _keys_of(match.unexpected, root)
     modules = [module for _, module in match.modules.values()]
     has_match = match.filled or any(m.defers for m in modules) or (match.as_new and not missing)
-    is_strict = receiver.options["strict"] or not has_match
+    is_strict = receiver.config.strict or not has_match
     if match.problems or (is_strict and (missing or unexpected)):
         raise _mismatch(match.problems, *((unexpected, missing) if is_strict else ([], [])))
     if missing or unexpected:
@@ -153,7 +153,7 @@ class _Match:
             may_be_taken = id(pair.own.value) in in_modules and not self.problems
             if may_be_taken and self._are_equal(first.sent, pair.sent, self._receiver.controls):
                 self.values.setdefault(id(pair.sent), pair.own.value)
-            elif self._receiver.options["strict"]:
+            elif self._receiver.config.strict:
                 self._refuse(pair, f"tied to {show_path(first.path)} in the target only")
             else:
                 self.unexpected.append(pair)
@@ -163,7 +163,7 @@ class _Match:
 
     def _why_not(self, sent: ArrayNode, own: LiveArray) -> str | None:
         theirs, ours = sent.spec.dtype, own.leaf.spec.dtype
-        if sent.shape != own.shape or (theirs != ours and not self._receiver.options["cast"]):
+        if sent.shape != own.shape or (theirs != ours and not self._receiver.config.cast):
             return (
                 f"the message has {show_dtype(theirs)}{list(sent.shape)}, "
                 f"and the target {show_dtype(ours)}{list(own.shape)}"

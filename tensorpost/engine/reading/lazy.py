@@ -12,13 +12,13 @@ from typing import Any
 
 from tensorpost.arrays.lazy import Lazy, PendingArray, PendingValue
 from tensorpost.arrays.shards import Shard
+from tensorpost.engine.options import DEFAULT_DECODE, DecodeConfig
 from tensorpost.engine.reading.bases import match_base
 from tensorpost.engine.reading.build import PARTLY_WRITTEN, as_sent
 from tensorpost.engine.reading.into import Placement, place
 from tensorpost.engine.reading.plan import run, where_is
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
 from tensorpost.errors import DecodeError, LimitError, Path, TensorpostError, UsageError, restate
-from tensorpost.options import DECODE_DEFAULTS, decode_options
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import default_registry
@@ -198,7 +198,7 @@ def read_lazily(
 ) -> Any:
     arrays = [node for _, node in nodes(root) if type(node) is ArrayNode]
     entries = [piece.entry for node in arrays for piece in node.pieces]
-    bases = match_base(base_roots, entries, receiver.options["base"], receiver.registry)
+    bases = match_base(base_roots, entries, receiver.config.base, receiver.registry)
     bodies = (body for message in messages for body in message.table.bodies)
     origin = LazyOrigin(bodies, receiver, lease, bases)
     waiting = holders(root, arrays) if any(m.table.types for m in messages) else set()
@@ -292,9 +292,10 @@ def arrays_in(lazy: Lazy) -> list[LazyArray]:
 
 def given(**options: Any) -> dict[str, Any]:
     """The options of a fetch that are not defaults, checked. They override those of `decode`."""
-    defaults: Any = DECODE_DEFAULTS
-    options = {name: value for name, value in options.items() if value is not defaults[name]}
-    decode_options(options)
+    options = {
+        name: value for name, value in options.items() if value is not getattr(DEFAULT_DECODE, name)
+    }
+    DecodeConfig.of(options)
     return options
 
 
@@ -309,7 +310,7 @@ def resolve(tree: Any, controls: Controls | None, options: dict[str, Any]) -> An
     first = next(iter(groups))
     into, placement = options.get("into"), Placement()
     if into is not None:
-        combined: Any = {**first.receiver.options, **options, "lazy": False}
+        combined = first.receiver.config.replace(**options, lazy=False)
         placement = place(root, into, Receiver(combined))
     values = dict(placement.values)
     try:

@@ -2,17 +2,14 @@ cimport cython
 
 from tensorpost.buffers.access cimport ByteWriter
 from tensorpost.buffers.digests cimport memory_digests
-from tensorpost.wire.message cimport Message, open_message
+from tensorpost.wire.message cimport Message
 from tensorpost.wire.table cimport BodyInfo, Entry, Table
 
 
 cdef class Receiver:
-    cdef readonly object arrays, controls, options, registry
+    cdef readonly object arrays, config, controls, options, registry
     cdef readonly bint wants_all_as_sent
-    cdef object _device
 
-    @cython.locals(message=Message)
-    cpdef Message open(self, data)
     cpdef object spec(self, sent)
     cpdef object backend(self, spec)
     cpdef object device(self, kind)

@@ -14,6 +14,7 @@ from tensorpost.buffers.body import Body
 from tensorpost.buffers.buffer import buffer_of
 from tensorpost.buffers.digests import memory_digests
 from tensorpost.buffers.memory import SMALL, Bytes, address_of, unfilled
+from tensorpost.engine.options import DecodeConfig
 from tensorpost.engine.reading.blocks import Base
 from tensorpost.engine.reading.plan import (
     Read,
@@ -28,19 +29,13 @@ from tensorpost.errors import (
     DecodeError,
     LimitError,
     TensorpostError,
-    UsageError,
-    printable,
-    require,
     restate,
     show_error,
 )
-from tensorpost.options import DecodeOptions, decode_options
-from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.transfer.download import QUIET, Controls
 from tensorpost.wire.boxes import Box, show_box, size_of
 from tensorpost.wire.encodings import word_width
-from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.message import Message, open_message
+from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode
 from tensorpost.wire.packing import malformed
 from tensorpost.wire.specs import ArraySpec, make_spec
@@ -48,38 +43,19 @@ from tensorpost.wire.table import BodyInfo, Entry
 
 
 class Receiver:
-    """The options of one call to `decode`, checked against each other."""
+    """What kind of array each entry becomes under a config, and on which device."""
 
-    __slots__ = ("_device", "arrays", "controls", "options", "registry", "wants_all_as_sent")
+    __slots__ = ("arrays", "config", "controls", "options", "registry", "wants_all_as_sent")
 
-    def __init__(self, options: DecodeOptions) -> None:
-        registry: Any = options["registry"]
-        controls = options["progress"], options["cancel"], options["timeout"]
-        self.options: Final = options
-        self.registry: Final[Registry] = default_registry if registry is None else registry
-        self.arrays: Final = options["arrays"]
-        self.controls: Final = (
-            QUIET if controls == (None, None, QUIET.timeout) else Controls(*controls)
+    def __init__(self, config: DecodeConfig) -> None:
+        self.config: Final = config
+        self.options: Final[Any] = config
+        self.registry: Final = config.registry
+        self.arrays: Final = config.arrays
+        self.controls: Final = config.controls
+        self.wants_all_as_sent: Final = not config.lazy and (
+            config.into is config.select is config.rename is None
         )
-        self.wants_all_as_sent: Final = not options["lazy"] and (
-            options["into"] is options["select"] is options["rename"] is None
-        )
-        if options["into"] is not None and options["lazy"]:
-            raise UsageError("into= fills its target at once; leave out lazy=True")
-        if self.arrays not in (None, "numpy", "torch"):
-            try:
-                backend_for(str(self.arrays), self.registry)
-            except DecodeError as error:
-                raise UsageError(f"arrays must be a kind that is known here: {error}") from error
-        self._device: Final = _checked_device(options["device"], self.arrays)
-
-    def open(self, data: Any) -> Message:
-        limits: Any = self.options["limits"] or DEFAULT_LIMITS
-        key = self.options["key"]
-        message: Message = data if type(data) is Message else open_message(data, limits, key)
-        if message.signed and key is None:
-            raise DecodeError("the message is signed; pass the sender's key= to check and read it")
-        return message
 
     def spec(self, sent: ArraySpec) -> ArraySpec:
         """An entry's spec once `arrays=` is applied."""
@@ -91,29 +67,10 @@ class Receiver:
         return backend_for(spec.kind, self.registry)
 
     def device(self, kind: str) -> Any:
-        return self._device if kind == (self.arrays or "torch") else None
+        return self.config.device if kind == (self.arrays or "torch") else None
 
 
-def receiver_options(given: Mapping[str, Any]) -> DecodeOptions:
-    """`decode_options` with all checks, for a call that waits or reads before it decodes."""
-    return Receiver(decode_options(given)).options
-
-
-def _checked_device(device: Any, arrays: str | None) -> Any:
-    if arrays not in (None, "numpy", "torch"):
-        return device
-    if device is None or str(device) == "cpu":
-        return None
-    if arrays == "numpy":
-        raise UsageError('numpy arrays have no device; leave out device= or arrays="numpy"')
-    torch = require("torch", "torch", "device=")
-    try:
-        return torch.empty(0, device=device).device
-    except Exception as error:
-        raise UsageError(
-            f"device={printable(repr(device))} cannot be used: {show_error(error)}; "
-            "for a device of another library, name that in arrays="
-        ) from error
+receiver_options = DecodeConfig.of
 
 
 class _Discard(ByteWriter):
@@ -179,7 +136,7 @@ class NewArrays:
             or len(table.bodies) != 1
             or not 0 < table.attached_size() <= SMALL * len(table.entries)
             or self._receiver.controls is not QUIET
-            or not self._receiver.options["copy"]
+            or not self._receiver.config.copy
         ):
             return None
         body = table.bodies[0]
@@ -189,7 +146,7 @@ class NewArrays:
 
     def add_entry(self, message: Message, entry: Entry) -> None:
         spec = self._receiver.spec(entry.spec)
-        array = None if self._receiver.options["copy"] else self._view(message, entry, spec)
+        array = None if self._receiver.config.copy else self._view(message, entry, spec)
         if array is None:
             writer = self._allocate(message, entry, spec)
             array, destination = writer.value, writer
@@ -257,6 +214,13 @@ class NewArrays:
     def leaf(self, node: ArrayNode) -> Leaf:
         """The array again, to be sent on."""
         return self._receiver.backend(self._receiver.spec(node.spec))._leaf(self._values[node.key])
+
+    def leaf_of(self, read: Read) -> Leaf | None:
+        """Return the array that a read fills, or None if it fills a run of bytes."""
+        destination, spec = read.destination, self._receiver.spec(read.entry.spec)
+        if isinstance(destination, Leaf):
+            return destination
+        return self._receiver.backend(spec)._holder(destination.value) if spec.is_array else None
 
     def _remember(
         self, key: Hashable, message: Message, entry: Entry, spec: ArraySpec, array: Any

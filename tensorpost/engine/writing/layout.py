@@ -46,6 +46,26 @@ class Layout:
         self.parts: Final = parts
         self.key: Final = key
 
+    def head(self) -> bytes:
+        """Return all that comes before the attached body, with the digests that the table has."""
+        return head_of(self)
+
+    def body(self, position: int) -> JoinedBody:
+        """Read a body once, put its digests in the table, and return it."""
+        return take_digests(self, position)
+
+    def to_bytes(self) -> bytes:
+        """Return the whole message."""
+        return to_bytes(self)
+
+    def pieces(self, whole_arrays: bool = False, snapshot: bool = False) -> Iterator[Bytes]:
+        """Yield the message in order, cut at chunk borders unless `whole_arrays`."""
+        return to_pieces(self, whole_arrays, snapshot)
+
+    def located(self, error: UnreadableError) -> EncodeError:
+        """Return the error of a leaf that could not be read, with the leaf's path."""
+        return located(self.flat, error)
+
 
 def lay_out(
     flat: Flattened,

@@ -7,7 +7,8 @@ from typing import Any
 
 from tensorpost.arrays.leaves import UnreadableError
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.engine.writing.flatten import Flattened, flatten, registry_of
+from tensorpost.engine.options import EncodeConfig
+from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.forwarding import Forward, LazyLeaf, settle_lazies
 from tensorpost.engine.writing.layout import (
     ALIGNED_FROM,
@@ -18,48 +19,59 @@ from tensorpost.engine.writing.layout import (
     referenced_body,
 )
 from tensorpost.engine.writing.shrink import Stored, find_bases, shrink
-from tensorpost.errors import UsageError, show_type
-from tensorpost.options import EncodeOptions
-from tensorpost.transfer.provider import Provider, TensorBody
+from tensorpost.errors import UsageError
+from tensorpost.transfer.provider import TensorBody
 from tensorpost.transfer.source import Source
-from tensorpost.wire.encodings import word_width
+from tensorpost.wire.encodings import C_ORDER, Encoding, word_width
 from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, ON_DEVICE, BodyInfo, Table
 
 
-def prepare(value: Any, options: EncodeOptions) -> tuple[Layout, dict[str, Buffer]]:
-    """The layout, and the bodies to offer to the provider once the message is complete."""
-    return prepare_flat(flatten(value, options), options)
+def prepare_bodies(
+    flat: Flattened, bodies: Sequence[tuple[str | None, Sequence[int]]], config: EncodeConfig
+) -> Layout:
+    """Lay out the leaves in the bodies that a container chose, unencoded and in C order."""
+    stored = {
+        index: (leaf.in_order(None), Encoding(C_ORDER))
+        for index, leaf in enumerate(flat.leaves)
+        if leaf.spec.order is not None
+    }
+    return lay_out(flat, bodies, stored, config.chunk_size, config.key)
 
 
-def prepare_flat(flat: Flattened, options: EncodeOptions) -> tuple[Layout, dict[str, Buffer]]:
-    provider = _provider_of(options)
-    if not flat.leaves and options["base"] is None:
+def prepare_flat(flat: Flattened, config: EncodeConfig) -> tuple[Layout, dict[str, Buffer]]:
+    """Return the layout, and the bodies to offer to the provider."""
+    if type(config) is dict:
+        config = EncodeConfig.of(config)
+    provider = config.provider
+    if provider is None and config.receivers is not None:
+        raise UsageError("receivers= counts downloads from a provider; pass provider= too")
+    if not flat.leaves and config.base is None:
         table = Table(flat.types, [], []) if flat.types else EMPTY_TABLE
-        return Layout(flat, table, [], options["key"]), {}
+        return Layout(flat, table, [], config.key), {}
     device = None if provider is None else provider.tensor_device
-    shrinks = options["compress"] or options["base"] is not None or options["quantize"]
+    shrinks = config.compress or config.base is not None or config.quantize
     local: Sequence[int] = range(len(flat.leaves))
     forwards: list[Forward] = []
     if LazyLeaf in map(type, flat.leaves):
-        fetches = options["snapshot"] or shrinks or device is not None
+        fetches = config.snapshot or shrinks or device is not None
         forwarder = None if fetches else provider
-        leaves, forwards = settle_lazies(flat.leaves, forwarder, options["key"] is not None)
+        leaves, forwards = settle_lazies(flat.leaves, forwarder, config.key is not None)
         flat = flat.with_leaves(leaves)
         local = [index for index in local if type(leaves[index]) is not LazyLeaf]
-    stored = _shrunk(flat, options) if shrinks else {}
+    stored = _shrunk(flat, config) if shrinks else {}
     groups: list[tuple[str | None, Sequence[int]]] = [(None, local)]
     tensors: dict[int, Any] = {}
     if provider is not None:
-        if device is not None and options["key"] is None:
-            tensors = _on_device(flat, stored, device, options["snapshot"])
+        if device is not None and config.key is None:
+            tensors = _on_device(flat, stored, device, config.snapshot)
             local = [index for index in local if index not in tensors]
-        inline = _smallest(flat, stored, local, options["inline_limit"])
+        inline = _smallest(flat, stored, local, config.inline_limit)
         groups = [(None, sorted(inline)), (new_ref(), [i for i in local if i not in inline])]
     viewed = provider is None or getattr(type(provider), "view", Source.view) is not Source.view
     groups = [(ref, _ordered(flat, stored, at, ref is None or viewed)) for ref, at in groups if at]
     if tensors:
         groups.append((new_ref(), list(tensors)))
-    layout = lay_out(flat, groups, stored, options["chunk_size"], options["key"], forwards)
+    layout = lay_out(flat, groups, stored, config.chunk_size, config.key, forwards)
     offers: dict[str, Buffer] = {}
     if provider is not None:
         for position, info in enumerate(layout.table.bodies):
@@ -71,29 +83,19 @@ def prepare_flat(flat: Flattened, options: EncodeOptions) -> tuple[Layout, dict[
                 )
                 offers[str(info.ref)] = TensorBody(list(tensors.values()))
             elif info.ref is not None:
-                offers[info.ref] = referenced_body(layout, position, options["snapshot"])
+                offers[info.ref] = referenced_body(layout, position, config.snapshot)
     return layout, offers
 
 
-def _provider_of(options: EncodeOptions) -> Provider | None:
-    provider = options["provider"]
-    if provider is None:
-        if options["receivers"] is not None:
-            raise UsageError("receivers= counts downloads from a provider; pass provider= too")
-    elif not isinstance(provider, Provider):
-        raise UsageError(f"provider must be a Provider, not a {show_type(type(provider))}")
-    return provider
-
-
-def _shrunk(flat: Flattened, options: EncodeOptions) -> dict[int, Stored]:
-    base = options["base"]
-    bases = {} if base is None else find_bases(flat, base, registry_of(options))
+def _shrunk(flat: Flattened, config: EncodeConfig) -> dict[int, Stored]:
+    base = config.base
+    bases = {} if base is None else find_bases(flat, base, config.registry)
     try:
         return shrink(
             dict(enumerate(flat.leaves)),
             bases,
-            options["compress"],
-            options["quantize"],
+            config.compress,
+            config.quantize,
             flat.exact,
         )
     except UnreadableError as error:
