@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from typing import Any
 
 import numpy as np
 
-from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import DecodeError, UsageError, printable
+from tensorpost.errors import DecodeError, Path, UsageError, brief, show_error
 from tensorpost.wire.dtypes import ML_DTYPES_SIZES, NUMPY_SIZES, WireDtype, describe, to_numpy
 from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
@@ -23,19 +23,62 @@ def is_float(dtype: WireDtype) -> bool:
     return dtype in _FLOATS
 
 
-def float_name(dtype: Any) -> str:
-    """The name in messages of a torch or numpy dtype of floats."""
-    name: Any = str(dtype).removeprefix("torch.")
-    if name not in _FLOATS:
+def is_function(dtype: object) -> bool:
+    """Whether `dtype=` is a function of names. A class such as `np.float16` is callable too."""
+    return callable(dtype) and not isinstance(dtype, type)
+
+
+def float_name(dtype: object) -> str | None:
+    """The format's name for a torch or numpy dtype of floats, or None for anything else."""
+    name: WireDtype = str(dtype).removeprefix("torch.")
+    if name not in _FLOATS and dtype is not None:
+        with contextlib.suppress(Exception):
+            name = describe(np.dtype(dtype))  # type: ignore[call-overload]
+    return str(name) if name in _FLOATS else None
+
+
+def dtype_for(dtype: object, path: Path, spec: ArraySpec) -> WireDtype:
+    """The dtype in which the array at `path` is written under the option `dtype=`.
+
+    An optimizer counts its steps in a float with no axes. In bfloat16, 256 + 1 is 256, so that
+    count is never cast. The last part of a flattened key, such as `state.0.step`, counts as a key.
+    """
+    if dtype is None or spec.dtype not in _FLOATS:
+        return spec.dtype
+    if not spec.shape and dotted(path).rpartition(".")[2] == "step":
+        return spec.dtype
+    if callable(dtype) and is_function(dtype):
+        name = dotted(path)
         try:
-            name = describe(np.dtype(dtype))
-        except Exception:
-            name = None
-    if name not in _FLOATS:
+            dtype = dtype(name)
+        except Exception as error:
+            raise UsageError(f"dtype= raised {show_error(error)} for {brief(name)}") from error
+        if dtype is None:
+            return spec.dtype
+    if (found := float_name(dtype)) is None:
         raise UsageError(
-            f"dtype must be one of floats, such as torch.bfloat16, not {printable(repr(dtype), 60)}"
+            f"dtype= must give None or a dtype of floats, such as torch.bfloat16, "
+            f"and gave {brief(dtype)} for {brief(dotted(path))}"
         )
-    return str(name)
+    return found
+
+
+def _step_text(step: object) -> str:
+    try:
+        return ".".join(map(_step_text, step)) if type(step) is tuple else str(step)
+    except ValueError:  # an int with too many digits to print
+        return "key"
+
+
+def dotted(path: Path) -> str:
+    """The name of the array at a path: its steps, joined by dots."""
+    try:
+        text = ".".join(path)
+    except TypeError:
+        text = ".".join(map(_step_text, path))
+    if not text.isascii():  # JSON has no lone surrogates
+        text = text.encode(errors="backslashreplace").decode()
+    return text if path else "value"
 
 
 def why_no_cast(source: ArraySpec, target: ArraySpec) -> str | None:
@@ -59,7 +102,7 @@ def _is_complex(dtype: WireDtype) -> bool:
 
 
 def _cast(data: Bytes, source: WireDtype, target: ArraySpec) -> Bytes:
-    """In the library that the result is for, since libraries round the edge cases differently."""
+    """Cast in the library that the result is for, since libraries round edge cases differently."""
     if target.kind == "torch" and "torch" in sys.modules:
         from tensorpost.arrays import torch_backend
 
@@ -73,26 +116,30 @@ def _cast(data: Bytes, source: WireDtype, target: ArraySpec) -> Bytes:
 
 
 class CastLeaf(Leaf):
-    """An array as it would be in another dtype. Only what is being read exists."""
+    """An array as it would be in another dtype. Each read casts only the elements it asks for."""
 
-    __slots__ = ("_reader", "_source")
+    __slots__ = ("_reader", "source")
     most_at_once = 256 << 10  # each connection that reads it holds two pieces
 
     def __init__(self, source: Leaf, dtype: WireDtype, reader: ByteReader | None = None) -> None:
         self.spec = make_spec(source.spec.kind, dtype, source.spec.shape, source.spec.order)
         self.size, self.flags, self.value = self.spec.nbytes, source.flags, source.value
         self.key = source.key and (source.key, dtype)
-        self._source, self._reader = source, reader or source
+        self.source, self._reader = source, reader or source
 
     def in_order(self, order: Order) -> ByteReader:
-        return CastLeaf(self._source, self.spec.dtype, self._source.in_order(order))
+        return CastLeaf(self.source, self.spec.dtype, self.source.in_order(order))
 
     def view(self, offset: int, n: int) -> Bytes:
         if not n:
             return b""
-        source, width = self._source.spec, self.spec.itemsize
+        source, width = self.source.spec, self.spec.itemsize
         first, last = offset // width, -(-(offset + n) // width)
-        data = self._reader.view(first * source.itemsize, (last - first) * source.itemsize)
+        try:
+            data = self._reader.view(first * source.itemsize, (last - first) * source.itemsize)
+        except UnreadableError as error:
+            error.leaf = self  # the encoder knows the path of this leaf, and not of its source
+            raise
         return _cast(data, source.dtype, self.spec)[offset - first * width :][:n]
 
 

@@ -1,15 +1,21 @@
-"""Torch modules as their state dicts, for the calls that take a module in place of its weights."""
+"""Torch modules and their state dicts, for the calls that store a model's weights."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from tensorpost.arrays.libraries import is_module
+from tensorpost.arrays.libraries import is_module, is_tensor
 from tensorpost.arrays.matching import COMPILED
-from tensorpost.registry.registry import Registry
+from tensorpost.errors import EncodeError, Path, show_path
+from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.registry.walk import Walk
 from tensorpost.wire.outline import LiveNode
+from tensorpost.wire.paths import nodes, step_of
+
+if TYPE_CHECKING:
+    import torch
 
 
 class _ModuleWalk(Walk):
@@ -17,7 +23,7 @@ class _ModuleWalk(Walk):
         super().__init__(registry)
         self.modules: list[LiveNode] = []
 
-    def other(self, value: Any) -> Any:
+    def other(self, value: object) -> object:
         if is_module(value):
             self.modules.append(LiveNode(value))
             return self.modules[-1]
@@ -27,8 +33,8 @@ class _ModuleWalk(Walk):
             return LiveNode(value)
 
 
-def with_state_dicts(value: Any, registry: Registry) -> Any:
-    """`value` with a dict in place of each module. If it holds none, it is returned itself."""
+def with_state_dicts(value: object, registry: Registry) -> object:
+    """Return `value` with a state dict in place of each module, or itself if it holds none."""
     if "torch" not in sys.modules:
         return value
     walk = _ModuleWalk(registry)
@@ -42,9 +48,78 @@ def with_state_dicts(value: Any, registry: Registry) -> Any:
     return walk.rebuilder(root, states).build(root)
 
 
-def _state_dict(module: Any) -> dict[str, Any]:
-    """Without the prefix that `torch.compile` adds, which `into=` passes over too."""
-    state: dict[str, Any] = module.state_dict()
+def _state_dict(module: torch.nn.Module) -> dict[str, object]:
+    """The state dict without the prefix that `torch.compile` adds, which `into=` ignores too."""
+    state: dict[str, object] = module.state_dict()
     for key in list(state):  # in place, so that its `_metadata` stays
         state[COMPILED.sub("", key)] = state.pop(key)
     return state
+
+
+class _MetaWalk(Walk):
+    """Finds the modules and mappings from which weights are missing."""
+
+    def __init__(self, registry: Registry) -> None:
+        super().__init__(registry)
+        self.missing: dict[int, list[object]] = {}  # by the id of a node: its meta tensors' keys
+
+    def outline(self, value: object) -> object:
+        if is_tensor(value):
+            return None
+        node = super().outline(value)
+        if isinstance(value, Mapping) and (keys := _missing_keys(value)):
+            self.missing[id(node)] = keys
+        return node
+
+    def other(self, value: object) -> object:
+        if is_module(value):
+            node = LiveNode(value)
+            if keys := _meta_keys(_state_dict(node.value)):
+                self.missing[id(node)] = keys
+            return node
+        try:
+            return super().other(value)
+        except Exception:  # the encoder meets the same fault, and gives its path
+            return LiveNode(value)
+
+
+def _meta_keys(mapping: Mapping[object, object] | Mapping[str, object]) -> list[object]:
+    return [key for key, item in mapping.items() if is_tensor(item) and item.is_meta]  # type: ignore[attr-defined]
+
+
+def _missing_keys(mapping: Mapping[object, object]) -> list[object]:
+    """A dict of nothing but meta tensors may be a template. A module's state dict never is."""
+    keys = _meta_keys(mapping)
+    if keys and (
+        hasattr(mapping, "_metadata") or sum(map(is_tensor, mapping.values())) > len(keys)
+    ):
+        return keys
+    return []
+
+
+def refuse_meta(value: object, registry: Registry | None = None) -> None:
+    """Raise `EncodeError` if storing `value` would leave out some of a model's weights.
+
+    An offloaded model shows meta tensors, which have no data, while its hooks hold the real ones.
+    So meta tensors are refused in a module, in its state dict, and in a dict beside real tensors.
+    """
+    if "torch" not in sys.modules:
+        return
+    walk = _MetaWalk(default_registry if registry is None else registry)
+    try:
+        root = walk.outline(value)
+    except RecursionError:
+        root = None  # the part that was walked has been checked, but its paths are unknown
+    if not walk.missing:
+        return
+    found = ((tuple(path), id(node)) for path, node in nodes(root) if id(node) in walk.missing)
+    holder: Path
+    holder, number = next(found, ((), next(iter(walk.missing))))
+    first, *others = walk.missing[number]
+    more = f", as are {len(others):,} more beside it" if others else ""
+    raise EncodeError(
+        f"cannot store {show_path([*holder, step_of(first)])}: it is a meta tensor{more}, so the "
+        "weights would be missing. If the model is offloaded, gather them first, as with "
+        "accelerate.utils.modeling.get_state_dict_offloaded_model(model). If it was built on the "
+        "meta device, load or initialize its weights first"
+    )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Any
 
+from tensorpost.arrays.casting import dotted as dotted
 from tensorpost.checkpoint.safetensors_header import METADATA
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.errors import Path
@@ -42,19 +42,6 @@ def _shard_stem(name: str) -> str:
 def body_ref(shard: int) -> str:
     """The reference under which the message knows this shard's data."""
     return f"{shard:032x}"
-
-
-def _step_text(step: Any) -> str:
-    try:
-        return ".".join(map(_step_text, step)) if type(step) is tuple else str(step)
-    except ValueError:  # an int with too many digits to print
-        return "key"
-
-
-def dotted(path: Path) -> str:
-    """A path in a value as a tensor's name."""
-    text = ".".join(map(_step_text, path)) if path else "value"
-    return text.encode(errors="backslashreplace").decode()  # JSON has no lone surrogates
 
 
 def tensor_names(flat: Flattened) -> list[str]:

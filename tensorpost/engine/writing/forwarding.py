@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-from tensorpost.arrays.lazy import PendingArray
+from tensorpost.arrays.deferred import ProducedLeaf
+from tensorpost.arrays.lazy import Origin, PendingArray
 from tensorpost.arrays.leaves import BytesLeaf, Leaf
 from tensorpost.buffers.digests import BLAKE3, DIGEST_SIZES
 from tensorpost.transfer.lease import Hold
@@ -14,16 +14,31 @@ from tensorpost.transfer.relay import ForwardedBody
 from tensorpost.wire.table import BodyInfo, Entry
 
 
-class LazyLeaf(Leaf):
-    """A lazy array that the encoder has met. It has no bytes."""
+class LazyLeaf(ProducedLeaf):
+    """A lazy array in the value. Unless it is passed on by reference, its first read fetches it."""
 
     __slots__ = ()
     value: list[PendingArray]  # every mention of one entry
 
     def __init__(self, lazy: PendingArray) -> None:
-        self.spec, self.size, self.value = lazy.spec, lazy.spec.nbytes, [lazy]
+        super().__init__(lazy.spec)
+        self.value = [lazy]
         self.key = ("lazy", lazy.identity) if lazy.spec.is_array else None
         self.flags = lazy.node.flags if lazy.spec.kind == lazy.node.spec.kind else 0
+
+    def _produce(self) -> Leaf:
+        return _fetched([self])[0]
+
+    def close(self) -> None:
+        for lazy in self.value:
+            lazy.close()
+
+
+def _fetched(leaves: list[LazyLeaf]) -> list[Leaf]:
+    """Download lazy arrays of one origin together, and return the leaves of the real arrays."""
+    nodes = [leaf.value[0].node for leaf in leaves]
+    received = leaves[0].value[0].origin.receive(nodes)
+    return [received.leaf(n) if n.spec.is_array else BytesLeaf(received.value(n)) for n in nodes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +53,12 @@ class Forward:
 def settle_lazies(
     leaves: list[Leaf], provider: Provider | None, signed: bool
 ) -> tuple[list[Leaf], list[Forward]]:
-    """What `provider` can forward, and `leaves` with real arrays in place of the other lazies."""
+    """Fetch the lazy arrays that `provider` cannot forward.
+
+    Return `leaves` with real arrays in their places, and the bodies to forward for the rest.
+    """
     forwarded: dict[BodyInfo, dict[int, LazyLeaf]] = {}
-    fetched: dict[Any, dict[int, LazyLeaf]] = {}
+    fetched: dict[Origin, dict[int, LazyLeaf]] = {}
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, LazyLeaf):
             origin, piece = leaf.value[0].origin, leaf.value[0].node.pieces[0]
@@ -49,6 +67,7 @@ def settle_lazies(
             if (
                 provider is None
                 or info.ref is None
+                or leaf.value[0].node.only_piece() is None
                 or origin.lease is None
                 or piece.entry in origin.bases
                 or not is_checked
@@ -57,17 +76,13 @@ def settle_lazies(
             else:
                 forwarded.setdefault(info, {})[index] = leaf
     settled = list(leaves)
-    for origin, group in fetched.items():
-        received = origin.receive([leaf.value[0].node for leaf in group.values()])
-        for index, leaf in group.items():
-            node = leaf.value[0].node
-            settled[index] = (
-                received.leaf(node) if node.spec.is_array else BytesLeaf(received.value(node))
-            )
+    for group in fetched.values():
+        for index, real in zip(group, _fetched(list(group.values())), strict=True):
+            settled[index] = real
     forwards = [_forward(*pair, provider) for pair in forwarded.items() if provider is not None]
     for group in fetched.values():
-        for lazy in (lazy for leaf in group.values() for lazy in leaf.value):
-            lazy.close()
+        for leaf in group.values():
+            leaf.close()
     return settled, forwards
 
 

@@ -4,35 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from itertools import pairwise, product
-from typing import Any
 
-from tensorpost.arrays.casting import CastLeaf, float_name, is_float
+from tensorpost.arrays.casting import CastLeaf, dtype_for
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.shards import Shard
+from tensorpost.errors import Path
 from tensorpost.wire.boxes import Box, box_at, whole, within
+from tensorpost.wire.dtypes import WireDtype
+from tensorpost.wire.specs import Shape
 
 
 class Conversion:
     """Casts floats to `dtype`, and cuts arrays at the `split`-ths of their first two axes."""
 
-    def __init__(self, dtype: Any, split: int | None) -> None:
-        self._dtype = None if dtype is None else float_name(dtype)
-        self._split = split
+    def __init__(self, dtype: object, split: int | None) -> None:
+        self._dtype, self._split = dtype, split
         # By each tile's key. A worker wants the same tile of every layer, so these lie together.
-        self.order: dict[Hashable, Any] = {}
+        self.order: dict[Hashable, tuple[Shape, Box]] = {}
 
-    def convert(self, leaf: Leaf, shard: Shard | None) -> Leaf | dict[str, Any]:
-        """One leaf, or the data of a shard node."""
+    def convert(self, leaf: Leaf, shard: Shard | None, path: Path = ()) -> Leaf | dict[str, object]:
+        """Return the leaf to write for the array at `path`, or the data of its shard node."""
+        dtype = dtype_for(self._dtype, path, leaf.spec)
         size = leaf.spec.shape
         shape, box = (
             (size, whole(size)) if shard is None else (shard.shape, box_at(shard.offset, size))
         )
         boxes = self._tiles(shape, box) if leaf.size else [box]
         if shard is None and len(boxes) == 1:
-            return self._cast(leaf)
+            return _cast(leaf, dtype)
         tiles = []
         for place in boxes:
-            tile = self._cast(leaf if place == box else leaf.box(within(place, box)))
+            tile = _cast(leaf if place == box else leaf.box(within(place, box)), dtype)
             if place != box:
                 tile.key, tile.flags = (leaf.key, shape, box, place), leaf.flags
             if self._split:
@@ -45,17 +47,16 @@ class Conversion:
             "tiles": tiles,
         }
 
-    def _cast(self, leaf: Leaf) -> Leaf:
-        if self._dtype is None or self._dtype == leaf.spec.dtype or not is_float(leaf.spec.dtype):
-            return leaf
-        return CastLeaf(leaf, self._dtype)
-
     def _tiles(self, shape: tuple[int, ...], box: Box) -> list[Box]:
         spans = [[bounds] for bounds in box]
         for axis, (start, stop) in enumerate(box[:2] if self._split else ()):
             cuts = (cut for cut in _cuts(shape[axis], self._split or 1) if start < cut < stop)
             spans[axis] = list(pairwise([start, *sorted(cuts), stop]))
         return list(product(*spans))
+
+
+def _cast(leaf: Leaf, dtype: WireDtype) -> Leaf:
+    return leaf if dtype == leaf.spec.dtype else CastLeaf(leaf, dtype)
 
 
 def _cuts(size: int, parts: int) -> set[int]:
