@@ -1,4 +1,4 @@
-"""The exceptions, and the helpers that word them."""
+"""The exceptions, and the helpers that put values, paths and types into their messages."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-Path = tuple[Any, ...]
+Path = tuple[Any, ...]  # the keys, positions and attributes that lead from a root to a value
 _SEQUENCES = list, tuple, set, frozenset
 
 
@@ -23,6 +23,13 @@ class TensorpostError(Exception):
 
 class EncodeError(TensorpostError):
     """A value cannot travel faithfully."""
+
+    missing: list[str]
+    """The names that `register` takes for what is not registered. It is empty for other causes."""
+
+    def __init__(self, *args: object, missing: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.missing = list(missing)
 
 
 class DecodeError(TensorpostError):
@@ -39,6 +46,14 @@ class LimitError(DecodeError):
 
 class UnknownTypeError(DecodeError):
     """The message holds a type that the receiver has not registered."""
+
+    missing: list[str]
+    """The names that are not registered. The sender chose them, so read them before you pass them
+    to `register`, which imports them."""
+
+    def __init__(self, *args: object, missing: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.missing = list(missing)
 
 
 class BaseMismatchError(DecodeError):
@@ -91,6 +106,14 @@ class MissingFileError(FileError, FileNotFoundError):
     """There is no such file."""
 
 
+class ForbiddenError(FileError, PermissionError):
+    """A server or a file system refused access, so it is not known whether the file exists."""
+
+
+class ConflictError(FileError):
+    """Another writer changed the same checkpoint or topic first, so this write was not stored."""
+
+
 class Attribute(str):
     """A path step that is an attribute's name."""
 
@@ -115,13 +138,13 @@ def printable(text: str, limit: int = 200) -> str:
 
 
 class _Brief(reprlib.Repr):
-    """A tuple that shares its parts may be vast, and so may the `repr` of whatever holds one."""
+    """Calls an object's own `repr` only if it holds no containers, which may be vast if shared."""
 
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel, self.maxtuple, self.maxstring, self.maxlong, self.maxother = 4, 8, *[400] * 3
 
-    def repr_instance(self, x: Any, level: int) -> str:
+    def repr_instance(self, x: object, level: int) -> str:
         attributes = [*getattr(x, "__dict__", {}).values()] if not isinstance(x, type) else []
         slots = [getattr(x, name, None) for name in getattr(type(x), "__slots__", ())]
         parts = [*x, *x.values()] if isinstance(x, dict) else x if isinstance(x, _SEQUENCES) else ()
@@ -130,26 +153,27 @@ class _Brief(reprlib.Repr):
         return f"<{type(x).__name__}>"
 
 
-def _is_flat(value: Any) -> bool:
+def _is_flat(value: object) -> bool:
     return isinstance(value, (str, bytes, int, float, type(None), type, enum.Enum))
 
 
-def brief(value: Any) -> str:
-    """A short `repr` that is safe for a terminal, and quick for a value of any shape."""
+def brief(value: object) -> str:
+    """Return a short `repr` that is safe for a terminal, and quick for a value of any shape."""
     try:
         return printable(_Brief().repr(value))
     except Exception:  # such as an int with too many digits to print
         return f"<{type(value).__name__}>"
 
 
-def show_path(path: Iterable[Any]) -> str:
+def show_path(path: Iterable[object]) -> str:
+    """Spell a path as Python would, such as `obj["model"].weight`."""
     steps = [_show_step(step) for step in path]
     if len(steps) > 24:
         steps[12:-12] = ["..."]
     return "obj" + "".join(steps)
 
 
-def _show_step(step: Any) -> str:
+def _show_step(step: object) -> str:
     if isinstance(step, Attribute):
         return "." + printable(step)
     if isinstance(step, Aside):
@@ -164,6 +188,7 @@ def show_type(cls: type) -> str:
 
 
 def show_error(error: BaseException) -> str:
+    """Describe an exception in one short line that is safe for a terminal."""
     if isinstance(error, TensorpostError):
         return str(error)
     # Its text is made of its arguments, which a decomposer may have taken from a message.
@@ -179,13 +204,13 @@ def restate(error: TensorpostError, text: str) -> TensorpostError:
 
 
 Caller = tuple[str, int, dict[str, Any]]  # a file, a line, and the globals there
-# It is set for a thread that works for a call.
+# A worker thread has no frame of the user's, so the call that starts it sets this.
 CALLER: ContextVar[Caller | None] = ContextVar("caller", default=None)
 _NOT_CALLERS = ("tensorpost", "contextlib")  # a context manager that decorates adds a frame
 
 
 def find_caller() -> Caller:
-    """The line outside this package that called it. Compiled code has no frames to count."""
+    """Find the user's line. A `stacklevel` cannot, since compiled code has no frames to count."""
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).split(".")[0] in _NOT_CALLERS:
         frame = frame.f_back

@@ -1,10 +1,7 @@
 """The decomposers that every registry starts with, loaded a family at a time when first met.
 
-There are two kinds. A *reserved* one is registered from the start, so replacing it takes
-`replace=True`; its family is the top-level module of its type, and the first word of its name.
-A *fallback* yields to anything that a user registers, for its type or for a base with
-`subclasses=True`. It is named `tensorpost.<family>.<Type>`, which no user's name can be, so its
-messages stay readable beside the user's own. New built-in decomposers are always fallbacks.
+A user's decomposer for the same type wins over a built-in one. The built-in one still reads its own
+name, so stored messages stay readable, unless the user takes that name with `replace=True`.
 
 The list of families is closed: a message can choose among them, but cannot add to them.
 """
@@ -24,51 +21,54 @@ CORE_TYPES = frozenset(
     {type(None), bool, int, float, str, bytes, bytearray, list, tuple, dict, set, frozenset, type}
 )
 
-_FALLBACK = "tensorpost."
 
-_loaders: dict[str, Loader] = {}
-_families: dict[str, dict[Any, Binding]] = {}
-_fallback_families: dict[str, str] = {}  # by the module of their types
+class _Family:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._loaded: list[dict[type | str, Binding]] = []
+
+    def bindings(self) -> dict[type | str, Binding]:
+        if not self._loaded:  # a lock held across imports could deadlock, so the first result wins
+            bound = [bind(decomposer, built_in=True) for decomposer in self._loader()]
+            self._loaded.append({key: b for b in bound for key in (b.cls, b.name, *b.aliases)})
+        return self._loaded[0]
+
+
+_by_name: dict[str, list[_Family]] = {}
+_by_module: dict[str, list[_Family]] = {}
+
+
+def provide_family(names: Iterable[str], modules: Iterable[str], loader: Loader) -> None:
+    """Declare a family, whose names start with one of `names` and whose types are defined in or
+    below one of `modules`. If several families could hold a type, they are loaded in this order.
+    """
+    family = _Family(loader)
+    for table, prefixes in (_by_name, names), (_by_module, modules):
+        for prefix in prefixes:
+            table.setdefault(prefix, []).append(family)
 
 
 def provide(family: str, loader: Loader) -> None:
-    """Declare a family of reserved decomposers."""
-    _loaders[family] = loader
+    provide_family([family], [family], loader)
 
 
 def provide_fallbacks(family: str, modules: Iterable[str], loader: Loader) -> None:
-    """Declare a family of fallbacks, for types that are defined in or below `modules`."""
-    _loaders[_FALLBACK + family] = loader
-    _fallback_families.update(dict.fromkeys(modules, _FALLBACK + family))
+    provide_family([f"tensorpost.{family}"], modules, loader)
 
 
 def find(key: type | str) -> Binding | None:
-    """The reserved binding of an exact type or a name.
+    """Return the built-in binding of an exact type or a name.
 
     Raises ImportError if the family's library is missing.
     """
-    family = (key if isinstance(key, str) else str(key.__module__)).partition(".")[0]
-    return _in_family(family, key)
+    table, text = (_by_name, key) if isinstance(key, str) else (_by_module, str(key.__module__))
+    words = text.split(".", 6)
+    for length in range(1, len(words) + 1):
+        for family in table.get(".".join(words[:length]), ()):
+            found = family.bindings().get(key)
+            if found is not None:
+                return found
+    return None
 
 
-def fallback(key: type | str) -> Binding | None:
-    """The fallback for an exact type or a name. Ask only when nothing registered has answered.
-
-    Raises ImportError if the family's library is missing.
-    """
-    if isinstance(key, str):
-        return _in_family(".".join(key.split(".", 2)[:2]), key)
-    module = str(key.__module__)
-    while module and module not in _fallback_families:
-        module = module.rpartition(".")[0]
-    return _in_family(_fallback_families[module], key) if module else None
-
-
-def _in_family(family: str, key: type | str) -> Binding | None:
-    if family not in _families:
-        if family not in _loaders:
-            return None
-        bindings = [bind(decomposer, built_in=True) for decomposer in _loaders[family]()]
-        found = {key: b for b in bindings for key in (b.cls, b.name, *b.aliases)}
-        _families.setdefault(family, found)  # of two threads, the first wins
-    return _families[family].get(key)
+fallback = find

@@ -5,16 +5,19 @@ from __future__ import annotations
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tensorpost.errors import UsageError, show_type
+
+if TYPE_CHECKING:
+    from tensorpost.registry.shapes import Shape
+    from tensorpost.wire.columns import Column
 
 T = TypeVar("T")
 
 
 class Constructed:
-    """What `decompose` returns for a value whose data is the pair `(items, extra)`, and which
-    `create` may need `arguments` to make. Paths go on in `items`."""
+    """What a container's `decompose` returns if `create` needs `arguments` to make the value."""
 
     __slots__ = ("arguments", "extra", "items")
 
@@ -75,6 +78,20 @@ class Decomposer(ABC, Generic[T]):
 
     identity: bool = False
     """Keep the sharing of these values, and of all that they hold, even without `shared=True`."""
+
+    # The private members are for tensorpost's own decomposers.
+    _shape: Shape | None = None  # the data is checked against it before any method gets it
+    _arguments_shape: Shape | None = None  # the same for the list of `create`'s arguments
+    _by_value = False  # numbers and text have no identity to keep
+    _is_array = False  # `decompose` may return an array's leaf
+
+    def _decompose_many(self, values: list[T]) -> list[Column] | None:
+        """Return the data of many values as columns, or None to be asked for each in turn."""
+        return None
+
+    def _recompose_many(self, columns: list[Column]) -> list[T] | None:
+        """Build many values from unchecked columns, or return None to be given each in turn."""
+        return None
 
     def supported_type(self) -> type[T]:
         """The class that it takes: by default the `T` of `Decomposer[T]`."""

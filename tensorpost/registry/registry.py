@@ -150,7 +150,7 @@ class Registry:
         keys: list[tuple[Any, Binding]] = [
             (key, new) for new in added for key in (new.cls, new.name, *new.aliases)
         ]
-        built_in = {key: _built_in(key) for key, _ in keys}  # may import, so outside the lock
+        built_in = {key: _built_in(key) if isinstance(key, str) else None for key, _ in keys}
         built_in |= {key: _built_in(key) for new in functions for key in new.names}
         with self._lock:
             bindings = dict(self._state[0])
@@ -177,7 +177,7 @@ class Registry:
 
     def _for_type(self, cls: type) -> Binding | None:
         """The binding that takes instances of `cls`."""
-        found = self._state[1].get(cls) or self._registered(cls) or builtin.fallback(cls)
+        found = self._state[1].get(cls) or self._registered(cls)
         if found is None:
             offered = installed()
             # A package may also have registered its types here as it was imported.
@@ -186,16 +186,19 @@ class Registry:
 
     def _registered(self, cls: type) -> Binding | None:
         bindings, cache = self._state
-        for base in cls.__mro__:
-            found = bindings.get(base) or builtin.find(base)
-            if found is not None and (base is cls or found.subclasses):
-                cache[cls] = found
-                return found
+        # A user's decomposer wins over the built-in ones, unless it takes every object.
+        bases = cls.__mro__[:-1]
+        for find, classes in (bindings.get, bases), (builtin.find, bases), (bindings.get, [object]):
+            for base in classes:
+                found = find(base)
+                if found is not None and (base is cls or found.subclasses):
+                    cache[cls] = found
+                    return found
         return None
 
     def _for_name(self, name: str) -> Binding | None:
         """Raises ImportError for a built-in type whose library is missing."""
-        found = self._state[0].get(name) or builtin.find(name) or builtin.fallback(name)
+        found = self._state[0].get(name) or builtin.find(name)
         if found is None:
             offered = installed()
             found = self._state[0].get(name) or offered._state[0].get(name)
@@ -259,7 +262,7 @@ def _travels_already(target: Any) -> bool:
     """A built-in type's codec knows it better than a derived decomposer would."""
     if not isinstance(target, type) or derive_value_type(target) is not None:
         return False
-    return target in builtin.CORE_TYPES or bool(_built_in(target) or builtin.fallback(target))
+    return target in builtin.CORE_TYPES or bool(_built_in(target))
 
 
 def _built_in(key: type | str) -> Binding | None:
