@@ -6,7 +6,14 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from tensorpost.errors import DecodeError, EncodeError, ExpiredError, TransferError
+from tensorpost.errors import (
+    ConflictError,
+    DecodeError,
+    EncodeError,
+    ExpiredError,
+    ForbiddenError,
+    TransferError,
+)
 from tensorpost.mailbox.inbox import Envelope, Inbox
 from tensorpost.mailbox.outbox import DONE, FAILED, TAKEN, Mail, Outbox, State
 from tensorpost.mailbox.tasks import MAX_TASK_ID
@@ -47,6 +54,10 @@ class Routes:
             self._dispatch(request)
         except ExpiredError as error:
             raise RefusalError(410, str(error)) from None
+        except ForbiddenError as error:
+            raise RefusalError(403, str(error)) from None
+        except ConflictError as error:
+            raise RefusalError(412, str(error)) from None
         except EncodeError as error:
             raise RefusalError(422, f"the sender can no longer read its data: {error}") from None
         except BusyError as error:
@@ -61,6 +72,9 @@ class Routes:
             case "PUT", ref if is_kept(ref):
                 _check_size(request.unread)
                 self._uploads().replace(request, ref)
+            case "PUT" | "DELETE", "indexes", ref if is_kept(ref):
+                _check_size(request.unread)
+                self._uploads().replace_index(request, ref)
             case "POST", ref, "done" if is_ref(ref):
                 count_receiver(self.provider, request, ref)
             case "POST", "uploads", ref if is_ref(ref):

@@ -7,6 +7,7 @@ import io
 import os
 import re
 import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from tensorpost.buffers.memory import Bytes
 from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import (
     FileError,
+    ForbiddenError,
     MissingFileError,
     TensorpostError,
     UsageError,
@@ -23,17 +25,20 @@ from tensorpost.errors import (
     show_error,
     show_type,
 )
+from tensorpost.transfer.provider import conflict
 from tensorpost.transfer.source import Stream
 
 Location = str | os.PathLike[str]
 
 _REMOTE_STREAMS = 4
+_CLAIM_TRIES = 30
 HUB_REPOSITORY = re.compile(
     r"hf://(?:(?:datasets|spaces|models|buckets)/)?[^/]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?"
 )
 
-# A file that is still being written. The first release put no machine's ID in the name.
+# A file that is still being written. Version 0.1 left such files with no machine's ID.
 PARTIAL = re.compile(r"\.tensorpost-(?:(?P<machine>[0-9a-f]{8})-)?[0-9a-f]{16}\.partial")
+CLAIM = re.compile(r"\.tensorpost-[0-9a-f]{8}\.claim-[0-9a-f]{16}")
 
 
 class Listed(NamedTuple):
@@ -49,6 +54,18 @@ class Permissions(NamedTuple):
 
     mode: int
     group: int
+
+
+class Content(NamedTuple):
+    """A file that is too large to hold, in the terms of `Folder.write`."""
+
+    pieces: Callable[[], Iterable[Bytes]]  # it is called again if the file must be written again
+    size: int
+    final_start: Callable[[], bytes] | None = None
+
+
+def content_of(data: bytes | Content) -> Content:
+    return Content(lambda: [data], len(data)) if isinstance(data, bytes) else data
 
 
 class ReplacedError(FileError):
@@ -67,6 +84,7 @@ class Reader(ABC):
     """
 
     size: int
+    version: tuple[object, ...]  # changes whenever the file does
 
     @abstractmethod
     def open(self, start: int, stop: int) -> Stream:
@@ -108,10 +126,81 @@ class Folder(ABC):
     def reader(self, name: str) -> Reader:
         """Raises FileNotFoundError or IsADirectoryError if there is no such file."""
 
+    @abstractmethod
     def read_latest(self, name: str, most: int | None = None) -> bytes:
-        """A small file that is often replaced, or its first bytes, from one version of it."""
-        reader = self.reader(name)
-        return bytes(reader.read(0, most or reader.size))
+        """Return a small file that is often replaced, or its first bytes, from one version."""
+
+    def read_index(self, name: str, most: int | None = None) -> bytes | None:
+        """Like `read_latest`, but return None for a missing file. Refused access still raises."""
+        try:
+            return self.read_latest(name, most)
+        except FileNotFoundError:
+            return None
+
+    def replace(
+        self,
+        name: str,
+        data: bytes | Content | None,
+        expected: bytes | None,
+        *,
+        most: int | None = None,
+        permissions: Permissions | None = None,
+    ) -> None:
+        """Store `data` if the file still is `expected`. None stands for no file, in both.
+
+        The writer creates a claim, which is the new file under a name of its own. It then removes
+        all other claims to `name`, checks the file once more, and renames its claim into place.
+        Of two writers, the one that claimed later sees the other's claim, and removing it makes
+        that writer's rename fail. So no rename follows a check that is out of date, and the claim
+        of a writer that was killed or frozen stands in nobody's way.
+
+        No two writers may store the same `data`, as it is how one recognizes its own success.
+        With `most`, only that many of the file's first bytes are compared with `expected`.
+
+        Raises:
+            ConflictError: Another writer has changed the file.
+        """
+        prefix = f".tensorpost-{short_hash(name)}.claim-"
+        permissions = permissions or self.permissions([name])
+        content = None if data is None else content_of(data)
+        for tries in range(_CLAIM_TRIES):
+            found = self.read_index(name, most)
+            if tries and data is not None and found == data:  # NFS may repeat a rename, and fail
+                return
+            if found != expected:
+                break
+            if data == expected:
+                return
+            claim = prefix + os.urandom(8).hex()
+            try:
+                self._stake(claim, content, permissions)
+                for rival in self._names():
+                    if rival.startswith(prefix) and rival != claim:
+                        self._revoke(rival)
+                if self.read_index(name, most) != expected:
+                    break
+                with contextlib.suppress(FileNotFoundError):  # a rival has revoked our claim
+                    return self._redeem(claim, name, content)
+            finally:
+                with contextlib.suppress(Exception):  # the next writer tries again
+                    self._revoke(claim)
+            # Two writers may have revoked each other's claims, so each waits for a random time.
+            time.sleep(os.urandom(1)[0] / 255 * min(0.002 * 2**tries, 0.5))
+        raise conflict(name)
+
+    @abstractmethod
+    def _stake(self, claim: str, content: Content | None, permissions: Permissions | None) -> None:
+        """Create a claim."""
+
+    @abstractmethod
+    def _redeem(self, claim: str, name: str, content: Content | None) -> None:
+        """Replace or remove `name`. Raises FileNotFoundError if the claim has been revoked."""
+
+    def _revoke(self, claim: str) -> None:
+        self.remove(claim)
+
+    def _names(self) -> list[str]:
+        return [file.name for file in self.files()]
 
     @abstractmethod
     def is_folder(self, name: str) -> bool: ...
@@ -125,6 +214,7 @@ class Folder(ABC):
         *,
         final_start: Callable[[], bytes] | None = None,
         permissions: Permissions | None = None,
+        exclusive: bool = False,
     ) -> None:
         """Replace the file, or on any failure leave it as it was.
 
@@ -135,6 +225,7 @@ class Folder(ABC):
             final_start: Called after the last piece, for the bytes that replace the first piece.
                 This lets a header hold the digests of what follows it.
             permissions: For the new file. By default, those of the file that it replaces.
+            exclusive: Raise ConflictError if the name is taken.
         """
 
     @abstractmethod
@@ -142,7 +233,29 @@ class Folder(ABC):
         """A missing file is no error."""
 
     @abstractmethod
-    def files(self) -> list[Listed]: ...
+    def files(self) -> list[Listed]:
+        """List the files. A missing folder has none, but a missing bucket raises."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """List the names of the subfolders, with the errors of `files`."""
+
+    @abstractmethod
+    def child(self, name: str) -> Folder:
+        """Return a subfolder, which need not exist yet."""
+
+    def remove_if_empty(self) -> None:
+        """Remove this folder, unless it holds anything but the claims of `replace`."""
+        with contextlib.suppress(OSError):
+            names = self._names()
+            if all(map(CLAIM.fullmatch, names)):
+                for claim in names:
+                    self._revoke(claim)
+                self._remove_folder()
+
+    @abstractmethod
+    def _remove_folder(self) -> None:
+        """Remove this folder. Raises OSError unless it is empty."""
 
     @abstractmethod
     def drop_abandoned(self, before: float, *, grace: float = 0) -> int:
@@ -274,6 +387,7 @@ def file_errors(doing: str, advice: str) -> Iterator[None]:
         raise wrapped.error from None
     except Exception as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        kind = ForbiddenError if isinstance(error, PermissionError) else kind
         cause = re.sub(r"(https?://)(?:[^/\s]*@)?([^?\s]*)(\?\S*)?", r"\1\2", show_error(error))
         failure = kind(f"cannot {doing}: {cause}; {advice}")
         failure.errno = getattr(error, "errno", None)

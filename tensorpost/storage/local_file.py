@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import io
 import mmap
@@ -11,12 +10,27 @@ import stat
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from tensorpost.buffers.memory import scratch
 from tensorpost.storage.folders import Reader, replaced
 from tensorpost.transfer.source import Stream
+
+T = TypeVar("T")
+
+STALE_TRIES = 8
+
+
+def _despite_stale_handles(attempt: Callable[[], T]) -> T:
+    """NFS answers ESTALE for a file that it has cached and another machine has replaced."""
+    for _ in range(STALE_TRIES):
+        try:
+            return attempt()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    raise replaced()
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
@@ -37,20 +51,24 @@ class LocalReader(Reader):
     """A file that is held open, so that it keeps its content if it is replaced."""
 
     def __init__(self, path: str) -> None:
+        self._path, self._seeking = path, threading.Lock()
+        _despite_stale_handles(self._open)
+
+    def _open(self) -> None:
+        path = self._path
         mode = os.stat(path).st_mode
         if stat.S_ISDIR(mode):
             raise IsADirectoryError(errno.EISDIR, "it is a folder", path)
         if not stat.S_ISREG(mode):  # opening a pipe would block
             raise OSError(errno.ESPIPE, "it is not a regular file, so use tensorpost.read", path)
-        self._path, self._file = path, io.FileIO(path)
+        self._file = io.FileIO(path)
         weakref.finalize(self, self._file.close)
         status = os.fstat(self._file.fileno())
-        self.size, self._version = status.st_size, _version(status)
-        self._seeking = threading.Lock()
+        self.size, self.version = status.st_size, _version(status)
 
     def is_current(self) -> bool:
         try:
-            return _version(os.stat(self._path)) == self._version
+            return _version(os.stat(self._path)) == self.version
         except FileNotFoundError:
             return False
 
@@ -74,37 +92,37 @@ class LocalReader(Reader):
 
     def read_at(self, offset: int, buffer: memoryview) -> int:
         """One read, which may be short. Several threads may call it at once."""
-        with self._opened() as file:
+        if not self._file.closed:
             try:
-                if hasattr(os, "preadv"):
-                    return os.preadv(file.fileno(), [buffer], offset)
-                with self._seeking:
-                    file.seek(offset)
-                    return file.readinto(buffer) or 0
+                return self._read_from(self._file, offset, buffer)
             except OSError as error:
-                if error.errno == errno.ESTALE:  # NFS keeps no file that another machine removed
-                    raise replaced() from error
-                raise
+                if error.errno != errno.ESTALE:
+                    raise
+        return _despite_stale_handles(lambda: self._read_by_name(offset, buffer))
+
+    def _read_from(self, file: io.FileIO, offset: int, buffer: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(file.fileno(), [buffer], offset)
+        with self._seeking:
+            file.seek(offset)
+            return file.readinto(buffer) or 0
+
+    def _read_by_name(self, offset: int, buffer: memoryview) -> int:
+        """Open the file again for one read, which is refused unless it is still the same file."""
+        try:
+            file = io.FileIO(self._path)
+        except FileNotFoundError:
+            raise replaced() from None
+        with file:
+            if _version(os.fstat(file.fileno())) != self.version:
+                raise replaced()
+            return self._read_from(file, offset, buffer)
 
     def _fill(self, start: int, buffer: memoryview) -> int:
         done = 0
         while done < len(buffer) and (count := self.read_at(start + done, buffer[done:])):
             done += count
         return done
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[io.FileIO]:
-        if not self._file.closed:
-            yield self._file
-            return
-        try:
-            file = io.FileIO(self._path)
-        except FileNotFoundError:
-            raise replaced() from None
-        with file:
-            if _version(os.fstat(file.fileno())) != self._version:
-                raise replaced()
-            yield file
 
 
 class _Range:
@@ -116,7 +134,7 @@ class _Range:
     def wait_readable(self) -> None:
         """A file always is. Having this method lets a download read it in place."""
 
-    def readinto(self, buffer: Any, /) -> int:
+    def readinto(self, buffer: memoryview, /) -> int:
         n = self._reader.read_at(self._offset, memoryview(buffer)[: self._stop - self._offset])
         self._offset += n
         return n

@@ -12,6 +12,7 @@ import contextlib
 import errno
 import io
 import os
+import shutil
 import stat
 import sys
 import time
@@ -20,17 +21,21 @@ from collections.abc import Callable, Iterable, Iterator
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import FileError, printable
 from tensorpost.storage.folders import (
+    CLAIM,
     PARTIAL,
+    Content,
     Folder,
     Listed,
     Permissions,
+    ReplacedError,
     absolute,
     machine_id,
     partial_name,
     short_hash,
 )
-from tensorpost.storage.local_file import LocalReader
+from tensorpost.storage.local_file import STALE_TRIES, LocalReader
 from tensorpost.storage.locks import try_lock
+from tensorpost.transfer.provider import conflict
 
 _WRITE_BEHIND = 16 << 20
 _LONGEST_SAVE = 24 * 3600  # seconds, after which a writer is taken to have died
@@ -50,6 +55,16 @@ class LocalFolder(Folder):
 
     def reader(self, name: str) -> LocalReader:
         return LocalReader(self.path(name))
+
+    def read_latest(self, name: str, most: int | None = None) -> bytes:
+        def read() -> bytes:
+            reader = self.reader(name)
+            return bytes(reader.read(0, most or reader.size))
+
+        for _ in range(STALE_TRIES):
+            with contextlib.suppress(ReplacedError):  # on NFS, by another machine
+                return read()
+        return read()
 
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(self.path(name))
@@ -78,6 +93,18 @@ class LocalFolder(Folder):
         *,
         final_start: Callable[[], bytes] | None = None,
         permissions: Permissions | None = None,
+        exclusive: bool = False,
+    ) -> None:
+        self._store(name, pieces, final_start, permissions, _create if exclusive else os.replace)
+        self.sync()
+
+    def _store(
+        self,
+        name: str,
+        pieces: Iterable[Bytes],
+        final_start: Callable[[], bytes] | None,
+        permissions: Permissions | None,
+        rename: Callable[[str, str], None],
     ) -> None:
         os.makedirs(self._root, exist_ok=True)
         partial, final = self.path(partial_name()), self.path(name)
@@ -99,12 +126,37 @@ class LocalFolder(Folder):
                 flush_to_disk(file.fileno())
                 if sys.platform == "win32":  # pragma: no cover - it renames no open file
                     file.close()
-                os.replace(partial, final)
+                rename(partial, final)
         except BaseException:
             with contextlib.suppress(OSError):
                 os.remove(partial)
             raise
+
+    def _stake(self, claim: str, content: Content | None, permissions: Permissions | None) -> None:
+        if content is None:  # the file is moved into this folder, which fails once it is revoked
+            os.mkdir(self.path(claim))
+        else:
+            self._store(claim, content.pieces(), content.final_start, permissions, os.replace)
+
+    def _redeem(self, claim: str, name: str, content: Content | None) -> None:
+        if content is None:
+            os.replace(self.path(name), os.path.join(self.path(claim), "removed"))
+        else:
+            os.replace(self.path(claim), self.path(name))
         self.sync()
+
+    def _revoke(self, claim: str) -> None:
+        if not self.is_folder(claim):
+            return self.remove(claim)
+        try:
+            os.rmdir(self.path(claim))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            shutil.rmtree(self.path(claim), ignore_errors=True)  # it has been redeemed
+
+    def _names(self) -> list[str]:
+        return os.listdir(self._root)
 
     @contextlib.contextmanager
     def sole_writer(self, name: str) -> Iterator[None]:
@@ -157,6 +209,17 @@ class LocalFolder(Folder):
                         found.append(Listed(entry.name, status.st_size, status.st_mtime))
         return found
 
+    def folders(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return [n for n in self._names() if self.is_folder(n) and not CLAIM.fullmatch(n)]
+        return []
+
+    def child(self, name: str) -> Folder:
+        return LocalFolder(self.path(name))
+
+    def _remove_folder(self) -> None:
+        os.rmdir(self._root)
+
     def drop_abandoned(self, before: float, *, grace: float = 0) -> int:
         dropped, here = 0, machine_id()
         for name, size, modified in self.files():
@@ -172,6 +235,21 @@ class LocalFolder(Folder):
                     os.remove(self.path(name))
                     dropped += 1
         return dropped
+
+
+def _create(partial: str, final: str) -> None:
+    """Rename a file, unless its new name is taken."""
+    try:
+        try:
+            os.link(partial, final)
+        except FileExistsError:
+            raise
+        except OSError:  # FAT and most FUSE file systems have no hard links
+            open(final, "xb").close()
+            return os.replace(partial, final)
+    except FileExistsError:
+        raise conflict(os.path.basename(final)) from None
+    os.remove(partial)
 
 
 def _marker_prefix(name: str) -> str:

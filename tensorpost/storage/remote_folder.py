@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,21 +12,31 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import MissingExtraError, TransferError, UsageError, require, show_error
+from tensorpost.errors import (
+    FileError,
+    MissingExtraError,
+    TransferError,
+    UsageError,
+    require,
+    show_error,
+)
 from tensorpost.storage import s3
 from tensorpost.storage.folders import (
     HUB_REPOSITORY,
     PARTIAL,
+    Content,
     Folder,
     Listed,
     Permissions,
     Reader,
+    content_of,
     is_web_url,
     partial_name,
     replaced,
     show_location,
     split_query,
 )
+from tensorpost.transfer.provider import conflict
 from tensorpost.transfer.retry import Retry
 from tensorpost.transfer.source import PieceStream, Stream
 
@@ -129,8 +140,57 @@ class RemoteFolder(Folder):
         if is_web_url(self._url):  # no cache has seen this query before
             path += f"{'&' if self._query else '?'}fresh={os.urandom(8).hex()}"
         self.fs.invalidate_cache()
-        # With `start`, s3fs makes one request, and does not ask for the size first.
-        return bytes(self.retried(lambda: self.fs.cat_file(path, start=0, end=most))[:most])
+        try:  # with `start`, s3fs makes one request, and does not ask for the size first
+            return bytes(self.retried(lambda: self.fs.cat_file(path, start=0, end=most))[:most])
+        except Exception as error:
+            status = getattr(error, "status", None) or s3.status_of(error)
+            if status == 416:  # no range fits an empty file
+                return b""
+            if status == 403 and not isinstance(error, PermissionError):
+                raise PermissionError("the server answered 403") from error
+            raise
+
+    def replace(
+        self,
+        name: str,
+        data: bytes | Content | None,
+        expected: bytes | None,
+        *,
+        most: int | None = None,
+        permissions: Permissions | None = None,
+    ) -> None:
+        if "s3" not in self._protocols:
+            return super().replace(name, data, expected, most=most)
+        fs, path = self.fs, self.path(name)
+        # The tag is asked for before the bytes are compared, so it is never of a later version.
+        condition = s3.ABSENT if expected is None else s3.unchanged(fs, path)
+        if self.read_index(name, most) != expected:
+            raise conflict(name)
+        if data == expected:
+            return
+        if data is None:
+            succeeded = s3.remove(fs, path, condition)
+        else:
+            pieces, size, final_start = content_of(data)
+            succeeded = s3.upload(fs, path, pieces(), size, final_start, condition)
+            # If only the answer was lost, the repeated request has met its own work.
+            succeeded = succeeded or self.read_index(name, most) == data
+        if not succeeded:
+            raise conflict(name)
+
+    def _stake(self, claim: str, content: Content | None, permissions: Permissions | None) -> None:
+        if content is None or "abfs" in self._protocols:
+            content = content_of(b"")
+        self.write(claim, content.pieces(), content.size)
+
+    def _redeem(self, claim: str, name: str, content: Content | None) -> None:
+        if content is not None and "abfs" not in self._protocols:
+            return self._move(claim, name)
+        self.info(claim)  # raises if it has been revoked
+        if content is None:
+            self.remove(name)
+        else:
+            self._write_blob(name, content.pieces(), content.size)
 
     def is_folder(self, name: str) -> bool:
         try:
@@ -146,13 +206,18 @@ class RemoteFolder(Folder):
         *,
         final_start: Callable[[], bytes] | None = None,
         permissions: Permissions | None = None,
+        exclusive: bool = False,
     ) -> None:
         if "s3" in self._protocols:
-            s3.upload(self.fs, self.path(name), pieces, size, final_start)
+            condition = s3.ABSENT if exclusive else {}
+            if not s3.upload(self.fs, self.path(name), pieces, size, final_start, condition):
+                raise conflict(name)
+        elif exclusive and name in self._names():
+            raise conflict(name)
         elif "abfs" in self._protocols:
             self._write_blob(name, pieces, size)
         else:
-            self._write_and_move(name, pieces)
+            self._write_and_move(name, pieces, exclusive)
 
     def _write_blob(self, name: str, pieces: Iterable[Bytes], size: int) -> None:
         """Azure shows a blob when it is closed. Its `mv` only starts a copy, so it is not used."""
@@ -165,39 +230,68 @@ class RemoteFolder(Folder):
         finally:
             file.closed = True  # or its finalizer would publish a part of the file
 
-    def _write_and_move(self, name: str, pieces: Iterable[Bytes]) -> None:
+    def _write_and_move(self, name: str, pieces: Iterable[Bytes], exclusive: bool) -> None:
         """Leaving `with fs.open(...)` by an exception publishes the file, so use another name."""
-        from fsspec import AbstractFileSystem
-
         fs, partial = self.fs, partial_name()
         fs.makedirs(self._root, exist_ok=True)
         try:
             with fs.open(self.path(partial), "wb") as file:
                 for piece in pieces:
                     file.write(bytes(piece))
-            if (
-                type(fs).mv is AbstractFileSystem.mv
-            ):  # that one takes `[`, `*` and `?` for a pattern
-                fs.cp_file(self.path(partial), self.path(name))
-            else:
-                fs.mv(self.path(partial), self.path(name))
+            if exclusive and name in self._names():
+                raise conflict(name)
+            self._move(partial, name)
         finally:
             with contextlib.suppress(Exception):
                 self.remove(partial)
+
+    def _move(self, source: str, name: str) -> None:
+        """Rename a file, or copy it where that is all that a rename does."""
+        from fsspec import AbstractFileSystem
+
+        # The inherited `mv` takes `[`, `*` and `?` for a pattern.
+        move = self.fs.cp_file if type(self.fs).mv is AbstractFileSystem.mv else self.fs.mv
+        move(self.path(source), self.path(name))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.fs.rm_file(self.path(name))
 
     def files(self) -> list[Listed]:
+        files = [info for info in self._listing() if info["type"] == "file"]
+        return [Listed(f["name"].rpartition("/")[2], f["size"], _modified(f)) for f in files]
+
+    def folders(self) -> list[str]:
+        paths = [f["name"].rstrip("/") for f in self._listing() if f["type"] == "directory"]
+        return [path.rpartition("/")[2] for path in paths if path != self._root]
+
+    def _listing(self) -> list[dict[str, Any]]:
         if not self.is_immutable:
             self.fs.invalidate_cache()
         try:
-            listing = self.retried(lambda: self.fs.ls(self._root, detail=True))
-        except FileNotFoundError:
+            return self.retried(lambda: list(self.fs.ls(self._root, detail=True)))
+        except FileNotFoundError as error:
+            if s3.status_of(error) == 404:  # an empty prefix gets a 200 from S3
+                raise FileError(
+                    f"the bucket of {show_location(self._url)} does not exist; check its name"
+                ) from error
             return []
-        files = [info for info in listing if info["type"] == "file"]
-        return [Listed(f["name"].rpartition("/")[2], f["size"], _modified(f)) for f in files]
+
+    def child(self, name: str) -> Folder:
+        folder = copy.copy(self)
+        first, mark, outer = self._url.partition("::")  # in a chain, the first link has the path
+        if "://" not in first or not mark or "://" not in outer:
+            first, mark, outer = self._url, "", ""
+        folder._url = f"{first.rstrip('/')}/{name}{mark}{outer}"
+        folder._root = f"{self._root}/{name}"
+        return folder
+
+    def _remove_folder(self) -> None:
+        if "/" in self._root.strip("/") and "s3" not in self._protocols:  # never a bucket
+            with contextlib.suppress(
+                Exception
+            ):  # object stores have no folders, and say so in many ways
+                self.fs.rmdir(self._root)
 
     def drop_abandoned(self, before: float, *, grace: float = 0) -> int:
         before -= grace
@@ -217,7 +311,7 @@ class _RemoteReader(Reader):
         if info["type"] == "directory":
             raise IsADirectoryError(name)
         self._folder, self._name, self.size = folder, name, info["size"] or 0
-        self._version = [info.get(key) for key in _VERSION_KEYS]
+        self.version = tuple(map(info.get, _VERSION_KEYS))
         self._is_watched = self._has_digests = False
         self._stops: set[int] = set()
 
@@ -226,7 +320,7 @@ class _RemoteReader(Reader):
             info = self._folder.info(self._name)
         except FileNotFoundError:
             return False
-        return [info.get(key) for key in _VERSION_KEYS] == self._version
+        return tuple(map(info.get, _VERSION_KEYS)) == self.version
 
     def watch(self, *, has_digests: bool) -> None:
         self._is_watched, self._has_digests = True, has_digests

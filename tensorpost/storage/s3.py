@@ -1,4 +1,4 @@
-"""S3's multipart uploads, through s3fs's client and with its options.
+"""S3's multipart uploads and conditional writes, through s3fs's client and with its options.
 
 s3fs's own file sends one part at a time, and cannot go back to fill in a header.
 """
@@ -15,15 +15,25 @@ from typing import Any
 from tensorpost.buffers.memory import Bytes
 from tensorpost.wire.table import is_ref
 
+ABSENT = {"IfNoneMatch": "*"}  # the condition that an object does not exist
+
 _PART_SIZE = 8 << 20
 _MAX_PARTS = 9000  # S3 takes 10,000
 _MOST_IN_FLIGHT = 64 << 20  # bytes, or else two parts
 
 
 def upload(
-    fs: Any, path: str, pieces: Iterable[Bytes], size: int, final_start: Callable[[], bytes] | None
-) -> None:
-    """Write one object, which appears when its last part has arrived. See `Folder.write`."""
+    fs: Any,
+    path: str,
+    pieces: Iterable[Bytes],
+    size: int,
+    final_start: Callable[[], bytes] | None,
+    condition: dict[str, str],
+) -> bool:
+    """Write one object, which appears when its last part has arrived. See `Folder.write`.
+
+    Returns False if the condition does not hold.
+    """
     bucket, key, _ = fs.split_path(path)
     part_size = max(_PART_SIZE, size // _MAX_PARTS)
     pieces = iter(pieces)
@@ -42,10 +52,52 @@ def upload(
 
     if size < part_size:
         body = b"".join(part for _, part in sorted(completed()))
-        fs.call_s3("put_object", Bucket=bucket, Key=key, Body=body)
+        stored = _call_if(condition, fs, "put_object", Bucket=bucket, Key=key, Body=body)
     else:
-        _upload_parts(fs, {"Bucket": bucket, "Key": key}, completed(), part_size)
+        where = {"Bucket": bucket, "Key": key}
+        stored = _upload_parts(fs, where, completed(), part_size, condition)
     fs.invalidate_cache(path)
+    return stored
+
+
+def unchanged(fs: Any, path: str) -> dict[str, str]:
+    """Return the condition that an object still is as it is now."""
+    bucket, key, _ = fs.split_path(path)
+    try:
+        return {"IfMatch": fs.call_s3("head_object", Bucket=bucket, Key=key)["ETag"]}
+    except FileNotFoundError:
+        return ABSENT
+
+
+def remove(fs: Any, path: str, condition: dict[str, str]) -> bool:
+    """Remove an object, or return False if the condition does not hold."""
+    bucket, key, _ = fs.split_path(path)
+    fs.invalidate_cache(path)
+    return condition != ABSENT and _call_if(condition, fs, "delete_object", Bucket=bucket, Key=key)
+
+
+def status_of(error: BaseException) -> int | None:
+    """Return the HTTP status of the answer for which s3fs raised this error."""
+    response = getattr(error.__cause__, "response", None)
+    if not isinstance(response, dict):
+        return None
+    status: int | None = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status
+
+
+def _call_if(condition: dict[str, str], fs: Any, method: str, **arguments: object) -> bool:
+    """Make a request, and return False if the server finds that the condition does not hold."""
+    try:
+        fs.call_s3(method, **arguments, **condition)
+    except OSError as error:
+        status = status_of(error)
+        if condition and status == 501:  # some of S3's imitations have no conditional writes
+            return _call_if({}, fs, method, **arguments)
+        # A 409 means that a rival's write was under way, and a 404 that the object has gone.
+        if condition and (status in (409, 412) or (status == 404 and "IfMatch" in condition)):
+            return False
+        raise
+    return True
 
 
 def _cut(pieces: Iterable[Bytes], part_size: int) -> Iterator[bytearray]:
@@ -65,8 +117,13 @@ def _cut(pieces: Iterable[Bytes], part_size: int) -> Iterator[bytearray]:
 
 
 def _upload_parts(
-    fs: Any, where: dict[str, str], parts: Iterable[tuple[int, bytearray]], part_size: int
-) -> None:
+    fs: Any,
+    where: dict[str, str],
+    parts: Iterable[tuple[int, bytearray]],
+    part_size: int,
+    condition: dict[str, str],
+) -> bool:
+    stored = False
     where = {**where, "UploadId": fs.call_s3("create_multipart_upload", **where)["UploadId"]}
     running: dict[Future[Any], int] = {}
     sent: list[dict[str, Any]] = []
@@ -85,14 +142,16 @@ def _upload_parts(
             wait_until(max(2, _MOST_IN_FLIGHT // part_size) - 1 if sent else 0)
         wait_until(0)
         sent.sort(key=lambda part: part["PartNumber"])
-        fs.call_s3("complete_multipart_upload", **where, MultipartUpload={"Parts": sent})
-    except BaseException:
-        wait(running, timeout=10)  # a part that arrives after the abort may be kept, and billed
-        for future in running:
-            future.cancel()
-        with contextlib.suppress(Exception):
-            fs.call_s3("abort_multipart_upload", **where)
-        raise
+        whole = {**where, "MultipartUpload": {"Parts": sent}}
+        stored = _call_if(condition, fs, "complete_multipart_upload", **whole)
+    finally:
+        if not stored:
+            wait(running, timeout=10)  # a part that arrives after the abort may be kept, and billed
+            for future in running:
+                future.cancel()
+            with contextlib.suppress(Exception):
+                fs.call_s3("abort_multipart_upload", **where)
+    return stored
 
 
 def abort_uploads(fs: Any, root: str, before: float) -> int:

@@ -12,17 +12,19 @@ from typing import Any
 
 from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.digests import digest
 from tensorpost.buffers.memory import Bytes
 from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import (
     ExpiredError,
+    ForbiddenError,
     TransferError,
     TransferTimeoutError,
     check_seconds,
     printable,
 )
 from tensorpost.transfer.log import log
-from tensorpost.transfer.provider import Provider, is_kept
+from tensorpost.transfer.provider import Provider, conflict, is_kept
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import PieceStream, Source
 from tensorpost.wire.message import open_message
@@ -39,6 +41,11 @@ def expired(ref: str) -> ExpiredError:
     )
 
 
+def index_tag(data: bytes | None) -> str:
+    """How a writer names the index that it expects to replace."""
+    return "none" if data is None else digest(data).hex()
+
+
 @dataclass(eq=False)
 class _Held:
     """A body, and what is known of its receivers."""
@@ -46,6 +53,7 @@ class _Held:
     body: Buffer
     receivers: int | None
     done: set[str] = field(default_factory=set)
+    peer: str | None = None  # who uploaded it, unless this process offered it
     readers: int = 0
     remote_readers: int = 0  # of `readers`; one that freezes keeps its stream open
     sent: int = 0
@@ -141,6 +149,27 @@ class MemoryProvider(Provider, Source):
 
     def stream_count(self, nbytes: int) -> int:
         return thread_count(nbytes)
+
+    def _replace(self, ref: str, body: Buffer | None, tag: str, peer: str | None = None) -> None:
+        """Replace or remove a topic's index, if it still is the one that `tag` names.
+
+        A peer may replace only its own indexes. This process, as `peer` None, may replace any.
+        """
+        with self._changed:
+            held = self._held.get(ref)
+            if held is not None and peer not in (None, held.peer):
+                raise ForbiddenError("this topic has another publisher; choose another topic")
+            if index_tag(None if held is None else bytes(held.body)) != tag:
+                raise conflict("the topic's index")
+            if body is None:
+                self.withdraw(ref)
+            else:
+                self._offer_for(peer, ref, body, None)
+
+    def _offer_for(self, peer: str | None, ref: str, body: Buffer, receivers: int | None) -> None:
+        with self._changed:
+            self.offer(ref, body, receivers)
+            self._held[ref].peer = peer
 
     def _find(self, ref: str) -> _Held:
         held = self._held.get(ref)

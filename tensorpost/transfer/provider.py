@@ -8,7 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.errors import TensorpostError, TransferError, check_count, check_seconds, show_error
+from tensorpost.errors import (
+    ConflictError,
+    TensorpostError,
+    TransferError,
+    check_count,
+    check_seconds,
+    printable,
+    show_error,
+)
 from tensorpost.transfer.lease import Hold, Lease, SourceLike
 from tensorpost.transfer.relay import ForwardedBody
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
@@ -22,6 +30,14 @@ KEPT = "76657273696f"  # how the references of a `Publisher` start
 def is_kept(ref: str) -> bool:
     """Whether this is a file of a topic. It is a copy, and only its publisher ends it, not age."""
     return ref.startswith(KEPT) and is_ref(ref)
+
+
+def conflict(name: str) -> ConflictError:
+    """The error for the writer that has lost a race for this name."""
+    return ConflictError(
+        f"another writer has written {printable(name)} meanwhile, so this write was not stored; "
+        "let one process write at a time, or give each a name of its own"
+    )
 
 
 class Provider(ABC):

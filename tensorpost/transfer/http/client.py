@@ -21,8 +21,10 @@ from urllib.parse import quote, urlencode, urljoin, urlsplit
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import (
+    ConflictError,
     CorruptError,
     ExpiredError,
+    ForbiddenError,
     TransferError,
     UsageError,
     check_seconds,
@@ -320,9 +322,8 @@ class Call:
             raise CorruptError(text)
         if status in (408, 429) or (status >= 500 and status not in (501, 507)):
             raise BusyError(text, self.retry_after())
-        raise TransferError(
-            text if reason or status not in _ADVICE else f"{text}: {_ADVICE[status]}"
-        )
+        kind = {403: ForbiddenError, 412: ConflictError}.get(status, TransferError)
+        raise kind(text if reason or status not in _ADVICE else f"{text}: {_ADVICE[status]}")
 
     def reason(self) -> str:
         """What a tensorpost server said with its refusal, made safe to show."""

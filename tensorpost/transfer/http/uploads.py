@@ -108,7 +108,7 @@ class Uploads:
         return False
 
     def owner(self, ref: str) -> str | None:
-        found = self._uploads.get(ref)
+        found = self._provider._held.get(ref) or self._uploads.get(ref)
         return found.peer if found else None
 
     def active_at(self, task: str, peer: str | None) -> float:
@@ -190,7 +190,10 @@ class Uploads:
             if found.offset < found.size or self._uploads.get(ref) is not found:
                 raise RefusalError(409, "the upload is not whole")
             if found.spool is not None:
-                self._provider.offer(ref, found.spool, found.receivers)
+                with self._provider._changed:
+                    if ref in self._provider._held:  # a topic's index may have appeared meanwhile
+                        raise RefusalError(403, "this reference is taken")
+                    self._provider._offer_for(found.peer, ref, found.spool, found.receivers)
                 found.spool = None
             if found.task is None:
                 self._unfinished.pop(ref, None)
@@ -203,7 +206,16 @@ class Uploads:
             if ref in self._provider._held and self.owner(ref) != request.peer:
                 raise RefusalError(403, "this topic has another publisher; choose another topic")
             self._uploads[ref] = _Upload(request.peer, spool.size, None, None, False, None)
-            self._provider.offer(ref, spool, None)
+            self._provider._offer_for(request.peer, ref, spool, None)
+        request.reply(204)
+
+    def replace_index(self, request: Request, ref: str) -> None:
+        """Answer `PUT indexes/<ref>` and `DELETE indexes/<ref>`."""
+        spool = None
+        if request.command == "PUT":
+            spool = self._spool(request.peer, request.unread)
+            spool.write(0, request.read(request.unread))
+        self._provider._replace(ref, spool, request.query.get("replaces", ""), request.peer)
         request.reply(204)
 
     def claim(self, peer: str, refs: list[str]) -> None:
@@ -221,7 +233,7 @@ class Uploads:
     def withdraw(self, peer: str, ref: str) -> None:
         """Drop an upload, whole or not, if it is this peer's."""
         with self._lock:
-            if self.owner(ref) == peer:
+            if ref in self._uploads and self._uploads[ref].peer == peer:
                 self._drop(ref)
 
     def _drop(self, ref: str) -> None:
@@ -229,7 +241,9 @@ class Uploads:
         self._unfinished.pop(ref, None)
         with found.writing:
             found.spool = None  # now, though a stalled request may still refer to the upload
-        self._provider.withdraw(ref)
+        with self._provider._changed:
+            if self.owner(ref) == found.peer:  # or another has written an index of this name since
+                self._provider.withdraw(ref)
 
     def drop_task(self, task: str) -> None:
         """Drop what is on its way for a task."""
