@@ -18,6 +18,7 @@ from tensorpost.registry.decomposer import Decomposer, type_argument
 from tensorpost.wire.dtypes import to_numpy
 from tensorpost.wire.specs import BYTE_KINDS, ArraySpec
 from tensorpost.wire.tree import MAX_FLAGS
+from tensorpost.wire.views import View
 
 T = TypeVar("T")
 
@@ -145,6 +146,13 @@ class ArrayBackend(ABC, Generic[T]):
             raise DecodeError(f"its backend's empty raised {show_error(error)}") from error
         return self._holder(array).writer(spec.order)
 
+    def _empty(self, spec: ArraySpec) -> tuple[Any, int]:
+        """An unfinished array on the host and the address of its bytes, or else None and 0."""
+        return None, 0
+
+    def _written(self, arrays: list[T]) -> None:
+        """Note that these arrays have been written through their leaves' addresses."""
+
     def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Any:
         """An unfinished array on the default device, of the bytes from `start` on."""
         writer = self._allocate(spec, None)
@@ -155,6 +163,18 @@ class ArrayBackend(ABC, Generic[T]):
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> Any:
         """An unfinished array over `memory` itself, or None if there can be none."""
         return None if self._defines("empty") else numpy_memory.adopt(spec, memory)
+
+    def _mentioned(self, array: T, flags: int, alias: int) -> T:
+        """Another object over the memory of a finished array, which has these flags."""
+        if flags:
+            return self.with_flags(array, flags)
+        if self._defines("read") or not self.writable:  # there is no way to share such memory
+            return array
+        return self.from_numpy(self.to_numpy(array).view(), None)
+
+    def _view(self, parent: Any, spec: ArraySpec, view: View) -> Any:
+        """An unfinished array over a part of an unfinished one, or None if there can be none."""
+        return None if self._defines("empty") else numpy_memory.view_of(parent, spec, view)
 
     def _holder(self, unfinished: Any) -> Leaf:
         return PiecewiseLeaf(self, unfinished) if self._defines("empty") else ArrayLeaf(unfinished)

@@ -5,6 +5,10 @@ cdef class Leaf(ByteReader):
     cdef public object spec, key, value
     cdef public int flags
 
+    cpdef object extent(self)
+    cpdef object address(self)
+    cpdef dict attributes(self)
+
 
 cdef class BytesLeaf(Leaf):
     pass

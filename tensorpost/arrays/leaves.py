@@ -12,6 +12,8 @@ from tensorpost.errors import EncodeError, show_error, show_type
 from tensorpost.wire.boxes import Box
 from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
+Extent = tuple[Hashable, int, tuple[int, ...]]  # an address space, an address, strides in bytes
+
 
 class Leaf(ByteReader):
     """A value that gets an entry in the table. Leaves with the same `key` are tied."""
@@ -21,6 +23,21 @@ class Leaf(ByteReader):
     key: Hashable
     flags: int
     value: Any
+
+    def extent(self) -> Extent | None:
+        """Where the array lies, if it may be a view of another array, or the parent of one."""
+        return None
+
+    def address(self) -> int:
+        """Where new bytes can simply be copied to, or 0 if the array needs its `writer`.
+
+        Afterwards, its backend's `_written` must be called.
+        """
+        return 0
+
+    def attributes(self) -> dict[str, object] | None:
+        """The attributes that were set on the array, and that travel with it."""
+        return None
 
     def in_order(self, order: Order) -> ByteReader:
         """The same array, with its axes taken in another order than its spec's."""

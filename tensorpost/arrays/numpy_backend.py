@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.numpy_memory import Array, ArrayLeaf, allocate, copied
+from tensorpost.arrays.numpy_memory import Array, ArrayLeaf, allocate, copied, empty
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.wire.specs import ArraySpec
 
@@ -32,6 +32,9 @@ class NumpyBackend(ArrayBackend[Array]):
 
     def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
         return allocate(spec)
+
+    def _empty(self, spec: ArraySpec) -> tuple[Array, int]:
+        return empty(spec)
 
     def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Any:
         return copied(spec, data, start)

@@ -7,6 +7,7 @@ cdef object SMALL
 
 cdef class ArrayLeaf(Leaf):
     cdef object _array, _mask, _ordered
+    cdef bint _is_direct
 
 
 cdef object _bytes_of(array)

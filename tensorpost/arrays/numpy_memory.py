@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.leaves import Extent, Leaf
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.cursor import array_address, bytes_at, copy_to
 from tensorpost.buffers.memory import SMALL, Bytes, footprint
@@ -15,6 +15,7 @@ from tensorpost.errors import EncodeError
 from tensorpost.wire.boxes import Box, index_of, runs
 from tensorpost.wire.dtypes import Dtype, describe, meaningful_bytes, to_numpy
 from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, make_spec
+from tensorpost.wire.views import View
 
 Array = np.ndarray[Any, Any]
 
@@ -47,7 +48,7 @@ def _as_opaque(array: Array) -> Array:
 class ArrayLeaf(Leaf):
     """A numpy array, read with its axes in this `order`: by default, as its memory lies."""
 
-    __slots__ = ("_array", "_mask", "_ordered")
+    __slots__ = ("_array", "_is_direct", "_mask", "_ordered")
 
     def __init__(self, array: Array, order: Order | bool = True, kind: str = "numpy") -> None:
         dtype = array.dtype
@@ -62,9 +63,20 @@ class ArrayLeaf(Leaf):
             (array_address(array), spec.packed, dense or array.strides) if self.size else None
         )
         self._ordered: Any = None  # stays so if the bytes are few, and lie as they travel
-        if not (order is True and dense and self._mask is None and 0 < self.size < SMALL):
+        self._is_direct = order is True and dense and self._mask is None
+        if not (self._is_direct and 0 < self.size < SMALL):
             axes = spec.order if isinstance(order, bool) else order
             self._ordered = array.transpose(axes) if axes else array.view()
+
+    def extent(self) -> Extent | None:
+        # Padding travels as zeros, and a view could see it.
+        if self._mask is not None or self.key is None:
+            return None
+        return self.spec.kind, array_address(self._array), self._array.strides
+
+    def address(self) -> int:
+        is_direct = self._is_direct and self.key is not None and self.why_unfillable() is None
+        return array_address(self._array) if is_direct else 0
 
     def in_order(self, order: Order) -> ByteReader:
         return self if order == self.spec.order else ArrayLeaf(self._array, order)
@@ -152,11 +164,23 @@ def allocate(spec: ArraySpec) -> ByteWriter:
     )
 
 
+def empty(spec: ArraySpec) -> tuple[Array, int]:
+    """A new array, and the address of its bytes."""
+    array = _empty(spec)
+    return array, array_address(array)
+
+
 def copied(spec: ArraySpec, data: memoryview, start: int) -> Array:
     """A new array of the bytes from `start` on."""
     array = _empty(spec)
     copy_to(array_address(array), data, start, array.nbytes)
     return array
+
+
+def view_of(parent: Array, spec: ArraySpec, view: View) -> Array:
+    """An array over a part of a dense one."""
+    memory = _as_opaque(parent).ravel("K").view(np.uint8)
+    return np.ndarray(spec.shape, _numpy_dtype(spec.dtype), memory, view.offset, view.strides)
 
 
 def adopt(spec: ArraySpec, memory: memoryview) -> Array:

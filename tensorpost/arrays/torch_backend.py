@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from tensorpost.arrays import numpy_memory
+from tensorpost.arrays.attributes import attributes_of
 from tensorpost.arrays.backend import ArrayBackend
-from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.leaves import Extent, Leaf
 from tensorpost.arrays.staging import ring_for
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.cursor import bytes_at, copy_to
@@ -32,6 +33,7 @@ from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.wire.boxes import Box, index_of, runs
 from tensorpost.wire.dtypes import SIZES, show_dtype
 from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, is_shape, make_spec
+from tensorpost.wire.views import View
 
 _REQUIRES_GRAD, _PARAMETER, _FROZEN_PARAMETER = 1, 2, 3  # a tensor's flags
 _CPU = torch.device("cpu")
@@ -113,6 +115,21 @@ class TensorLeaf(Leaf):
             )
         self._staged = _ordered(tensor, spec.order if isinstance(order, bool) else order)
         self._ready = ring_for(tensor.device).timeline.mark()
+
+    def extent(self) -> Extent | None:
+        tensor, size = self.value, self.spec.itemsize
+        if not self.size or tensor.is_conj() or tensor.is_neg():
+            return None
+        return tensor.device, tensor.data_ptr(), tuple([step * size for step in tensor.stride()])
+
+    def address(self) -> int:
+        if not self.size or self._staged is not None:
+            return 0
+        address: int = self._storage.data_ptr() + self._start
+        return address
+
+    def attributes(self) -> dict[str, object] | None:
+        return attributes_of(self.value) if self.value.__dict__ else None
 
     def in_order(self, order: Order) -> ByteReader:
         return self if order == self.spec.order else TensorLeaf(self.value, order)
@@ -243,6 +260,13 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
         prefer_huge_pages(address, size)
         return ByteWriter(tensor, view_at(address, size, tensor))
 
+    def _empty(self, spec: ArraySpec) -> tuple[torch.Tensor, int]:
+        tensor = _empty(spec, self._dtype_of(spec), _CPU)
+        return tensor, tensor.data_ptr()
+
+    def _written(self, arrays: list[torch.Tensor]) -> None:
+        torch.autograd.graph.increment_version(arrays)  # so that a pending backward notices
+
     def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> torch.Tensor:
         tensor = _empty(spec, self._dtype_of(spec), _CPU)
         copy_to(tensor.data_ptr(), data, start, tensor.nbytes)
@@ -254,6 +278,20 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
         with torch.inference_mode(False):
             flat = torch.frombuffer(memory, dtype=self._dtype_of(spec))
             return flat.as_strided(spec.shape, spec.strides()).detach()
+
+    def _mentioned(self, array: torch.Tensor, flags: int, alias: int) -> torch.Tensor:
+        return self.with_flags(array, flags) if flags else array.detach()
+
+    def _view(self, parent: torch.Tensor, spec: ArraySpec, view: View) -> torch.Tensor | None:
+        start = int(parent.storage_offset()) * parent.element_size() + view.offset
+        if any(n < 0 or n % spec.itemsize for n in (start, *view.strides)):
+            return None
+        strides = [stride // spec.itemsize for stride in view.strides]
+        with torch.inference_mode(False):
+            if parent.dtype is self._dtype_of(spec):  # then autograd knows that they share memory
+                return parent.as_strided(spec.shape, strides, start // spec.itemsize).detach()
+            empty = torch.empty(0, dtype=self._dtype_of(spec), device=parent.device)
+            return empty.set_(parent.untyped_storage(), start // spec.itemsize, spec.shape, strides)
 
     def _holder(self, unfinished: Any) -> Leaf:
         return TensorLeaf(unfinished)

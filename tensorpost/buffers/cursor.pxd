@@ -1,11 +1,13 @@
+from cpython.object cimport PyObject
+
 cdef enum:
-    _INLINE = 256
+    _FIRST_CAPACITY = 256
 
 
 cdef class Output:
     cdef unsigned char* _data
     cdef Py_ssize_t _size, _capacity
-    cdef unsigned char[_INLINE] _inline
+    cdef unsigned char[_FIRST_CAPACITY] _first_block
 
     cdef int _grow(self, Py_ssize_t more) except -1
     cpdef Py_ssize_t tell(self) noexcept
@@ -37,7 +39,33 @@ cdef class Input:
     cdef double take_float(self, int size) except? -1
     cdef str take_text(self, Py_ssize_t size)
     cdef str take_key(self, Py_ssize_t size)
+    cdef list take_numbers(self, int code, Py_ssize_t size)
 
+
+cdef struct Met:
+    PyObject* value
+    long long mark
+
+
+cdef class Memo:
+    cdef Met* _met
+    cdef Py_ssize_t* _slots
+    cdef Py_ssize_t _capacity
+    cdef readonly Py_ssize_t count
+
+    cdef int _grow(self, Py_ssize_t least) except -1
+    cdef Py_ssize_t meet(self, value, long long mark) except -2
+    cdef bint meet_all(self, list values, long long mark) except -1
+    cdef object value(self, Py_ssize_t number)
+    cdef long long mark(self, Py_ssize_t number) except? -1
+    cdef int set_marks(self, Py_ssize_t start, Py_ssize_t stop, long long mark) except -1
+
+
+cpdef bint fits_word(number) except -1
+cpdef bytes packed_numbers(list numbers)
+cpdef tuple first_mentions(list items, Py_ssize_t most)
+cpdef list picked(list choices, bytes indices)
+cdef int set_attribute(value, name, item) except -1
 
 cpdef object array_address(array)
 cpdef bytes bytes_at(size_t address, Py_ssize_t size)

@@ -1,4 +1,4 @@
-"""Byte cursors and raw copies, which know nothing of the format.
+"""Byte cursors, packed numbers, a memo of objects and raw copies. None of it knows the format.
 
 This is the one file that exists twice: the compiled build uses `cursor.pyx` in its place. Every
 read is checked against the end of the data, so the parsers built on it cannot overrun.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from array import array as typed_array
 from typing import Any
 
 from tensorpost.buffers.memory import ADDRESS_SPACE, Bytes
@@ -15,6 +16,15 @@ from tensorpost.buffers.memory import ADDRESS_SPACE, Bytes
 COMPILED = False
 
 _DOUBLE, _SINGLE = struct.Struct(">d"), struct.Struct(">f")
+_RANGES = {  # by the `struct` code of each integer type, the narrowest first
+    "B": range(1 << 8),
+    "H": range(1 << 16),
+    "I": range(1 << 32),
+    "b": range(-1 << 7, 1 << 7),
+    "h": range(-1 << 15, 1 << 15),
+    "i": range(-1 << 31, 1 << 31),
+    "q": range(-1 << 63, 1 << 63),
+}
 
 
 class Output:
@@ -23,7 +33,7 @@ class Output:
     __slots__ = ("_data",)
     _data: bytearray
 
-    def __new__(cls, *arguments: Any) -> Output:
+    def __new__(cls, *arguments: object) -> Output:
         output = super().__new__(cls)
         output._data = bytearray()
         return output
@@ -106,6 +116,101 @@ class Input:
     def take_key(self, size: int) -> str:
         """Text that is likely to come again, and so is worth a cache."""
         return self.take_text(size)
+
+    def take_numbers(self, code: int, size: int) -> list[Any]:
+        """The numbers in `size` bytes, given the code that `packed_numbers` put before them."""
+        if chr(code) not in (*_RANGES, "d"):
+            raise ValueError
+        return typed_array(chr(code), self.take_bytes(size)).tolist()
+
+
+class Memo:
+    """Numbers objects by identity in the order of meeting, and keeps an integer mark for each.
+
+    It keeps the objects alive, so that no new object can take the address of one that it knows.
+    """
+
+    __slots__ = ("_marks", "_numbers", "_values", "count")
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+        self._values: list[object] = []
+        self._marks: list[int] = []
+        self.count = 0
+
+    def meet(self, value: object, mark: int) -> int:
+        """The number of a known object. A new one gets the next number, and -1 is returned."""
+        number = self._numbers.setdefault(id(value), self.count)
+        if number < self.count:
+            return number
+        self._values.append(value)
+        self._marks.append(mark)
+        self.count += 1
+        return -1
+
+    def meet_all(self, values: list[Any], mark: int) -> bool:
+        """Add all of these objects if each is new and occurs once, and else none of them."""
+        numbers = {id(value): number for number, value in enumerate(values, self.count)}
+        if len(numbers) < len(values) or not numbers.keys().isdisjoint(self._numbers.keys()):
+            return False
+        self._numbers.update(numbers)
+        self._values += values
+        self._marks += [mark] * len(values)
+        self.count += len(values)
+        return True
+
+    def value(self, number: int) -> object:
+        return self._values[number]
+
+    def mark(self, number: int) -> int:
+        return self._marks[number]
+
+    def set_marks(self, start: int, stop: int, mark: int) -> None:
+        self._marks[start:stop] = [mark] * (stop - start)
+
+
+def fits_word(number: int) -> bool:
+    """Whether an int fits in a signed word of 64 bits."""
+    return -1 << 63 <= number < 1 << 63
+
+
+def packed_numbers(numbers: list[Any]) -> bytes | None:
+    """A `struct` code and the little-endian numbers, in the narrowest type that holds them all.
+
+    None unless all are floats, or all are ints that fit in a word. The list must not be empty.
+    """
+    classes, code = set(map(type, numbers)), None
+    if classes == {float}:
+        code = "d"
+    elif classes == {int}:
+        least, most = min(numbers), max(numbers)
+        code = next((c for c, held in _RANGES.items() if least in held and most in held), None)
+    return None if code is None else code.encode() + typed_array(code, numbers).tobytes()
+
+
+def _index_code(count: int) -> str:
+    return "B" if count <= 1 << 8 else "H" if count <= 1 << 16 else "I"
+
+
+def first_mentions(items: list[Any], most: int) -> tuple[list[Any], bytes] | None:
+    """The distinct objects in order, and each item's index among them. None for over `most`.
+
+    An index has the fewest of 1, 2 or 4 bytes that can tell that many objects apart.
+    """
+    distinct = dict(zip(map(id, items), items, strict=True))
+    if len(distinct) > most:
+        return None
+    numbers = {key: number for number, key in enumerate(distinct)}
+    indices = typed_array(_index_code(len(distinct)), map(numbers.__getitem__, map(id, items)))
+    return list(distinct.values()), indices.tobytes()
+
+
+def picked(choices: list[Any], indices: bytes) -> list[Any]:
+    """The reverse of `first_mentions`. Raises ValueError or IndexError for wrong indices."""
+    return list(map(choices.__getitem__, typed_array(_index_code(len(choices)), indices)))
+
+
+set_attribute = object.__setattr__
 
 
 def array_address(array: Any) -> int:

@@ -2,9 +2,14 @@
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.list cimport PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
+from cpython.object cimport PyObject_GenericSetAttr
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 cdef extern from "Python.h":
@@ -27,19 +32,19 @@ cdef inline unsigned char* _extended(Output output, Py_ssize_t size) except NULL
 
 cdef class Output:
     def __cinit__(self):
-        self._data, self._capacity = self._inline, _INLINE
+        self._data, self._capacity = self._first_block, _FIRST_CAPACITY
 
     def __dealloc__(self):
-        if self._capacity > _INLINE:
+        if self._capacity > _FIRST_CAPACITY:
             PyMem_Free(self._data)
 
     cdef int _grow(self, Py_ssize_t more) except -1:
-        cdef bint is_inline = self._capacity == _INLINE
+        cdef bint is_first = self._capacity == _FIRST_CAPACITY
         cdef Py_ssize_t capacity = self._size + max(more, self._capacity)
-        cdef void* data = PyMem_Realloc(NULL if is_inline else self._data, capacity)
+        cdef void* data = PyMem_Realloc(NULL if is_first else self._data, capacity)
         if data == NULL:
             raise MemoryError
-        if is_inline:
+        if is_first:
             memcpy(data, self._data, self._size)
         self._data, self._capacity = <unsigned char*>data, capacity
         return 0
@@ -177,6 +182,251 @@ cdef class Input:
         if PyUnicode_IS_COMPACT_ASCII(key):
             _keys[slot] = key
         return key
+
+    cdef list take_numbers(self, int code, Py_ssize_t size):
+        cdef const unsigned char* data = _taken(self, size)
+        cdef int width = _width_of(code)
+        if size % width:
+            raise ValueError
+        cdef list numbers = PyList_New(size // width)
+        cdef Py_ssize_t index
+        cdef double real
+        for index in range(size // width):
+            if code == c"d":
+                memcpy(&real, data + 8 * index, 8)
+                _place(numbers, index, real)
+            else:
+                _place(numbers, index, _load(data, index, width, code >= c"a"))
+        return numbers
+
+
+cdef inline void _place(list items, Py_ssize_t index, item) noexcept:
+    Py_INCREF(item)
+    PyList_SET_ITEM(items, index, item)
+
+
+cdef int _width_of(int code) except -1:
+    if code == c"b" or code == c"B":
+        return 1
+    if code == c"h" or code == c"H":
+        return 2
+    if code == c"i" or code == c"I":
+        return 4
+    if code == c"q" or code == c"d":
+        return 8
+    raise ValueError
+
+
+cdef inline int64_t _load(
+    const unsigned char* data, Py_ssize_t index, int width, bint is_signed
+) noexcept:
+    cdef uint16_t two
+    cdef uint32_t four
+    cdef int64_t eight
+    if width == 1:
+        return <int64_t><int8_t>data[index] if is_signed else <int64_t>data[index]
+    if width == 2:
+        memcpy(&two, data + 2 * index, 2)
+        return <int64_t><int16_t>two if is_signed else <int64_t>two
+    if width == 4:
+        memcpy(&four, data + 4 * index, 4)
+        return <int64_t><int32_t>four if is_signed else <int64_t>four
+    memcpy(&eight, data + 8 * index, 8)
+    return eight
+
+
+cdef inline void _store(char* data, Py_ssize_t index, int width, int64_t number) noexcept:
+    # The machine is little-endian, so the low bytes come first.
+    if width == 1:
+        data[index] = <char>number
+    elif width == 2:
+        memcpy(data + 2 * index, &number, 2)
+    elif width == 4:
+        memcpy(data + 4 * index, &number, 4)
+    else:
+        memcpy(data + 8 * index, &number, 8)
+
+
+cdef inline Py_ssize_t* _slot_of(Memo memo, PyObject* value) noexcept:
+    """Open addressing. A slot holds an object's number plus 1, and half of them are empty."""
+    cdef size_t mask = 2 * memo._capacity - 1
+    cdef size_t at = ((<uint64_t><size_t>value * 0x9E3779B97F4A7C15ULL) >> 32) & mask
+    while memo._slots[at] and memo._met[memo._slots[at] - 1].value != value:
+        at = (at + 1) & mask
+    return memo._slots + at
+
+
+cdef inline Py_ssize_t _meet(Memo memo, PyObject* value, long long mark) except -2:
+    if memo.count == memo._capacity:
+        memo._grow(memo.count + 1)
+    cdef Py_ssize_t* slot = _slot_of(memo, value)
+    if slot[0]:
+        return slot[0] - 1
+    Py_INCREF(<object>value)
+    memo._met[memo.count].value, memo._met[memo.count].mark = value, mark
+    memo.count += 1
+    slot[0] = memo.count
+    return -1
+
+
+cdef class Memo:
+    def __dealloc__(self):
+        while self.count:
+            self.count -= 1
+            Py_XDECREF(self._met[self.count].value)
+        PyMem_Free(self._met)
+        PyMem_Free(self._slots)
+
+    cdef int _grow(self, Py_ssize_t least) except -1:
+        cdef Py_ssize_t number, capacity = max(8, 4 * self._capacity)
+        while capacity < least:
+            capacity *= 2
+        cdef void* block = PyMem_Realloc(self._met, capacity * sizeof(Met))
+        if block == NULL:
+            raise MemoryError
+        self._met = <Met*>block
+        block = PyMem_Calloc(2 * capacity, sizeof(Py_ssize_t))
+        if block == NULL:
+            raise MemoryError
+        PyMem_Free(self._slots)
+        self._slots, self._capacity = <Py_ssize_t*>block, capacity
+        for number in range(self.count):
+            _slot_of(self, self._met[number].value)[0] = number + 1
+        return 0
+
+    cdef Py_ssize_t meet(self, value, long long mark) except -2:
+        return _meet(self, <PyObject*>value, mark)
+
+    cdef bint meet_all(self, list values, long long mark) except -1:
+        cdef Py_ssize_t index, before = self.count
+        if before + len(values) > self._capacity:
+            self._grow(before + len(values))
+        for index in range(len(values)):
+            if _meet(self, PyList_GET_ITEM(values, index), mark) >= 0:
+                # Emptying slots in the reverse order of their filling breaks no probe.
+                while self.count > before:
+                    _slot_of(self, self._met[self.count - 1].value)[0] = 0
+                    self.count -= 1
+                    Py_XDECREF(self._met[self.count].value)
+                return False
+        return True
+
+    cdef object value(self, Py_ssize_t number):
+        if not 0 <= number < self.count:
+            raise IndexError
+        return <object>self._met[number].value
+
+    cdef long long mark(self, Py_ssize_t number) except? -1:
+        if not 0 <= number < self.count:
+            raise IndexError
+        return self._met[number].mark
+
+    cdef int set_marks(self, Py_ssize_t start, Py_ssize_t stop, long long mark) except -1:
+        cdef Py_ssize_t number
+        if start < 0 or stop > self.count:
+            raise IndexError
+        for number in range(start, stop):
+            self._met[number].mark = mark
+        return 0
+
+
+cpdef bint fits_word(number) except -1:
+    cdef int overflow
+    PyLong_AsLongLongAndOverflow(number, &overflow)
+    return not overflow
+
+
+cdef inline char _code_for(int64_t least, int64_t most) noexcept:
+    if least >= 0 and most <= 0xFFFFFFFFLL:
+        return c"B" if most <= 0xFF else c"H" if most <= 0xFFFF else c"I"
+    if least >= -0x80 and most < 0x80:
+        return c"b"
+    if least >= -0x8000 and most < 0x8000:
+        return c"h"
+    return c"i" if least >= -0x80000000LL and most < 0x80000000LL else c"q"
+
+
+cpdef bytes packed_numbers(list numbers):
+    # No Python code runs in these loops, so the list cannot change under them.
+    cdef Py_ssize_t index, count = len(numbers)
+    cdef bint are_floats = type(numbers[0]) is float
+    cdef bytes wide = PyBytes_FromStringAndSize(NULL, 1 + 8 * count)
+    cdef char* data = wide
+    cdef int64_t number, least = 0, most = 0
+    cdef int overflow
+    cdef double real
+    cdef PyObject* item
+    for index in range(count):
+        item = PyList_GET_ITEM(numbers, index)
+        if are_floats:
+            if type(<object>item) is not float:
+                return None
+            real = PyFloat_AS_DOUBLE(<object>item)
+            memcpy(data + 1 + 8 * index, &real, 8)
+            continue
+        if type(<object>item) is not int:
+            return None
+        number = PyLong_AsLongLongAndOverflow(<object>item, &overflow)
+        if overflow:
+            return None
+        least, most = min(least, number), max(most, number)
+        memcpy(data + 1 + 8 * index, &number, 8)
+    data[0] = c"d" if are_floats else _code_for(least, most)
+    cdef int width = _width_of(data[0])
+    if width == 8:
+        return wide
+    cdef bytes narrow = PyBytes_FromStringAndSize(NULL, 1 + width * count)
+    cdef char* place = narrow
+    place[0] = data[0]
+    for index in range(count):
+        _store(place + 1, index, width, _load(<unsigned char*>data + 1, index, 8, True))
+    return narrow
+
+
+cdef inline int _index_width(Py_ssize_t count) noexcept:
+    return 1 if count <= 1 << 8 else 2 if count <= 1 << 16 else 4
+
+
+cpdef tuple first_mentions(list items, Py_ssize_t most):
+    cdef Memo memo = Memo.__new__(Memo)
+    cdef Py_ssize_t index, number = 0, count = len(items)
+    cdef PyObject* last = NULL
+    cdef bytes wide = PyBytes_FromStringAndSize(NULL, 4 * count)
+    cdef char* data = wide
+    for index in range(count):
+        if PyList_GET_ITEM(items, index) != last:
+            last = PyList_GET_ITEM(items, index)
+            number = _meet(memo, last, 0)
+            if number < 0:
+                number = memo.count - 1
+                if memo.count > most:
+                    return None
+        _store(data, index, 4, number)
+    cdef int width = _index_width(memo.count)
+    cdef bytes indices = PyBytes_FromStringAndSize(NULL, width * count)
+    cdef char* place = indices
+    for index in range(count):
+        _store(place, index, width, _load(<unsigned char*>data, index, 4, False))
+    return [memo.value(index) for index in range(memo.count)], indices
+
+
+cpdef list picked(list choices, bytes indices):
+    cdef int width = _index_width(len(choices))
+    if len(indices) % width:
+        raise ValueError
+    cdef Py_ssize_t index, number, count = len(indices) // width
+    cdef const unsigned char* data = indices
+    cdef list items = PyList_New(count)
+    for index in range(count):
+        number = _load(data, index, width, False)
+        if number >= len(choices):
+            raise IndexError
+        _place(items, index, <object>PyList_GET_ITEM(choices, number))
+    return items
+
+
+cdef int set_attribute(value, name, item) except -1:
+    return PyObject_GenericSetAttr(value, name, item)
 
 
 cpdef object array_address(array):

@@ -12,7 +12,7 @@ from tensorpost.wire.foreign import recognise
 from tensorpost.wire.limits import Limits, exceeded
 
 MAGIC = b"\x89TPOST"
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 SIGNED = 1
 HEADER_SIZE = 32
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tensorpost.errors import LimitError, check_count
 
-MAX_DEPTH = 256
+MAX_DEPTH = 10_000  # pickle reaches about 1,000 levels, and 10,000 from Python 3.13 on
+MAX_CHAIN = 2_000  # of values that are freed recursively: see `wire.chains`
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -16,7 +17,8 @@ class Limits:
     Example: `decode(message, limits=Limits(max_bytes=10**9))`
 
     Attributes:
-        max_bytes: The size of the tree and of all arrays together, once they are decoded.
+        max_bytes: The size of the tree and of all arrays together, once they are decoded. It also
+            bounds the memory of values that a message only describes, from 32 MiB on.
         max_arrays: The number of arrays.
         max_depth: How deeply containers may nest. It can only be lowered.
         max_tree_bytes: The size of all that is not an array.

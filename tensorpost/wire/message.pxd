@@ -3,7 +3,7 @@ cimport cython
 from tensorpost.wire.header cimport Header
 from tensorpost.wire.table cimport BodyInfo, Table, read_table
 
-cdef Py_ssize_t SMALL, HEADER_SIZE
+cdef Py_ssize_t SMALL, HEADER_SIZE, _CHECKED_EARLY
 
 
 cdef class Message:

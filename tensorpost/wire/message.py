@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Final
 
 from tensorpost.buffers.access import MemoryReader
@@ -10,10 +11,13 @@ from tensorpost.buffers.digests import BLAKE3
 from tensorpost.buffers.memory import SMALL, Bytes, flat_view
 from tensorpost.errors import CorruptError, DecodeError, show_type
 from tensorpost.options import check_key
+from tensorpost.wire.budget import Budget
 from tensorpost.wire.header import HEADER_SIZE, Header, truncated
 from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_DEPTH, Limits
 from tensorpost.wire.packing import check_structure
 from tensorpost.wire.table import Table, read_table
+
+_CHECKED_EARLY = 64 << 20
 
 
 class Message:
@@ -70,8 +74,9 @@ def _opened(
     table = read_table(head[HEADER_SIZE : header.tree_start], limits, len(tree))
     attached: Any = frames
     if table.bodies:
-        # The tree is parsed only after they have come. Anchors double its depth.
-        check_structure(tree, limits.max_depth * header.version, "tree")
+        if table.has_refs() or table.attached_size() > _CHECKED_EARLY:
+            # The tree is parsed only after the arrays have come. Anchors and runs add levels.
+            check_structure(tree, limits.max_depth * header.version, "tree")
         if key is not None and {body.algorithm for body in table.bodies} != {BLAKE3}:
             raise DecodeError(
                 "a signed message must have BLAKE3 digests; encode it again with key="
@@ -123,3 +128,12 @@ def _without_first(frames: list[memoryview], count: int) -> Body:
         parts.append(MemoryReader(frame[count:]))
         count = max(0, count - len(frame))
     return JoinedBody(parts)
+
+
+def budget_for(messages: Iterable[Message], limits: Limits = DEFAULT_LIMITS) -> Budget:
+    """The one budget for reading these messages."""
+    tree_bytes = array_bytes = 0
+    for message in messages:
+        tree_bytes += len(message.tree)
+        array_bytes += message.table.array_bytes()
+    return Budget(limits, tree_bytes, array_bytes)

@@ -1,76 +1,21 @@
-"""An outline: a tree with nothing recomposed and no array read. It needs no registry.
-
-It is made of plain values, lists, tuples and dicts, and of the nodes in this file. Like the value
-that it stands for, it may share nodes and have cycles.
-"""
+"""Reading a tree as an outline. That needs no registry, and reads no array."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from tensorpost.buffers.memory import Bytes
 from tensorpost.wire.boxes import Box, box_at, contains, size_of, whole, within
-from tensorpost.wire.limits import MAX_DEPTH
-from tensorpost.wire.message import Message
-from tensorpost.wire.scans import follow, one_call
-from tensorpost.wire.specs import ArraySpec, Shape, is_shape, make_spec
-from tensorpost.wire.table import SHARD, Entry
-from tensorpost.wire.tree_reader import SET_TYPES, NodeType, TreeReader
+from tensorpost.wire.budget import OBJECT_COST, current_budget, spend
+from tensorpost.wire.chains import check_chains
+from tensorpost.wire.message import Message, budget_for
+from tensorpost.wire.node_type import SET_TYPES, NodeType
+from tensorpost.wire.nodes import ArrayNode, LiveNode, Node, Piece, TypedNode, mention
+from tensorpost.wire.specs import ArraySpec, is_shape, make_spec
+from tensorpost.wire.table import SHARD, Entry, Table
+from tensorpost.wire.tree_reader import TreeReader
 
-
-@dataclass(slots=True, eq=False, repr=False)
-class TypedNode:
-    """A value of a registered type, a set, or a class."""
-
-    kind: NodeType
-    children: list[Any]  # none for a class; else the data, or a container's items and extra
-    position: int = 0
-    arguments: list[Any] = field(default_factory=list)  # for `create`
-    shared: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.kind.name
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class ArrayNode:
-    """A mention of an array or a run of bytes: one entry of a table, or several that are tiles.
-
-    It is the `box` of a larger array of this `shape`, or else all of it.
-    """
-
-    spec: ArraySpec  # of the box
-    flags: int
-    pieces: Sequence[Piece]
-    shape: Shape
-    box: Box
-    is_shard: bool
-    key: Hashable  # the same for mentions that are tied
-
-    def only_piece(self) -> Piece | None:
-        """The entry that is exactly this array, if there is one."""
-        return self.pieces[0] if len(self.pieces) == 1 and self.pieces[0].box == self.box else None
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Piece:
-    """An entry, and the box of its array that it holds."""
-
-    message: Any  # None on the sender's side
-    index: int
-    entry: Entry
-    box: Box
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class LiveNode:
-    """In the outline of a live value, something that the walk did not open."""
-
-    value: Any
-    leaf: Any = None  # if it is an array
+__all__ = ["ArrayNode", "LiveNode", "Node", "Piece", "TypedNode", "outline_of_tree", "read_outline"]
 
 
 class _Outlined(NodeType):
@@ -80,7 +25,7 @@ class _Outlined(NodeType):
 
     def __init__(self, kind: NodeType) -> None:
         super().__init__(kind.name, kind.version)
-        self._kind, self.two_phase = kind, True
+        self._kind, self.two_phase, self.frees_recursively = kind, True, kind.frees_recursively
 
     def make(self, children: list[Any], position: int) -> Any:
         return TypedNode(self._kind, children, position)
@@ -110,7 +55,6 @@ class _Shards(NodeType):
         raise ValueError
 
     def make(self, children: list[Any], position: int) -> Any:
-        follow(children)
         match children:
             case [
                 {
@@ -123,6 +67,8 @@ class _Shards(NodeType):
                 pass
             case _:
                 raise ValueError
+        # Shard nodes may share these lists, and each reads them.
+        spend(OBJECT_COST * (len(shape) + len(at) + len(tiles) + len(bounds or ())))
         box = whole(tuple(shape)) if bounds is None else _box(bounds[0], bounds[1], shape)
         if not tiles or not is_shape(shape) or any(type(tile) is not ArrayNode for tile in tiles):
             raise ValueError
@@ -133,6 +79,8 @@ class _Shards(NodeType):
             alike = spec.is_array and (spec.kind, spec.dtype) == (first.kind, first.dtype)
             if not (alike and tile.key is piece.entry and contains(box, place)):
                 raise ValueError
+            if piece.entry.view is not None and len(tiles) > 1:
+                raise ValueError
             pieces.append(Piece(piece.message, piece.index, piece.entry, place))
         if len(pieces) == 1 and pieces[0].box == box:
             spec, key = first, tiles[0].key
@@ -140,7 +88,9 @@ class _Shards(NodeType):
             spec = make_spec(first.kind, first.dtype, size_of(box))
             key = frozenset((piece.entry, within(piece.box, box)) for piece in pieces)
             self._claim(pieces, key)
-        return ArrayNode(spec, tiles[0].flags, pieces, tuple(shape), box, bounds is not None, key)
+        node = ArrayNode(spec, tiles[0].flags, pieces, tuple(shape), box, bounds is not None, key)
+        node.alias, node.attributes = tiles[0].alias, tiles[0].attributes
+        return node
 
     def _claim(self, pieces: list[Piece], key: Hashable) -> None:
         """A tile belongs to one array. Or a small entry could be copied to any number of places."""
@@ -149,10 +99,10 @@ class _Shards(NodeType):
             raise ValueError
 
 
-def _box(offset: Any, size: Any, shape: list[Any]) -> Box:
-    if not all(
-        isinstance(part, (list, tuple)) and is_shape(part) for part in (offset, size, shape)
-    ):
+def _box(offset: object, size: object, shape: list[Any]) -> Box:
+    if not (isinstance(offset, (list, tuple)) and isinstance(size, (list, tuple))):
+        raise ValueError
+    if not (is_shape(offset) and is_shape(size) and is_shape(shape)):
         raise ValueError
     box = box_at(offset, size)
     if not contains(whole(tuple(shape)), box):
@@ -161,43 +111,66 @@ def _box(offset: Any, size: Any, shape: list[Any]) -> Box:
 
 
 class _OutlineReader(TreeReader):
-    __slots__ = ("_entries", "_message")
+    __slots__ = ("_attributes", "_message", "may_chain")
 
-    def __init__(
-        self, tree: Bytes, version: int, types: Sequence[NodeType], entries: Any, message: Any
-    ) -> None:
+    def __init__(self, message: Message, types: Sequence[NodeType]) -> None:
         owners: dict[Entry, Hashable] = {}
-        outlined = [
+        outlined: list[NodeType] = [
             _Shards(owners) if (kind.name, kind.version) == (SHARD, 1) else _Outlined(kind)
             for kind in types
         ]
-        depth = MAX_DEPTH if message is None else message.max_depth
-        self.begin(tree, version, depth, outlined, _OUTLINED_SETS)
-        self._entries, self._message = entries, message
+        self.begin(message.tree, message.version, message.max_depth, outlined, _OUTLINED_SETS)
+        self._message = message
+        # A tree gives an object's attributes once, and an outline has them at every mention.
+        self._attributes: dict[tuple[int, int, int], dict[Node, Node]] = {}
+        self.may_chain = False
 
-    def entry(self, index: int, flags: int) -> Any:
-        entry = self._entries[index]
-        spec, box = entry.spec, whole(entry.spec.shape)
-        if not spec.is_array:
+    def entry(self, index: int, flags: int, alias: int) -> ArrayNode:
+        node = mention(self._message, index, flags, alias)
+        if not node.spec.is_array:
             self.name_bytes(index)
-        piece = Piece(self._message, index, entry, box)
-        return ArrayNode(spec, flags, (piece,), spec.shape, box, False, entry)
+        if self._attributes:
+            node.attributes = self._attributes.get((index, flags, alias))
+        return node
+
+    def set_attributes(self, array: object, attributes: dict[Any, Any]) -> None:
+        if type(array) is not ArrayNode or not array.spec.is_array:
+            raise ValueError
+        array.attributes = attributes
+        self._attributes[array.index, array.flags, array.alias] = attributes
+
+    def picked(self, choices: list[Any], indices: bytes) -> list[Any]:
+        """Each mention of an array has a node of its own, as `into=` gives each its own target."""
+        items = TreeReader.picked(self, choices, indices)
+        if ArrayNode not in map(type, choices):
+            return items
+        return [i.replace() if type(i) is ArrayNode and i.spec.is_array else i for i in items]
+
+    def check_chains(self) -> None:
+        self.may_chain = True
 
 
-_OUTLINED_SETS = [_Outlined(kind) for kind in SET_TYPES]
+_OUTLINED_SETS: list[NodeType] = [_Outlined(kind) for kind in SET_TYPES]
 
 
-def read_outline(message: Message, types: Sequence[NodeType] | None = None) -> Any:
+def read_outline(message: Message, types: Sequence[NodeType] | None = None) -> Node:
     """The root of a message's outline. Its typed nodes keep their `types`, to be built later."""
-    table = message.table
-    types = [NodeType(*row) for row in table.types] if types is None else types
-    with one_call(message.version > 1):
-        return _OutlineReader(message.tree, message.version, types, table.entries, message).read()
+    types = [NodeType(*row) for row in message.table.types] if types is None else types
+    reader = _OutlineReader(message, types)
+    root: Node
+    if types and current_budget() is None:
+        with budget_for([message]):
+            root = reader.read()
+    else:
+        root = reader.read()
+    if reader.may_chain:
+        check_chains(root)
+    return root
 
 
 def outline_of_tree(
-    tree: bytes, version: int, types: Sequence[tuple[str, int]], specs: Sequence[ArraySpec]
-) -> Any:
+    tree: bytes, version: int, types: Sequence[NodeType], specs: Sequence[ArraySpec]
+) -> Node:
     """The same for a tree whose arrays have no place in a body yet."""
     entries = [Entry(spec, 0, 0, 0, None) for spec in specs]
-    return _OutlineReader(tree, version, [NodeType(*row) for row in types], entries, None).read()
+    return read_outline(Message(Table((), [], entries), tree, version), types)

@@ -10,6 +10,7 @@ from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import CorruptError, LimitError
 
 _PARSER_DEPTH = 1024  # where msgpack's parser raises StackError
+_SHORT = 256
 _KEPT_BUFFER = 1 << 20
 _idle_packers: list[Any] = []
 
@@ -34,10 +35,10 @@ def check_structure(data: Bytes, max_depth: int, what: str) -> None:
 
     msgpack allocates each list at its declared length, so lengths must be known to be true first.
     """
-    if len(data) <= max_depth:
+    if len(data) <= min(max_depth, _SHORT):
         return
     # Wrapping the document in lists lowers the parser's fixed depth limit to ours.
-    wrapping = b"\x91" * (_PARSER_DEPTH - max_depth)
+    wrapping = b"\x91" * max(0, _PARSER_DEPTH - max_depth)
     size = len(wrapping) + len(data)
     walker = msgpack.Unpacker(max_buffer_size=size, read_size=size)
     walker.feed(wrapping)
@@ -45,14 +46,15 @@ def check_structure(data: Bytes, max_depth: int, what: str) -> None:
     try:
         walker.skip()
     except msgpack.StackError:
-        raise too_deep(what, max_depth) from None
+        if max_depth <= _PARSER_DEPTH:  # a deeper document is left to our own parser
+            raise too_deep(what, max_depth) from None
     except (ValueError, msgpack.UnpackException):
         raise malformed(f"its {what} is not msgpack") from None
 
 
 def unpack_plain(data: Bytes, what: str) -> Any:
     """A document of plain values, with tuples for lists."""
-    check_structure(data, 256, what)
+    check_structure(data, _SHORT, what)
     try:
         return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass", max_ext_len=0)
     except (ValueError, msgpack.UnpackException):

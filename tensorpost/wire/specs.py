@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Final
 
 from tensorpost.wire.dtypes import WireDtype, item_size, show_dtype
 from tensorpost.wire.packing import malformed, pack, unpack_plain
@@ -16,21 +15,40 @@ Order = tuple[int, ...] | None  # axes from the slowest to the fastest; None is 
 
 BYTE_KINDS = ("bytes", "bytearray", "buffer")  # any other kind is the name of an array backend
 MAX_DIMENSIONS = 64
-_CACHED_SIZE = 256
+_ENDLESS = 1 << 63
+_CACHED_SIZE = 1024
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class ArraySpec:
-    """Equal specs have equal `packed` bytes."""
+    """Equal specs have equal `packed` bytes. A spec is shared, so it is never changed.
 
-    kind: str
-    dtype: WireDtype
-    shape: Shape
-    order: Order
-    itemsize: int
-    nbytes: int
-    packed: bytes
-    is_array: bool
+    Attributes:
+        kind: The name of the array's backend, or the type of a run of bytes.
+        box: The box that is all of the array.
+    """
+
+    __slots__ = (
+        "box",
+        "dtype",
+        "is_array",
+        "itemsize",
+        "kind",
+        "nbytes",
+        "order",
+        "packed",
+        "shape",
+    )
+
+    def __init__(self, kind: str, dtype: WireDtype, shape: Shape, order: Order) -> None:
+        self.kind: Final = kind
+        self.dtype: Final = dtype
+        self.shape: Final = shape
+        self.order: Final = order
+        self.itemsize: Final = item_size(dtype)
+        self.nbytes: Final = self.itemsize * math.prod(shape)
+        self.packed: Final = pack((kind, dtype, shape, order))
+        self.is_array: Final = kind not in BYTE_KINDS
+        self.box: Final = tuple([(0, size) for size in shape])
 
     def __str__(self) -> str:
         return f"{show_dtype(self.dtype)}{list(self.shape)}"
@@ -46,10 +64,7 @@ class ArraySpec:
 
 
 def make_spec(kind: str, dtype: WireDtype, shape: Shape, order: Order = None) -> ArraySpec:
-    itemsize = item_size(dtype)
-    packed = pack((kind, dtype, shape, order))
-    nbytes = itemsize * math.prod(shape)
-    return ArraySpec(kind, dtype, shape, order, itemsize, nbytes, packed, kind not in BYTE_KINDS)
+    return ArraySpec(kind, dtype, shape, order)
 
 
 def read_spec(packed: bytes) -> ArraySpec:
@@ -77,18 +92,23 @@ def _read(packed: bytes) -> ArraySpec:
 _read_cached = lru_cache(4096)(_read)
 
 
-def is_shape(shape: Sequence[Any]) -> bool:
-    return (
-        len(shape) <= MAX_DIMENSIONS
-        and all(type(size) is int and size >= 0 for size in shape)
-        and math.prod(size or 1 for size in shape) < 2**63
-    )
+def is_shape(shape: Sequence[object]) -> bool:
+    if len(shape) > MAX_DIMENSIONS:
+        return False
+    count = 1
+    for size in shape:
+        if type(size) is not int or not 0 <= size < _ENDLESS:
+            return False
+        count *= size or 1
+    return count < _ENDLESS
 
 
 def dense_order(shape: Sequence[int], strides: Sequence[int], step: int) -> tuple[Order, bool]:
     """The order in which an array travels, and whether its memory already lies that way."""
     if 0 in shape:
         return None, True
+    if len(shape) == 1:
+        return None, strides[0] == step or shape[0] == 1
     moving = sorted((a for a, size in enumerate(shape) if size > 1), key=lambda a: -strides[a])
     for axis in reversed(moving):
         if strides[axis] != step:

@@ -1,5 +1,7 @@
 cimport cython
 
+from tensorpost.wire.specs cimport ArraySpec
+
 cdef Py_ssize_t _ROW
 cdef bytes _EMPTY
 
@@ -12,15 +14,19 @@ cdef class BodyInfo:
 
 @cython.no_gc
 cdef class Entry:
-    cdef readonly object spec, body, offset, size, encoding
+    cdef readonly ArraySpec spec
+    cdef readonly object body, offset, size, encoding, view
 
 
 cdef class Table:
     cdef readonly object types
     cdef readonly list bodies, entries
+    cdef public bytes sums
 
     @cython.locals(first=BodyInfo)
     cpdef object attached_size(self)
+    @cython.locals(entry=Entry)
+    cpdef object array_bytes(self)
     @cython.locals(last=BodyInfo)
     cpdef bint has_refs(self) except -1
 
@@ -30,5 +36,5 @@ cpdef bytes pack_table(Table table, aligned_after=*)
 @cython.locals(body=BodyInfo)
 cpdef Table read_table(data, limits, tree_size)
 cdef BodyInfo _read_body(row, limits)
-@cython.locals(start=Py_ssize_t, adjacent=bint, ends=list, entries=list)
+@cython.locals(start=Py_ssize_t, adjacent=bint, has_views=bint, spec=ArraySpec, ends=list, entries=list)
 cdef list _read_entries(tuple rows, list specs, list bodies, limits, total)

@@ -17,8 +17,10 @@ from tensorpost.wire.encodings import C_ORDER, Encoding, read_encoding
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.packing import malformed, pack, unpack_plain
 from tensorpost.wire.specs import ArraySpec, Order, make_spec, read_spec
+from tensorpost.wire.views import VIEW
+from tensorpost.wire.views import View as View
 
-REF_SIZE = 16
+REF_SIZE, SUM_SIZE = 16, 8
 PICKLE, PICKLED_ITEM, SHARD = "tensorpost.pickle", "tensorpost.pickle.item", "tensorpost.shard"
 TENSORS = ("torch.Tensor", "torch.nn.Parameter")  # as typed nodes, they are not dense
 ALIGNMENT = 16
@@ -51,13 +53,20 @@ class BodyInfo:
 
 
 class Entry:
-    """One array, and where its stored bytes lie."""
+    """One array, and where its stored bytes lie. A view of another entry stores none."""
 
-    __slots__ = ("body", "encoding", "offset", "size", "spec")
+    __slots__ = ("body", "encoding", "offset", "size", "spec", "view")
 
     def __init__(
-        self, spec: ArraySpec, body: int, offset: int, size: int, encoding: Encoding | None
+        self,
+        spec: ArraySpec,
+        body: int,
+        offset: int,
+        size: int,
+        encoding: Encoding | None,
+        view: View | None = None,
     ) -> None:
+        self.view: Final = view
         self.spec: Final = spec
         self.body: Final = body
         self.offset: Final = offset
@@ -72,7 +81,7 @@ class Entry:
 class Table:
     """All that a message says beside its tree."""
 
-    __slots__ = ("bodies", "entries", "types")
+    __slots__ = ("bodies", "entries", "sums", "types")
 
     def __init__(
         self, types: tuple[tuple[str, int], ...], bodies: list[BodyInfo], entries: list[Entry]
@@ -80,6 +89,7 @@ class Table:
         self.types: Final = types  # name and version; version 0 is the class itself
         self.bodies: Final = bodies
         self.entries: Final = entries
+        self.sums = b""  # nothing, or a checksum of each entry's decoded bytes
 
     def attached_size(self) -> int:
         if not self.bodies:
@@ -92,6 +102,14 @@ class Table:
             return False
         last = self.bodies[-1]
         return last.ref is not None
+
+    def array_bytes(self) -> int:
+        """The size of the arrays once they are decoded. A view takes no memory of its own."""
+        total = 0
+        for entry in self.entries:
+            if entry.view is None:
+                total += entry.spec.nbytes
+        return total
 
     def refs(self) -> list[str]:
         return [body.ref for body in self.bodies if body.ref is not None]
@@ -115,15 +133,20 @@ def pack_table(table: Table, aligned_after: int | None = None) -> bytes:
         rows.append(specs.setdefault(entry.spec.packed, len(specs)))
         rows.append(entry.body)
         rows.append(entry.offset)
-        rows.append(None if entry.encoding is None else entry.encoding.to_wire())
+        if entry.view is not None:
+            rows.append((VIEW, *entry.view))
+        else:
+            rows.append(None if entry.encoding is None else entry.encoding.to_wire())
     bodies = [
         (b.ref and bytes.fromhex(b.ref), b.size, b.chunk_size, b.algorithm, b.digests)
         for b in table.bodies
     ]
+    sums = (table.sums,) if table.sums else ()
     if aligned_after is None:
-        return pack((table.types, bodies, list(specs), rows))
+        return pack((table.types, bodies, list(specs), rows, *sums))
     # The padding is a spec that no entry uses, and each of its axes takes one byte.
-    start, end = b"\x94" + pack(table.types) + pack(bodies), pack(rows)
+    start = (b"\x95" if sums else b"\x94") + pack(table.types) + pack(bodies)
+    end = b"".join(map(pack, (rows, *sums)))
     shortest = len(start) + len(pack([*specs, _padding(0)])) + len(end)
     return start + pack([*specs, _padding(-(shortest + aligned_after) % ALIGNMENT)]) + end
 
@@ -136,11 +159,12 @@ def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
     if len(data) == len(_EMPTY) and data == _EMPTY and tree_size <= limits.max_bytes:
         return EMPTY_TABLE
     try:
-        types, body_rows, packed_specs, rows = unpack_plain(data, "table")
+        types, body_rows, packed_specs, rows, *rest = unpack_plain(data, "table")
         if not tuple is type(types) is type(body_rows) is type(packed_specs) is type(rows):
             raise TypeError
         count, incomplete = divmod(len(rows), _ROW)
-        if incomplete:
+        (sums,) = rest or (b"",)
+        if incomplete or type(sums) is not bytes or len(sums) not in (0, SUM_SIZE * count):
             raise ValueError
         if count > limits.max_arrays:
             raise exceeded(limits, "max_arrays", count)
@@ -154,9 +178,11 @@ def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
                 raise malformed("its bodies repeat, or the attached one is not the first")
         specs = [read_spec(packed) for packed in packed_specs]
         entries = _read_entries(rows, specs, bodies, limits, tree_size)
-    except (TypeError, ValueError, IndexError):
+    except (TypeError, ValueError, LookupError):
         raise malformed("its table has the wrong fields") from None
-    return Table(types, bodies, entries)
+    table = Table(types, bodies, entries)
+    table.sums = sums
+    return table
 
 
 def _read_body(row: Any, limits: Limits) -> BodyInfo:
@@ -188,7 +214,7 @@ def _read_entries(
 ) -> list[Entry]:
     entries = []
     ends = [0] * len(bodies)
-    adjacent = True
+    adjacent, has_views = True, False
     for start in range(0, len(rows), _ROW):
         spec_index, body = rows[start], rows[start + 1]
         offset, encoding = rows[start + 2], rows[start + 3]
@@ -198,6 +224,10 @@ def _read_entries(
         size = spec.nbytes
         total += size
         if encoding is not None:
+            if encoding[0] == VIEW and not offset and body < len(bodies):
+                entries.append(Entry(spec, body, 0, 0, None, View(*encoding[1:])))
+                has_views = True
+                continue
             if bodies[body].algorithm == ON_DEVICE:
                 raise ValueError
             encoding = read_encoding(encoding, spec)
@@ -210,7 +240,18 @@ def _read_entries(
         raise exceeded(limits, "max_bytes", total)
     if not adjacent or ends != [body.size for body in bodies]:
         _check_placement(entries, bodies)
+    if has_views:
+        _check_views(entries)
     return entries
+
+
+def _check_views(entries: list[Entry]) -> None:
+    for entry in entries:
+        if (view := entry.view) is not None:
+            parent = entries[view.parent]
+            is_stored = view.parent >= 0 and parent.view is None and parent.body == entry.body
+            if not (is_stored and view.fits(entry.spec, parent.spec)):
+                raise malformed("a view does not lie in its parent, or overlaps itself")
 
 
 def _check_placement(entries: list[Entry], bodies: list[BodyInfo]) -> None:

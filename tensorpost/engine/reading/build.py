@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from tensorpost.arrays.attributes import set_attributes
 from tensorpost.arrays.shards import Shard
 from tensorpost.engine.reading.bases import match_base, set_aside
 from tensorpost.engine.reading.doubles import Comparison, have_same_bytes
@@ -18,11 +19,11 @@ from tensorpost.engine.reading.receiver import NewArrays, Receiver
 from tensorpost.engine.reading.types import UnusableType, resolve_types
 from tensorpost.errors import TensorpostError, restate
 from tensorpost.registry.walk import Builder
-from tensorpost.registry.withheld import WithholdingType
 from tensorpost.transfer.download import QUIET
+from tensorpost.wire.budget import Budget
 from tensorpost.wire.encodings import DELTA, SAME
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode
+from tensorpost.wire.outline import ArrayNode, read_outline
 from tensorpost.wire.paths import nodes
 from tensorpost.wire.scans import one_call
 from tensorpost.wire.tree_reader import SET_TYPES, NodeType, TreeReader
@@ -33,18 +34,25 @@ _NO_TYPES: list[NodeType] = []
 
 
 class _ValueReader(TreeReader):
-    __slots__ = ("_arrays", "_entries")
+    __slots__ = ("_arrays", "_message")
 
     def __init__(self, message: Message, types: list[NodeType], arrays: Any) -> None:
         self.begin(message.tree, message.version, message.max_depth, types, SET_TYPES)
-        self._entries, self._arrays = message.table.entries, arrays
+        self._message, self._arrays = message, arrays
 
-    def entry(self, index: int, flags: int) -> Any:
-        entry = self._entries[index]
-        spec = entry.spec
-        if not spec.is_array:
+    def entry(self, index: int, flags: int, alias: int) -> Any:
+        entry = self._message.table.entries[index]
+        if not entry.spec.is_array:
             self.name_bytes(index)
-        return self._arrays.get(entry, spec, flags)
+        if alias:
+            return self._arrays.get(entry, entry.spec, flags, alias)
+        return self._arrays.get(entry, entry.spec, flags)
+
+    def set_attributes(self, array: object, attributes: dict[str, object]) -> None:
+        set_attributes(array, attributes)
+
+    def check_chains(self) -> None:
+        read_outline(self._message, self._types)
 
 
 def read_whole(message: Message, receiver: Receiver) -> Any:
@@ -54,12 +62,9 @@ def read_whole(message: Message, receiver: Receiver) -> Any:
     table = message.table
     types = resolve_types(message, receiver) if table.types else _NO_TYPES
     # Shards are joined in the outline, and errors and the bases of deltas need its paths.
-    is_counted = False  # whether a codec may read an array for each mention, or meet a function
     for kind in types:
         if type(kind) is NodeType or type(kind) is UnusableType:
             return NEEDS_OUTLINE
-        if table.entries or type(kind) is WithholdingType:
-            is_counted = True
     for entry in table.entries:
         if entry.encoding is not None and entry.encoding.name in (DELTA, SAME):
             return NEEDS_OUTLINE
@@ -69,9 +74,11 @@ def read_whole(message: Message, receiver: Receiver) -> Any:
         arrays = NewArrays(receiver)
         arrays.add_all(message)
         arrays.run(receiver.controls)
-    if message.version == 1 and not is_counted:
+    if not types:  # the reader opens a budget itself if it meets a repeat
         return _ValueReader(message, types, arrays).read()
-    with one_call(message.version > 1):
+    budget = Budget(receiver.config.limits, len(message.tree), table.array_bytes())
+    budget.shares = False
+    with budget:
         return _ValueReader(message, types, arrays).read()
 
 
@@ -87,6 +94,9 @@ class _ValueBuilder(Builder):
 
     def leaf(self, node: Any) -> Any:
         return as_sent(node, self._arrays.value(node))
+
+    def set_attributes(self, array: object, attributes: dict[str, object]) -> None:
+        set_attributes(array, attributes)
 
 
 def as_sent(node: ArrayNode, array: Any) -> Any:

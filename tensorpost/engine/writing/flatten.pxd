@@ -3,7 +3,6 @@ cimport cython
 from tensorpost.arrays.leaves cimport BytesLeaf, Leaf
 from tensorpost.registry.binding cimport Binding
 from tensorpost.registry.node_types cimport container_parts
-from tensorpost.wire.tree cimport hashes_collide
 from tensorpost.wire.tree_writer cimport TreeWriter
 from tensorpost.engine.writing.graph cimport Graph, Seen
 

@@ -20,14 +20,14 @@ from tensorpost.engine.writing.forwarding import LazyLeaf
 from tensorpost.engine.writing.graph import OPEN, Graph, Seen
 from tensorpost.engine.writing.refusals import Refusal, explain
 from tensorpost.engine.writing.tiles import Conversion
-from tensorpost.errors import Aside, EncodeError, show_error, show_type
+from tensorpost.errors import Aside, EncodeError, LimitError, show_error, show_type
 from tensorpost.options import EncodeOptions
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.builtin import CORE_TYPES
 from tensorpost.registry.node_types import container_parts
 from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.registry.walk import ATOMS
-from tensorpost.wire.limits import MAX_DEPTH
+from tensorpost.wire.node_type import NodeType
 from tensorpost.wire.outline import outline_of_tree
 from tensorpost.wire.paths import ARGUMENTS, EXTRA
 from tensorpost.wire.scans import one_call
@@ -42,10 +42,12 @@ from tensorpost.wire.tree import (
     SET,
     TUPLE,
     TYPED,
-    hashes_collide,
+    are_plain_keys,
+    check_keys,
 )
 from tensorpost.wire.tree_writer import TreeWriter
 
+MAX_DEPTH = 256
 LONG_BYTES = 4096  # from this size on, `bytes` go to the table
 _LONG_TEXT = 256  # from this size on, a graph shares text
 _LARGE_NODE = 4096
@@ -81,7 +83,7 @@ class Flattened:
 
     def outline(self) -> Any:
         specs = [leaf.spec for leaf in self.leaves]
-        return outline_of_tree(self.tree, self.version, self.types, specs)
+        return outline_of_tree(self.tree, self.version, [NodeType(*t) for t in self.types], specs)
 
     def with_leaves(self, leaves: list[Leaf]) -> Flattened:
         return Flattened(self.tree, self.version, self.types, leaves, self.exact, self.tile_order)
@@ -641,5 +643,8 @@ def _sorted_atoms(value: Any) -> list[Any] | None:
 
 
 def _check_hashes(keys: Any) -> None:
-    if hashes_collide(keys):
-        raise Refusal("too many of its keys have one hash; send a list of them")
+    try:
+        if not are_plain_keys(list(keys)):
+            check_keys(list(keys))
+    except LimitError:
+        raise Refusal("too many of its keys have one hash; send a list of them") from None

@@ -1,0 +1,71 @@
+"""Views: finding the arrays of a value that lie inside others, and reading one without its parent.
+
+A view's *parent* is a dense array of the same value, and of the same kind, whose memory contains
+the view's. Only the parent's bytes travel, and the reader makes the view over them again.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Container, Hashable, Sequence
+
+import numpy as np
+
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.numpy_memory import ArrayLeaf
+from tensorpost.buffers.memory import Bytes
+from tensorpost.wire.specs import ArraySpec, dense_order
+from tensorpost.wire.views import View
+
+
+def find_views(leaves: Sequence[Leaf], apart: Container[int]) -> dict[int, View]:
+    """By the index of each leaf that has a parent, where it lies. Those `apart` are left alone."""
+    spaces: dict[Hashable, list[tuple[int, int, tuple[int, ...]]]] = {}
+    for index, leaf in enumerate(leaves):
+        if index not in apart and (extent := leaf.extent()) is not None:
+            spaces.setdefault((leaf.spec.kind, extent[0]), []).append((index, extent[1], extent[2]))
+    views: dict[int, View] = {}
+    for arrays in spaces.values():
+        starts, parents = _parents(leaves, arrays)
+        for index, address, strides in arrays if parents else ():
+            spec = leaves[index].spec
+            # The stride of an axis of one element means nothing, and libraries differ on it.
+            steps = tuple(
+                [
+                    step if n > 1 else spec.itemsize
+                    for n, step in zip(spec.shape, strides, strict=True)
+                ]
+            )
+            at = bisect_right(starts, View(0, address, steps).span(spec)[0]) - 1
+            if at >= 0 and parents[at] != index:
+                view = View(parents[at], address - starts[at], steps)
+                if view.fits(spec, leaves[parents[at]].spec):
+                    views[index] = view
+    return dict(sorted(views.items()))
+
+
+def _parents(
+    leaves: Sequence[Leaf], arrays: list[tuple[int, int, tuple[int, ...]]]
+) -> tuple[list[int], list[int]]:
+    """The addresses and indices of the dense arrays that lie in no other, in rising order."""
+    dense = []
+    for index, address, strides in arrays:
+        spec = leaves[index].spec
+        if dense_order(spec.shape, strides, spec.itemsize)[1]:
+            dense.append((address, -spec.nbytes, index))
+    starts, parents, reached = [], [], -1
+    for address, negated_size, index in sorted(dense):
+        if address - negated_size > reached:
+            reached = address - negated_size
+            starts.append(address)
+            parents.append(index)
+    return starts, parents
+
+
+def gathered(memory: Bytes, start: int, spec: ArraySpec, view: View) -> Leaf:
+    """A view's own elements. `memory` has its parent's bytes from the byte `start` on."""
+    opaque = np.dtype(f"V{spec.itemsize}")  # numpy need not have the dtype
+    elements = np.ndarray(spec.shape, opaque, memory, view.offset - start, view.strides)
+    leaf = ArrayLeaf(elements, spec.order)
+    leaf.spec = spec
+    return leaf

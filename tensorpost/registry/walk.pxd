@@ -1,0 +1,1 @@
+from tensorpost.wire.nodes cimport ArrayNode

@@ -1,0 +1,31 @@
+cimport cython
+
+from tensorpost.buffers.cursor cimport set_attribute
+
+cdef object _new_object
+
+
+@cython.final
+cdef class Columns:
+    cdef readonly object kind
+    cdef readonly list columns
+    cdef readonly tuple keys
+    cdef readonly Py_ssize_t count
+
+
+@cython.locals(count=Py_ssize_t)
+cpdef Py_ssize_t common_length(list columns) except -1
+@cython.locals(
+    table=Columns, fields=list, field=list, blank=dict, rows=list, row=dict, position=Py_ssize_t,
+    _=Py_ssize_t,
+)
+cpdef list rows_of(column)
+@cython.locals(table=Columns)
+cpdef list fields_of(column, kind, form)
+@cython.locals(items=list)
+cpdef bint all_are(column, cls) except -1
+cpdef list attribute_column(list values, name)
+@cython.locals(items=list, position=Py_ssize_t)
+cpdef object set_attribute_column(list values, name, column)
+@cython.locals(_=Py_ssize_t)
+cpdef list new_instances(cls, Py_ssize_t count)
