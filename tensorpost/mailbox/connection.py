@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.memory import Bytes
+from tensorpost.engine import EncodeConfig, ReceiveOptions, SendOptions
 from tensorpost.mailbox import sending
-from tensorpost.mailbox.arguments import for_decode, for_encode
+from tensorpost.mailbox.arguments import receiving_config
 from tensorpost.mailbox.receiving import Receiver
 from tensorpost.mailbox.tasks import TaskId, task_text
-from tensorpost.options import DEFAULT_TIMEOUT, ReceiveOptions, SendOptions, Unpack
+from tensorpost.options import DEFAULT_TIMEOUT, Unpack
 from tensorpost.transfer.http.client import Client
 from tensorpost.transfer.http.source import HttpSource
 from tensorpost.transfer.http.tls import File
@@ -29,7 +31,7 @@ def connect(
     """Return a `Connection` to a server. Nothing is dialled until it is needed.
 
     Args:
-        url: `http://host:port` or `https://host:port`, with a path if a proxy serves it under one.
+        url: The server's whole `url`, or the URL at which a proxy serves it.
         token: This peer's secret, if the server has `token=`. It is sent to no other host.
         certfile: This peer's certificate, as a PEM file, if the server asks for one.
         keyfile: That certificate's private key, unless `certfile` holds it too.
@@ -79,10 +81,10 @@ class Connection(HttpSource, Provider):
         """End one of this peer's uploads. `release` calls this."""
         sending.command(self._client, "the release", "DELETE", f"uploads/{ref}")
 
-    def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def wait(self, message: Bytes, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Return at once: `encode` has uploaded a copy, so the arrays may change already."""
 
-    def send(self, obj: Any, *, task_id: TaskId, **options: Unpack[SendOptions]) -> None:
+    def send(self, obj: object, *, task_id: TaskId, **options: Unpack[SendOptions]) -> None:
         """Upload `obj` for the server's `receive` or `collect`, and return once all of it is there.
 
         Args:
@@ -94,7 +96,10 @@ class Connection(HttpSource, Provider):
             ExpiredError: The server has closed this task.
             TransferError: The server cannot be reached, takes no uploads, or has no quota left.
         """
-        sending.send(self._client, task_text(task_id), obj, for_encode(options, "receivers"))
+        self._send(obj, task_text(task_id), EncodeConfig.of(options, SendOptions, "send"))
+
+    def _send(self, obj: object, task: str, config: EncodeConfig) -> None:
+        sending.send(self._client, task, obj, config)
 
     def receive(
         self,
@@ -116,7 +121,8 @@ class Connection(HttpSource, Provider):
             ExpiredError: The server has closed this task, or ended the delivery meanwhile.
             DecodeError: The server is told. The message stays, so you can try again.
         """
-        return self._receiver.receive(task_text(task_id), timeout, for_decode(options, timeout))[1]
+        config = receiving_config(options, timeout, "receive")
+        return self._receiver.receive(task_text(task_id), timeout, config)[1]
 
     def receive_next(
         self, *, timeout: float = DEFAULT_TIMEOUT, **options: Unpack[ReceiveOptions]
@@ -129,4 +135,5 @@ class Connection(HttpSource, Provider):
         Returns:
             The task's ID, in the type that the server gave it, and the value.
         """
-        return self._receiver.receive(None, timeout, for_decode(options, timeout))
+        config = receiving_config(options, timeout, "receive_next")
+        return self._receiver.receive(None, timeout, config)

@@ -174,11 +174,9 @@ class Outbox:
         def find() -> Mail | None:
             second_choice = None
             for delivery in mine.queues.get(task, ()):
-                has_it = (peer, session) in delivery._sessions
-                # The first release has no session, so it may be a site that has restarted.
-                if delivery._id in skipped or (has_it and session):
+                if delivery._id in skipped or (peer, session) in delivery._sessions:
                     continue
-                if not has_it and delivery._states[peer] != FAILED:
+                if delivery._states[peer] != FAILED:
                     return delivery._mail
                 second_choice = second_choice or delivery._mail
             return second_choice

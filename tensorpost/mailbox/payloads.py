@@ -21,7 +21,7 @@ from tensorpost.wire.tree_reader import NodeType
 
 PLACEHOLDER = "tensorpost:detached:"
 
-_POSITION = re.compile(r"\bobj\[(\d{1,9})\]")
+_POSITION = re.compile(r'\bobj\[(\d{1,9})\](?:\["(?:[^"\\]|\\.)*"\])?')  # with `dtype=`, a name too
 
 
 def is_placeholder(value: Any) -> bool:
@@ -77,7 +77,7 @@ class _PayloadWalk(Walk):
         if id(value) in self._open:
             if not self._keeps_cycles:
                 raise EncodeError(
-                    "the payload contains itself; break the cycle, or pass shared=True"
+                    "the payload contains itself; break the cycle, or leave out shared=False"
                 )
             return super().outline(value)
         self._open.add(id(value))

@@ -10,9 +10,9 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+from tensorpost.engine import DecodeConfig
 from tensorpost.errors import (
     CorruptError,
     DecodeError,
@@ -33,13 +33,13 @@ from tensorpost.mailbox.routes import (
 )
 from tensorpost.mailbox.sending import command
 from tensorpost.mailbox.tasks import MAX_TASK_ID, TaskId, restore_task_id, show_task
-from tensorpost.message.decoder import decode
+from tensorpost.message.decoder import decode_with
 from tensorpost.options import Flag
 from tensorpost.transfer.http.client import Call, Client
 from tensorpost.transfer.http.source import HttpSource
 from tensorpost.transfer.log import log
 from tensorpost.transfer.retry import COURTESY_TIMEOUT, Retry
-from tensorpost.wire.limits import DEFAULT_LIMITS, Limits, exceeded
+from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import open_message
 from tensorpost.wire.table import is_ref
 
@@ -112,16 +112,13 @@ class Receiver:
     def __init__(self, client: Client) -> None:
         self._client, self._claims = client, _Claims()
 
-    def receive(
-        self, task: str | None, wait: float, options: Mapping[str, Any]
-    ) -> tuple[TaskId, Any]:
-        """Wait for a message of `task`, or of any, and decode it with `options`."""
+    def receive(self, task: str | None, wait: float, config: DecodeConfig) -> tuple[TaskId, object]:
+        """Wait for a message of `task`, or of any, and decode it."""
         if self._claims.pid != os.getpid():  # the parent's threads are not in this process
             self._claims = _Claims()
-        limits = options.get("limits") or DEFAULT_LIMITS
-        incoming = self._await(task, wait, options.get("cancel"), limits)
+        incoming = self._await(task, wait, config.cancel, config.limits)
         try:
-            return incoming.task_id, _decode(incoming, options)
+            return incoming.task_id, _decode(incoming, config)
         except TensorpostError as error:
             if task is None:
                 restate(error, f"in {show_task(str(incoming.task_id))}: {error}")
@@ -174,7 +171,7 @@ class Receiver:
                     f"timed out: the server sent nothing{wanted} in {timeout:g} s; "
                     "wait again, unless the server has given up on this peer"
                 )
-            if incoming is not None:  # the first release cannot skip a message
+            if incoming is not None:  # more messages are claimed than a poll can list
                 pause(_CANCEL_CHECK)
             else:  # a crowded server sends waiting peers away; they should not return together
                 pause(call.retry_after() * (0.5 + os.urandom(1)[0] / 512))
@@ -191,10 +188,9 @@ class Receiver:
         if task is not None:
             query["task"] = task
         call.start("GET", "outbox/next" if task is None else "outbox", query)
-        if task is None and call.response.status == 404:
+        if call.response.status == 404:
             raise TransferError(
-                "the server has no receive_next; check its URL, upgrade tensorpost there, "
-                "or use receive(task_id)"
+                "there is no mailbox at this URL; pass the url of tensorpost.serve()"
             )
         call.expect(200, 204)
         if call.response.status == 204:
@@ -220,19 +216,19 @@ class Receiver:
         return incoming
 
 
-def _decode(incoming: _Incoming, options: Mapping[str, Any]) -> Any:
+def _decode(incoming: _Incoming, config: DecodeConfig) -> object:
     message, incoming.message = incoming.message, b""  # a lazy value keeps its source alive
     try:
-        value = decode(message, source=incoming, **options)
+        value = decode_with(message, config.replace(source=incoming))
     except BaseException as error:  # Ctrl-C too, or the sender would wait out its timeout
         stopping = isinstance(error, TransferCancelledError) or not isinstance(error, Exception)
-        patience = min(options["timeout"], _LAST_WORD if stopping else COURTESY_TIMEOUT)
+        patience = min(config.timeout, _LAST_WORD if stopping else COURTESY_TIMEOUT)
         with contextlib.suppress(TensorpostError):
             incoming.report(FAILED, show_error(error), patience)
         raise
     if not incoming.reported:
         try:
-            incoming.report(TAKEN if options.get("lazy") and incoming.unread else DONE)
+            incoming.report(TAKEN if config.lazy and incoming.unread else DONE)
         except TensorpostError as error:
             log().warning("the server was not told that a message has arrived: %s", error)
     return value

@@ -1,4 +1,4 @@
-"""The server's routes. docs/format.md lists them."""
+"""The server's routes. docs/format-http.md lists them."""
 
 from __future__ import annotations
 
@@ -155,8 +155,6 @@ class Routes:
         mail = peek(0)
         if mail is None and wait:
             if not self.waiting_slots.acquire(blocking=False):
-                if request.from_first_release:  # after a 204 it would ask again at once
-                    raise RefusalError(503, "too many peers are waiting for mail", _COME_BACK)
                 return request.reply(204, headers=_COME_BACK)
             try:
                 deadline = time.monotonic() + wait

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from tensorpost.buffers.buffer import Buffer, buffer_of
+from tensorpost.engine import EncodeConfig
 from tensorpost.errors import TransferError
-from tensorpost.message.encoder import encode
+from tensorpost.message.encoder import encode_with
 from tensorpost.transfer.http.client import Call, Client
-from tensorpost.transfer.http.protocol import PROTOCOL, SAFE_REQUEST_SIZE
+from tensorpost.transfer.http.protocol import SAFE_REQUEST_SIZE
 from tensorpost.transfer.http.uploader import abandon, upload
 from tensorpost.transfer.provider import Provider
 from tensorpost.transfer.retry import Retry
@@ -32,12 +32,12 @@ class _TaskUploads(Provider):
         abandon(self._client, ref)
 
 
-def send(client: Client, task: str, obj: Any, options: Mapping[str, Any]) -> None:
+def send(client: Client, task: str, obj: object, config: EncodeConfig) -> None:
     """Return once the server has all of `obj`. A failure leaves nothing there."""
     uploads, message_id, query = _TaskUploads(client, task), os.urandom(16).hex(), {"task": task}
     try:
-        message = encode(obj, provider=uploads, receivers=1, **options)
-        if len(message) > SAFE_REQUEST_SIZE and not _is_first_release(client):
+        message = encode_with(obj, config.replace(provider=uploads, receivers=1))
+        if len(message) > SAFE_REQUEST_SIZE:
             uploads.offer(message_id, buffer_of(message), None)
             message, query["uploaded"] = b"", "1"
         command(client, "the send", "PUT", f"inbox/{message_id}", query, message)
@@ -47,22 +47,12 @@ def send(client: Client, task: str, obj: Any, options: Mapping[str, Any]) -> Non
         raise
 
 
-def _is_first_release(client: Client) -> bool:
-    def attempt() -> bool:
-        with Call(client) as call:
-            call.start("HEAD", "inbox")
-            call.expect(401, 404)  # the request that follows gets the reason for a 401
-            return not call.header(PROTOCOL)
-
-    return Retry("the send", client.timeout, awaits_server=True).call(attempt)
-
-
 def command(
     client: Client,
     what: str,
     method: str,
     path: str,
-    query: Mapping[str, Any] | None = None,
+    query: Mapping[str, object] | None = None,
     body: bytes = b"",
     timeout: float | None = None,
 ) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.engine import DecodeConfig, EncodeConfig, ReceiveOptions, ServeOptions
 from tensorpost.errors import (
     CorruptError,
     ExpiredError,
@@ -24,19 +25,18 @@ from tensorpost.errors import (
     printable,
     restate,
 )
-from tensorpost.mailbox.arguments import check_wait, for_decode, for_encode
+from tensorpost.mailbox.arguments import check_wait, receiving_config
 from tensorpost.mailbox.inbox import Envelope, Inbox
 from tensorpost.mailbox.outbox import Delivery, Outbox
 from tensorpost.mailbox.routes import Routes
 from tensorpost.mailbox.tasks import TaskId, show_task, task_text
-from tensorpost.message.decoder import decode
-from tensorpost.message.encoder import encode
+from tensorpost.message.decoder import decode_with
+from tensorpost.message.encoder import encode_with
 from tensorpost.options import (
     DEFAULT_TIMEOUT,
-    ReceiveOptions,
-    SendOptions,
     UnknownOptionError,
     Unpack,
+    check_switch,
 )
 from tensorpost.transfer.http.access import ANONYMOUS, Access
 from tensorpost.transfer.http.client import Origin
@@ -71,6 +71,9 @@ def serve(
 ) -> Server:
     """Start a `Server` on a background thread of this process.
 
+    Without `token`, `cafile` or `insecure`, its `url` holds a random secret, and only those who are
+    given that URL get in.
+
     Args:
         host: The address to listen on. Beyond loopback, it needs `token`, `cafile` or `insecure`.
         port: 0 takes a free one, which `url` then shows.
@@ -78,7 +81,7 @@ def serve(
         certfile: The server's certificate, as a PEM file. It turns on TLS.
         keyfile: That certificate's private key, unless `certfile` holds it too.
         cafile: Let in only peers with a certificate from this authority. It gives their names.
-        insecure: Let in anyone who reaches the server.
+        insecure: Let in anyone who reaches the server's address, with no secret in the URL.
         ttl: The seconds after which a reference or a message that nobody reads is dropped.
         uploads: Let peers upload, and `send` to the server.
         upload_quota: The bytes of all uploads and messages that wait to be received.
@@ -110,13 +113,16 @@ def serve(
             check_count("peer_quota", size, 0)
     check_count("max_connections", max_connections, 1)
     check_seconds("timeout", timeout)
-    if not (is_loopback(host) or insecure or token is not None or cafile is not None):
+    check_switch("insecure", insecure)
+    check_switch("uploads", uploads)
+    has_secret = not insecure and token is None and cafile is None
+    if has_secret and not is_loopback(host):
         raise UsageError(
             f"serving on {printable(repr(host))} would let in anyone who reaches it; pass token=, "
             "or cafile= for client certificates, or insecure=True if that is what you want"
         )
     return Server(
-        Access(token),
+        Access(token, has_secret=has_secret),
         server_context(certfile, keyfile, cafile),
         (host, port),
         ttl=ttl,
@@ -135,7 +141,7 @@ class Server(MemoryProvider):
     """
 
     url: str
-    """Where peers reach it: what `connect` and `source=` take."""
+    """Where peers reach it: what `connect` and `source=` take. It may hold a secret."""
 
     def __init__(
         self,
@@ -173,7 +179,9 @@ class Server(MemoryProvider):
             tick=self._tidy,
         )
         name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
-        self.url = str(Origin("https" if tls else "http", name, self._listener.port))
+        self.url = (
+            str(Origin("https" if tls else "http", name, self._listener.port)) + access.prefix
+        )
 
     def __enter__(self) -> Server:
         return self
@@ -200,12 +208,12 @@ class Server(MemoryProvider):
 
     def send(
         self,
-        obj: Any,
+        obj: object,
         *,
         task_id: TaskId,
         peers: Iterable[str] | str | None = None,
         keep_open: bool = False,
-        **options: Unpack[SendOptions],
+        **options: Unpack[ServeOptions],
     ) -> Delivery:
         """Leave `obj` for each peer's `receive` or `receive_next`, and return at once.
 
@@ -224,9 +232,16 @@ class Server(MemoryProvider):
         Raises:
             ValueError: A name is no peer's.
         """
+        check_switch("keep_open", keep_open)
+        config = EncodeConfig.of(options, ServeOptions, "send")
+        return self._send(obj, task_id, self._recipients(peers), config, keep_open)
+
+    def _send(
+        self, obj: object, task_id: TaskId, names: list[str], config: EncodeConfig, keep_open: bool
+    ) -> Delivery:
         self._check_open()
-        task, names = task_text(task_id), self._recipients(peers)
-        message = encode(obj, provider=self, **for_encode(options))
+        task = task_text(task_id)
+        message = encode_with(obj, config.replace(provider=self))
         self._routes.inbox.reopen(task)
         return self._routes.outbox.post(task_id, names, message, keep_open)
 
@@ -252,14 +267,18 @@ class Server(MemoryProvider):
             ExpiredError: The task is closed.
             DecodeError: Unless the message is damaged it stays, so you can try again.
         """
-        task, checked, uploads = task_text(task_id), for_decode(options, timeout), self._uploads()
+        config = receiving_config(options, timeout, "receive")
+        return self._receive(task_text(task_id), peer, timeout, config)
+
+    def _receive(self, task: str, peer: str | None, timeout: float, config: DecodeConfig) -> object:
+        uploads = self._uploads()
         if peer is not None:
             self._check_peer(peer)
         began = time.monotonic()
         envelope = self._routes.inbox.take(
             task,
             lambda: max(began, uploads.active_at(task, peer)) + timeout,
-            options.get("cancel"),
+            config.cancel,
             peer=peer,
         )
         if envelope is None:
@@ -268,7 +287,7 @@ class Server(MemoryProvider):
                 f"timed out: nothing came from {sender} for {show_task(task)} in {timeout:g} s; "
                 "wait again or raise timeout="
             )
-        return self._decode(envelope, checked, self._put_back)
+        return self._decode(envelope, config, self._put_back)
 
     def collect(
         self,
@@ -308,7 +327,7 @@ class Server(MemoryProvider):
         task, known = task_text(task_id), self._known_peers
         if "timeout" in options:
             raise UnknownOptionError("collect has no timeout=; pass deadline=, in seconds from now")
-        checked = for_decode(options, DEFAULT_TIMEOUT)
+        config = DecodeConfig.of(options, ReceiveOptions, "collect")
         if deadline is not None:
             check_wait("deadline", deadline)
         if count is not None:
@@ -328,7 +347,7 @@ class Server(MemoryProvider):
                 raise UsageError(text)
             log().warning("%s", text)
         until = math.inf if deadline is None else time.monotonic() + deadline
-        return self._collect(task, count, until, on_error or _log_bad_message, checked)
+        return self._collect(task, count, until, on_error or _log_bad_message, config)
 
     def _collect(
         self,
@@ -336,8 +355,8 @@ class Server(MemoryProvider):
         count: int | None,
         until: float,
         on_error: Callable[[str, TensorpostError], object],
-        options: Mapping[str, Any],
-    ) -> Iterator[tuple[str, Any]]:
+        config: DecodeConfig,
+    ) -> Iterator[tuple[str, object]]:
         answered: set[str] = set()
         failed: list[Envelope] = []  # kept aside, so that each is tried and reported once
         try:
@@ -346,7 +365,7 @@ class Server(MemoryProvider):
                     envelope = self._routes.inbox.take(
                         task,
                         lambda: until,
-                        options.get("cancel"),
+                        config.cancel,
                         excluded=answered,
                         posted_by=until,
                     )
@@ -357,12 +376,12 @@ class Server(MemoryProvider):
                 peer = envelope.peer
                 try:
                     # In a list, so that the value and its quota are not held while we wait again.
-                    answer = [(peer, self._decode(envelope, options, failed.append))]
+                    answer = [(peer, self._decode(envelope, config, failed.append))]
                 except TransferCancelledError:
                     raise
                 except TensorpostError as error:
                     # The caller's own mistake, unless a peer's keys could have tripped rename=.
-                    if isinstance(error, UsageError) and options.get("rename") is None:
+                    if isinstance(error, UsageError) and config.rename is None:
                         raise
                     on_error(peer, error)
                     continue
@@ -395,11 +414,11 @@ class Server(MemoryProvider):
             routes.uploads.drop_task(task)
 
     def _decode(
-        self, envelope: Envelope, options: Mapping[str, Any], keep: Callable[[Envelope], None]
-    ) -> Any:
-        """`keep` gets the message back if another call could decode it."""
+        self, envelope: Envelope, config: DecodeConfig, keep: Callable[[Envelope], None]
+    ) -> object:
+        """Decode a message. If that fails but another call could succeed, hand it to `keep`."""
         try:
-            return decode(envelope.message, source=self, **options)
+            return decode_with(envelope.message, config.replace(source=self))
         except BaseException as error:
             lost = isinstance(error, (CorruptError, ExpiredError))
             if lost and not isinstance(error, SignatureError):

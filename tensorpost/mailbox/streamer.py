@@ -8,29 +8,22 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from tensorpost.engine.writing.flatten import registry_of
+from tensorpost.arrays.casting import dotted, is_function
+from tensorpost.engine import DecodeConfig, EncodeConfig, PathlessOptions
 from tensorpost.errors import (
     DecodeError,
     TransferError,
     UsageError,
     check_seconds,
-    printable,
     show_path,
 )
-from tensorpost.mailbox.arguments import StreamerOptions, for_decode, for_encode
 from tensorpost.mailbox.connection import Connection
 from tensorpost.mailbox.outbox import Delivery
 from tensorpost.mailbox.payloads import PLACEHOLDER, Payload, is_placeholder, naming
 from tensorpost.mailbox.server import Server
 from tensorpost.mailbox.snapshots import Snapshots
 from tensorpost.mailbox.tasks import TaskId, task_text
-from tensorpost.options import (
-    DECODE_DEFAULTS,
-    DEFAULT_TIMEOUT,
-    ENCODE_DEFAULTS,
-    UnknownOptionError,
-    Unpack,
-)
+from tensorpost.options import DEFAULT_TIMEOUT, Unpack
 
 _REMEMBERED = 65536  # tasks, for a caller who never waits
 
@@ -60,26 +53,19 @@ class Streamer:
         arrays: Literal["torch", "numpy"] | None = "torch",
         tasks: Iterable[str] = ("train",),
         timeout: float = DEFAULT_TIMEOUT,
-        **options: Unpack[StreamerOptions],
+        **options: Unpack[PathlessOptions],
     ) -> None:
         if not isinstance(endpoint, (Server, Connection)):
             raise UsageError("a Streamer's endpoint is what serve() or connect() returned")
         if arrays not in ("torch", "numpy", None):
             raise UsageError('arrays must be "torch", "numpy", or None to keep each kind')
         check_seconds("timeout", timeout)
-        for name in options:
-            if name not in StreamerOptions.__annotations__:
-                raise UnknownOptionError(
-                    f"a Streamer has no option {printable(name, 60)}=; "
-                    f"it has {', '.join(StreamerOptions.__annotations__)}"
-                )
-        self._sending = for_encode({k: v for k, v in options.items() if k in ENCODE_DEFAULTS})
-        receiving = {k: v for k, v in options.items() if k in DECODE_DEFAULTS}
-        self._receiving = for_decode({**receiving, "arrays": arrays}, timeout)
+        self._sending = EncodeConfig.of(options, PathlessOptions, "a Streamer")
+        receiving = DecodeConfig.of(options, PathlessOptions, "a Streamer")
+        self._receiving = receiving.replace(arrays=arrays, timeout=timeout)
         self._endpoint, self._timeout = endpoint, timeout
         self._tasks = {tasks} if isinstance(tasks, str) else set(tasks)
-        self._registry = registry_of({**ENCODE_DEFAULTS, **self._sending})
-        self._snapshots = Snapshots(self._sending)
+        self._snapshots = Snapshots()
         self._deliveries: OrderedDict[tuple[str, str], list[Delivery]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -87,7 +73,7 @@ class Streamer:
         self,
         task_name: str,
         task_id: TaskId,
-        payload: Any,
+        payload: object,
         *,
         peers: Iterable[str] | str | None = None,
     ) -> Any:
@@ -111,11 +97,12 @@ class Streamer:
         # Text that looks like a placeholder travels with the arrays, so it stays text.
         stripped = found.replaced([f"{PLACEHOLDER}{nonce}:{i}" for i in range(len(found.parts))])
         mailbox = _mailbox(task_name, task_id, nonce)
+        parts, config = _named(found, self._sending)
         with naming({str(position): path for position, path in enumerate(found.paths)}):
             if not isinstance(self._endpoint, Server):
-                self._endpoint.send(found.parts, task_id=mailbox, **self._sending)
+                self._endpoint._send(parts, mailbox, config)
                 return stripped
-            delivery = self._snapshots.send(self._endpoint, found.parts, mailbox, peers)
+            delivery = self._snapshots.send(self._endpoint, parts, mailbox, peers, config)
         with self._lock:
             self._deliveries.setdefault((task_name, task_text(task_id)), []).append(delivery)
             if len(self._deliveries) > _REMEMBERED:
@@ -132,7 +119,7 @@ class Streamer:
         return outcomes
 
     def attach(
-        self, task_name: str, task_id: TaskId, payload: Any, *, peer: str | None = None
+        self, task_name: str, task_id: TaskId, payload: object, *, peer: str | None = None
     ) -> Any:
         """Wait for the arrays that were detached from `payload`, and return a copy that has them.
 
@@ -154,18 +141,25 @@ class Streamer:
             return payload
         nonce = min(paths).removeprefix(PLACEHOLDER).partition(":")[0]
         prefix = f"{PLACEHOLDER}{nonce}:"
-        options = dict(self._receiving)
-        if isinstance(self._endpoint, Server):
-            known = self._endpoint._known_peers
+        mailbox, endpoint, config = (
+            _mailbox(task_name, task_id, nonce),
+            self._endpoint,
+            self._receiving,
+        )
+        if isinstance(endpoint, Server):
+            known = endpoint._known_peers
             if peer is None and (known is None or len(known) > 1):
                 raise UsageError(
                     "pass peer=, so that one peer's arrays never join another's payload"
                 )
-            options["peer"] = peer
         with naming({text.removeprefix(prefix): path for text, path in paths.items()}):
-            arrays = self._endpoint.receive(_mailbox(task_name, task_id, nonce), **options)
+            if isinstance(endpoint, Server):
+                arrays = endpoint._receive(mailbox, peer, self._timeout, config)
+            else:
+                arrays = endpoint._receiver.receive(mailbox, self._timeout, config)[1]
         sent = {
-            f"{prefix}{i}": item for i, item in enumerate(arrays if type(arrays) is list else ())
+            f"{prefix}{i}": next(iter(item.values()), None) if type(item) is dict else item
+            for i, item in enumerate(arrays if type(arrays) is list else ())
         }
         for text, path in paths.items():
             if text not in sent:
@@ -175,9 +169,20 @@ class Streamer:
                 )
         return found.replaced([sent[p] if is_placeholder(p) else p for p in found.parts])
 
-    def _open(self, payload: Any) -> Payload:
-        return Payload(payload, self._registry, bool(self._sending.get("shared")))
+    def _open(self, payload: object) -> Payload:
+        return Payload(payload, self._sending.registry, self._sending.shared)
+
+
+def _named(payload: Payload, config: EncodeConfig) -> tuple[list[object], EncodeConfig]:
+    """Return the parts to send, and their config. `dtype=` goes by the names in the payload."""
+    dtype = config.dtype
+    if dtype is None:
+        return payload.parts, config
+    if callable(dtype) and is_function(dtype):  # a name starts with the position in our list
+        config = config.replace(dtype=lambda name: dtype(name.partition(".")[2]))
+    pairs = zip(payload.paths, payload.parts, strict=True)
+    return [{dotted(path): part} for path, part in pairs], config
 
 
 def _mailbox(task_name: str, task_id: TaskId, nonce: str) -> str:
-    return f"streamer {nonce} {task_name!r} {task_text(task_id)}"
+    return task_text(f"streamer {nonce} {task_name!r} {task_text(task_id)}")

@@ -24,6 +24,7 @@ LONG = 600
 
 def raw(server, line, headers="", body=b""):
     sock = socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=20)
+    line = line.replace(" ", f" {urlsplit(server.url).path}", 1)
     sock.sendall(f"{line} HTTP/1.1\r\n{headers}\r\n".encode() + body)
     return sock
 
@@ -43,8 +44,8 @@ def test_more_peers_may_wait_than_there_are_connections():
             eventually(lambda: not server._routes.waiting_slots._value)
             with raw(
                 server, "GET /outbox?task=1&wait_ms=9000", "Authorization: Bearer token-0\r\n"
-            ) as old:
-                assert status(old) == 503
+            ) as extra:
+                assert status(extra) == 204
             tp.connect(server.url, token="token-0", timeout=5).send(LARGE[:100_000], task_id=1)
             server.send("go", task_id="later")
             assert {future.result() for future in waiting} == {"go"}
@@ -105,7 +106,7 @@ def test_an_upload_notices_a_server_that_closes_without_reading():
             sock.recv(1)
             sock.shutdown(socket.SHUT_WR)
             listener.close()
-            with tp.serve(port=port, uploads=True) as restarted:
+            with tp.serve(port=port, uploads=True, insecure=True) as restarted:
                 return restarted.receive(1)
 
     listener = socket.create_server(("127.0.0.1", 0))

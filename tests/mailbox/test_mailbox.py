@@ -246,9 +246,6 @@ def test_a_task_that_is_tried_again_gets_its_own_tensors(server):
     site_side = tp.Streamer(tp.connect(server.url))
     payloads = [site_side.detach("train", 1, [torch.tensor(n)]) for n in range(2)]
     assert tp.Streamer(server).attach("train", 1, payloads[1]) == [1]
-    payloads.append(payloads)
-    with pytest.raises(tp.EncodeError, match="contains itself"):
-        site_side.detach("train", 1, payloads)
 
 
 def test_a_wrong_key_loses_no_letter_and_keeps_their_order(hub, sites):
@@ -273,7 +270,7 @@ def test_a_site_may_start_before_the_server():
     with ThreadPoolExecutor() as pool:
         early = pool.submit(tp.connect(f"http://127.0.0.1:{port}").receive, 1)
         threading.Event().wait(2.5)
-        with tp.serve(port=port) as server:
+        with tp.serve(port=port, insecure=True) as server:
             server.send("late", task_id=1)
             assert early.result() == "late"
 

@@ -8,7 +8,6 @@ import torch
 
 import tensorpost as tp
 from tensorpost.testing import assert_same
-from tests.support.processes import python
 
 
 @dataclass
@@ -54,11 +53,13 @@ def test_sharing_is_kept_and_costs_no_time(hub):
     assert got["left"] is got["right"] is not payload["left"] and got["plain"] is plain
 
 
-def test_a_cycle_needs_shared_and_a_deep_payload_is_refused(hub):
+def test_a_cycle_is_kept_and_a_deep_payload_is_refused(hub):
     payload = OrderedDict(w=torch.ones(1))
     payload["again"] = [payload]
-    _, got = carried(hub, payload, shared=True)
+    _, got = carried(hub, payload)
     assert got["again"][0] is got and got["w"] == 1
+    with pytest.raises(tp.EncodeError, match="contains itself"):
+        carried(hub, payload, shared=False)
     deep = []
     for _ in range(5000):
         deep = [deep]
@@ -79,6 +80,22 @@ def test_it_quantizes_and_can_be_lazy(hub):
     assert 0 < (tp.fetch(got)["w"] - payload["w"]).abs().max() < 1 / 253
 
 
+def test_dtype_goes_by_the_names_in_the_payload(hub):
+    payload = {
+        "router": torch.ones(2),
+        "state": [{"step": torch.tensor(257.0), "w": torch.ones(2)}],
+    }
+    choices = {"state.0.w": torch.bfloat16, "state.0.step": torch.bfloat16}
+    for dtype, router in (torch.bfloat16, torch.bfloat16), (choices.get, torch.float32):
+        _, got = carried(hub, payload, dtype=dtype)
+        (state,) = got["state"]
+        assert (got["router"].dtype, state["w"].dtype, state["step"]) == (
+            router,
+            torch.bfloat16,
+            257,
+        )
+
+
 def test_errors_name_the_path_in_the_payload(hub):
     payload = {"first": np.ones(2), "model": [{"w": torch.ones(2).as_subclass(Special)}]}
     for endpoint in (hub, tp.connect(hub.url)):
@@ -89,15 +106,3 @@ def test_errors_name_the_path_in_the_payload(hub):
     light = tp.Streamer(tp.connect(hub.url)).detach("train", 2, {"w": np.ones(1)})
     with pytest.raises(tp.DecodeError, match=r'obj\["v"\] names an array that was not sent'):
         tp.Streamer(hub).attach("train", 2, {**light, "v": light["w"] + "0"})
-
-
-def test_the_first_release_attaches_what_we_detach(server, released):
-    weight = np.arange(3)
-    light = tp.Streamer(server).detach("train", 1, {"w": weight, "tied": [weight], "n": 1})
-    code = """
-        import json, sys, tensorpost as tp
-        streamer = tp.Streamer(tp.connect(sys.argv[1]), arrays="numpy")
-        print(streamer.attach("train", 1, json.loads(sys.argv[2])))
-    """
-    said = python(code, server.url, json.dumps(light), torch=False, **released)
-    assert said == str({"w": weight, "tied": [weight], "n": 1})

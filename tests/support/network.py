@@ -27,6 +27,7 @@ class FaultyProxy:
         self._sockets = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"{urlsplit(url).scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.url += urlsplit(url).path
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):

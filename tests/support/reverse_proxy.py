@@ -35,4 +35,8 @@ def reverse_proxy(folder):
     )
     with running([nginx, "-e", folder / "log", "-p", folder, "-c", folder / "nginx.conf"]):
         eventually(lambda: accepts(port))
-        yield lambda url, setting: f"http://127.0.0.1:{port}/{setting}/{urlsplit(url).port}"
+        yield (
+            lambda url, setting: (
+                f"http://127.0.0.1:{port}/{setting}/{urlsplit(url).port}{urlsplit(url).path}"
+            )
+        )

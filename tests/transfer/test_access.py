@@ -62,6 +62,52 @@ def test_serving_beyond_loopback_needs_a_credential_or_an_opt_in():
             tp.serve(host)
 
 
+def test_a_default_server_lets_in_only_those_who_have_its_url(server, caplog):
+    caplog.set_level(logging.DEBUG)
+    message, (address, _, secret) = tp.encode(DATA, provider=server), server.url.rpartition("/")
+    tp.Publisher(server, "policy").publish(DATA)
+    server.send(DATA, task_id=1)
+    with tp.serve() as other:
+        others = other.url.rpartition("/")[2]
+    for url in address, f"{address}/{others}", server.url[:-1]:
+        for call in (
+            lambda url: tp.decode(message, source=url),
+            lambda url: tp.Subscriber(url, "policy").pull(),
+            lambda url: tp.connect(url).receive(1),
+            lambda url: tp.connect(url).send(1, task_id=1),
+        ):
+            with pytest.raises(tp.TransferError, match=r"401.*server\.url.*insecure=True"):
+                call(url)
+    assert_same(DATA, tp.connect(server.url + "/").receive(1))
+    assert secret[-20:-1] not in caplog.text
+
+
+def test_the_secret_of_a_url_reaches_no_error(monkeypatch):
+    monkeypatch.setattr("tensorpost.transfer.retry._HOPELESS_AFTER", 0.01)
+    with tp.serve() as server:
+        url, message = server.url, tp.encode(DATA, provider=tp.MemoryProvider())
+        for call in (
+            lambda: tp.decode(message, source=url),
+            lambda: tp.decode(message, source=url.removeprefix("http://")),
+            lambda: tp.decode(message, source=tp.Store(url)),
+            lambda: tp.encode(DATA, provider=url),
+            lambda: tp.load(f"{url}/model.safetensors"),
+            lambda: tp.Subscriber(url, "policy").wait(timeout=0.01),
+            lambda: tp.Publisher(url, "policy").publish(1),
+            lambda: (server.close(), tp.decode(message, source=url)),
+        ):
+            with pytest.raises(tp.TensorpostError) as caught:
+                call()
+            assert url[-32:-16] not in str(caught.value)
+
+
+def test_a_url_has_no_secret_if_peers_have_a_credential_or_need_none(certs):
+    mutual = {"certfile": certs["server"], "cafile": certs["ca"]}
+    for options in {"token": "t"}, {"insecure": True}, mutual, {"certfile": certs["server"]}:
+        with tp.serve(**options) as server:
+            assert bool(urlsplit(server.url).path) == (list(options) == ["certfile"])
+
+
 def test_a_port_that_is_taken(server):
     with pytest.raises(tp.TransferError, match="port=0"):
         tp.serve(port=urlsplit(server.url).port)
@@ -111,8 +157,11 @@ def test_what_a_server_says_reaches_no_terminal_raw(server):
     message = tp.encode(DATA, provider=server)
 
     def answer(request):
-        request.version_string = lambda: "tensorpost"
-        return 403, {}, b"\x1b[2J" + request.headers["Authorization"].encode()
+        return (
+            403,
+            {"Tensorpost-Protocol": 2},
+            b"\x1b[2J" + request.headers["Authorization"].encode(),
+        )
 
     with http_server(answer) as url, pytest.raises(tp.TransferError) as caught:
         tp.decode(message, source=tp.connect(url, token="s3cret"))
@@ -181,7 +230,11 @@ def test_stalled_clients_cannot_starve_the_others():
     with tp.serve(max_connections=4, timeout=200) as server, contextlib.ExitStack() as stack:
         message = tp.encode(big, provider=server)
         ref = tp.inspect(message)["references"][0]["id"]
-        for request in (b"", b"GET /", f"GET /{ref} HTTP/1.1\r\n\r\n".encode()) * 2:
+        for request in (
+            b"",
+            b"GET /",
+            f"GET {urlsplit(server.url).path}/{ref} HTTP/1.1\r\n\r\n".encode(),
+        ) * 2:
             address = "127.0.0.1", urlsplit(server.url).port
             stack.enter_context(socket.create_connection(address)).sendall(request)
         eventually(lambda: len(server._listener._clients) == 4)
@@ -226,13 +279,14 @@ def ask(server, request):
 def test_raw_requests(server, line, header, status, size):
     message = tp.encode(DATA, provider=server)
     line = line.format(ref=tp.inspect(message)["references"][0]["id"])
+    line = line.replace(" ", f" {urlsplit(server.url).path}", 1)
     got, body = ask(server, f"{line} HTTP/1.1\r\n{header}\r\n\r\n".encode())
     assert got == status and size in (None, len(body))
     assert_same(DATA, tp.decode(message, source=server.url))
 
 
 def test_a_request_with_no_version_is_refused(server, caplog):
-    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as sock:
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as sock:
         sock.sendall(b"GET /\r\n\r\n")
         assert sock.makefile("rb").read() == b"use HTTP/1.1"
     assert not caplog.text

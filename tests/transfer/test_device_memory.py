@@ -11,7 +11,6 @@ import torch
 import tensorpost as tp
 from tensorpost.testing import assert_same
 from tests.support import forge, samples
-from tests.support.processes import python
 
 
 class Direct(tp.MemoryProvider):
@@ -118,7 +117,7 @@ def test_a_snapshot_is_taken_on_the_device():
     assert tp.decode(message, source=direct).all()
 
 
-def test_no_other_source_may_give_bytes_that_have_no_digests(server, released):
+def test_no_other_source_may_give_bytes_that_have_no_digests(server):
     message = tp.encode(torch.ones(9), provider=Direct())
     with pytest.raises(tp.DecodeError, match="device memory"):
         tp.decode(message, source=server.url)
@@ -128,11 +127,6 @@ def test_no_other_source_may_give_bytes_that_have_no_digests(server, released):
     for forged, body in [(attached, bytes(36)), (encoded, b"")]:
         with pytest.raises(tp.DecodeError, match=r"unknown|wrong fields"):
             tp.decode(forge.seal(msgpack.packb(forged), tree, body), source=Direct())
-    code = """
-        import sys, pytest, tensorpost as tp
-        print(pytest.raises(tp.DecodeError, tp.decode, bytes.fromhex(sys.argv[1])).value)
-    """
-    assert python(code, message.hex(), torch=False, **released).endswith("upgrade tensorpost")
 
 
 def test_cancelling_and_half_a_transport_give_clear_errors():

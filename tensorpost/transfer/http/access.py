@@ -1,8 +1,13 @@
-"""Who may talk to a server, and under which name."""
+"""Who may talk to a server, and under which name.
+
+A peer proves itself with a token or a certificate. A server that asks for neither makes a secret of
+its own and puts it in its URL, since any user of a machine can connect to a port on loopback.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +25,9 @@ def _fingerprint(token: str) -> bytes:
 class Access:
     """Turns a request's token or certificate into a peer's name."""
 
-    def __init__(self, token: str | Mapping[str, str] | None) -> None:
+    def __init__(self, token: str | Mapping[str, str] | None, *, has_secret: bool) -> None:
+        # `errors.printable` knows this form, and keeps it out of errors and logs.
+        self.prefix = f"/secret-{os.urandom(16).hex()}" if has_secret else ""
         self.peers = list(token) if isinstance(token, Mapping) else []
         self._names: dict[bytes, str] | None = None
         if token is not None:
@@ -30,6 +37,11 @@ class Access:
                 raise UsageError("token= needs at least one peer, and a different token for each")
             if not all(isinstance(name, str) and name for name in tokens):
                 raise UsageError("the keys of token= are the peers' names, which must be strings")
+
+    def route_in(self, path: str) -> str | None:
+        """Return the rest of a request's path after the secret, or None if it lacks the secret."""
+        given, route = path[: len(self.prefix)], path[len(self.prefix) :]
+        return route if _fingerprint(given) == _fingerprint(self.prefix) else None
 
     def identify(self, authorization: str, certificate: Any) -> str | None:
         """The peer's name, or None if it may not enter."""

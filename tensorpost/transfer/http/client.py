@@ -16,7 +16,7 @@ import time
 import weakref
 from collections.abc import Iterable, Mapping
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, urlencode, urljoin, urlsplit
 
 from tensorpost.buffers.memory import Bytes
@@ -35,7 +35,6 @@ from tensorpost.transfer.http.protocol import (
     PROTOCOL,
     PROTOCOL_VERSION,
     SAFE_REQUEST_SIZE,
-    SERVER_NAME,
 )
 from tensorpost.transfer.http.proxies import Proxy, proxy_for
 from tensorpost.transfer.http.sockets import abort, send_all
@@ -236,7 +235,7 @@ class Call:
         self,
         method: str,
         path: str,
-        query: Mapping[str, Any] | None = None,
+        query: Mapping[str, object] | None = None,
         headers: Mapping[str, str] | None = None,
         body: Iterable[Bytes] = (),
     ) -> None:
@@ -327,8 +326,7 @@ class Call:
 
     def reason(self) -> str:
         """What a tensorpost server said with its refusal, made safe to show."""
-        # Behind a proxy, the first release is known only by its content type.
-        if self.header("Server") != SERVER_NAME and self.header("Content-Type") != "text/plain":
+        if not self.header(PROTOCOL):
             return ""
         said = self._client.without_token(self.read(8 * _MAX_REASON).decode(errors="replace"))
         return printable(said, _MAX_REASON)

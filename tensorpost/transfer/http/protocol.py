@@ -1,8 +1,8 @@
-"""The header names and sizes on which both ends agree. docs/format.md describes them."""
+"""The header names and sizes on which both ends agree. docs/format-http.md describes them."""
 
 SERVER_NAME = "tensorpost"
 
-# Both ends send this header, except in the first release. Unlike `Server`, proxies pass it on.
+# This header tells our server's answers from a proxy's own. Unlike `Server`, proxies pass it on.
 PROTOCOL = "Tensorpost-Protocol"
 PROTOCOL_VERSION = "2"
 

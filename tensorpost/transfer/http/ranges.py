@@ -36,14 +36,11 @@ def send_range(provider: MemoryProvider, request: Request, ref: str) -> None:
                 416, "the range is outside the body", {"Content-Range": f"bytes */{size}"}
             )
         status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{size}"
-    # A caching proxy removes the first release's Range, and can cut that range only from an answer
-    # that it may store. It then keeps one copy for each token.
-    cacheable = status == 200 and request.from_first_release
     with _remote_reader(provider, ref, start, stop) as stream:
         # Read before the status goes out, so that a retry from a bad chunk learns what is wrong.
         pieces = chain([next(stream.pieces, b"")], stream.pieces)
         try:
-            request.reply(status, pieces, stop - start, headers, cacheable=cacheable, moved=moved)
+            request.reply(status, pieces, stop - start, headers, moved=moved)
         except Exception as error:
             raise ConnectionAbortedError("the response was broken off") from error
 

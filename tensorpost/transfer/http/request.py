@@ -9,7 +9,6 @@ import ssl
 import time
 from collections.abc import Callable, Iterable, Mapping
 from http.server import BaseHTTPRequestHandler
-from typing import Any
 from urllib.parse import parse_qsl
 
 from tensorpost.buffers.memory import Bytes
@@ -24,6 +23,10 @@ _LINGER = 2.0  # seconds for which the body of a refused request is still read
 
 # Answers depend on who asks, and when. Buffering would hide a slow receiver's progress from us.
 _PASS_THROUGH = {"Cache-Control": "private, no-store", "X-Accel-Buffering": "no"}
+_NO_SECRET = (
+    "the URL lacks this server's secret, which is new at each start; pass the whole of server.url, "
+    "or start the server with token=, cafile= or insecure=True for peers that know only its address"
+)
 
 
 class RefusalError(Exception):
@@ -77,7 +80,7 @@ class Request(BaseHTTPRequestHandler):
     def version_string(self) -> str:
         return SERVER_NAME
 
-    def log_message(self, format: str, *args: Any) -> None:
+    def log_message(self, format: str, *args: object) -> None:
         """A request line could hold anything, so none is logged."""
 
     def _serve(self) -> None:
@@ -103,11 +106,6 @@ class Request(BaseHTTPRequestHandler):
                 self.connection.settimeout(left)
                 self.read(min(self.unread, _STEP))
 
-    @property
-    def from_first_release(self) -> bool:
-        """Whether the client is the first release, or another program altogether."""
-        return PROTOCOL not in self.headers
-
     def check_connected(self) -> None:
         """For a route that waits: raise if the client has gone, and else count as active."""
         if has_hung_up(self.connection):
@@ -129,11 +127,13 @@ class Request(BaseHTTPRequestHandler):
             text = "the token is missing or wrong; give it as connect(url, token=...) or --token"
             raise RefusalError(401, text, {"WWW-Authenticate": "Bearer"})
         path, _, query = self.path.partition("?")
+        if (route := self._access.route_in(path)) is None:
+            raise RefusalError(401, _NO_SECRET, {"WWW-Authenticate": "Bearer"})
         try:
             self.query = dict(parse_qsl(query, True, errors="surrogatepass", max_num_fields=16))
         except ValueError:
             raise RefusalError(400, "the query is not valid") from None
-        self.peer, self.steps = peer, path.split("/")[1:]
+        self.peer, self.steps = peer, route.split("/")[1:]
         self.close_connection = not keep_alive
 
     def readinto(self, view: memoryview) -> None:
@@ -163,7 +163,6 @@ class Request(BaseHTTPRequestHandler):
         size: int = 0,
         headers: Mapping[str, str] | None = None,
         *,
-        cacheable: bool = False,
         moved: Callable[[], None] = lambda: None,
     ) -> None:
         """Answer with a body of `size` bytes. `moved` is called whenever some have gone out."""
@@ -179,8 +178,7 @@ class Request(BaseHTTPRequestHandler):
             self.send_header(
                 "Content-Type", "text/plain" if status >= 400 else "application/octet-stream"
             )
-        caching = {"Vary": f"Authorization, {PROTOCOL}"} if cacheable else _PASS_THROUGH
-        for name, value in {**caching, **(headers or {})}.items():
+        for name, value in {**_PASS_THROUGH, **(headers or {})}.items():
             self.send_header(name, value)
         if self.unread or self.close_connection or self._activity.server_is_crowded():
             self.send_header("Connection", "close")

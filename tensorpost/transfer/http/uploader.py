@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
@@ -29,7 +28,7 @@ def upload(
 ) -> None:
     """Copy `body` to the server, resuming after faults. `task` is the mailbox task it is for."""
     began = time.monotonic()
-    query: dict[str, Any] = {"size": body.size, "receivers": receivers or 0}
+    query: dict[str, object] = {"size": body.size, "receivers": receivers or 0}
     if task is not None:
         query["task"] = task
     sender = _Sender(client, ref, body, query)
@@ -57,7 +56,7 @@ def abandon(client: Client, ref: str) -> None:
 class _Sender:
     """One upload, and how far it has come."""
 
-    def __init__(self, client: Client, ref: str, body: Buffer, query: dict[str, Any]) -> None:
+    def __init__(self, client: Client, ref: str, body: Buffer, query: dict[str, object]) -> None:
         self._client, self._path, self._body, self._query = client, f"uploads/{ref}", body, query
         self._reached = 0
         self.opened = False
@@ -117,14 +116,10 @@ class _Sender:
                 raise
             if call.response.status == 413 and size > PIECE_SIZE:
                 return False
-            if call.response.status != 409:
-                call.expect(204)
-                return True
-            reason = call.reason()
-        # The first release keeps the pieces of a request that is not the last, and answers 409.
-        if more and self._ask_offset() == stop:
+            if call.response.status == 409:
+                raise ConnectionError(call.reason() or "a piece was damaged or out of place")
+            call.expect(204)
             return True
-        raise ConnectionError(reason or "a piece was damaged or out of place")
 
     def _with_digests(self, start: int, stop: int) -> Iterator[Bytes]:
         for offset in range(start, stop, PIECE_SIZE):

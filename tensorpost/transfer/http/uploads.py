@@ -35,7 +35,6 @@ class _Upload:
     size: int
     receivers: int | None
     task: str | None  # the mailbox task that it is for
-    any_task: bool  # the first release does not say which task an upload is for
     spool: Spool | None  # None once it belongs to the provider, or has been dropped
     offset: int = 0
     requests: int = 0  # that are being read now
@@ -118,7 +117,7 @@ class Uploads:
                 (
                     found.active_at
                     for found in self._unfinished.values()
-                    if (found.task == task or found.any_task) and peer in (None, found.peer)
+                    if found.task == task and peer in (None, found.peer)
                 ),
                 default=0.0,
             )
@@ -130,10 +129,8 @@ class Uploads:
         with self._lock:
             found = self._uploads.get(ref)
             if found is None and ref not in self._provider._held:
-                task, any_task = request.query.get("task"), request.from_first_release
-                found = _Upload(
-                    request.peer, size, receivers, task, any_task, self._spool(request.peer, size)
-                )
+                spool = self._spool(request.peer, size)
+                found = _Upload(request.peer, size, receivers, request.query.get("task"), spool)
                 self._uploads[ref] = self._unfinished[ref] = found
         if found is None or (found.peer, found.size) != (request.peer, size):
             raise RefusalError(403, "this reference is taken")
@@ -205,7 +202,7 @@ class Uploads:
         with self._lock:
             if ref in self._provider._held and self.owner(ref) != request.peer:
                 raise RefusalError(403, "this topic has another publisher; choose another topic")
-            self._uploads[ref] = _Upload(request.peer, spool.size, None, None, False, None)
+            self._uploads[ref] = _Upload(request.peer, spool.size, None, None, None)
             self._provider._offer_for(request.peer, ref, spool, None)
         request.reply(204)
 
