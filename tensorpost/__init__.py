@@ -9,10 +9,12 @@ from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in 
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import (
     BaseMismatchError,
+    ConflictError,
     CorruptError,
     DecodeError,
     EncodeError,
     ExpiredError,
+    ForbiddenError,
     LimitError,
     MismatchWarning,
     MissingExtraError,
@@ -46,7 +48,8 @@ if TYPE_CHECKING:
     from tensorpost.message.encoder import encode, encode_frames
     from tensorpost.message.inspector import inspect
     from tensorpost.message.streams import read, write
-    from tensorpost.options import DecodeOptions, EncodeOptions
+    from tensorpost.arrays.deferred import Deferred
+    from tensorpost.engine.options import DecodeOptions, EncodeOptions
     from tensorpost.storage.store import Store
     from tensorpost.transfer.memory import MemoryProvider
     from tensorpost.transfer.provider import Provider
@@ -61,16 +64,19 @@ __all__ = [
     "ArrayBackend",
     "BaseMismatchError",
     "Buffer",
+    "ConflictError",
     "Connection",
     "CorruptError",
     "DecodeError",
     "DecodeOptions",
     "Decomposer",
+    "Deferred",
     "Delivery",
     "DeltaEncoder",
     "EncodeError",
     "EncodeOptions",
     "ExpiredError",
+    "ForbiddenError",
     "Lazy",
     "LimitError",
     "Limits",
@@ -122,8 +128,8 @@ _HOMES = {
     "encode_frames": "message.encoder",
     "decode": "message.decoder",
     "decode_shards": "message.decoder",
-    "DecodeOptions": "options",
-    "EncodeOptions": "options",
+    "DecodeOptions": "engine.options",
+    "EncodeOptions": "engine.options",
     "Limits": "wire.limits",
     "ArrayBackend": "arrays.backend",
     "Lazy": "arrays.lazy",

@@ -21,7 +21,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-IO_FOLDERS = {"checkpoint", "cli", "gpu", "integrations", "mailbox", "transfer", "versions"}
+IO_FOLDERS = {
+    *("checkpoint", "cli", "foreign", "gpu", "integrations"),
+    *("mailbox", "storage", "transfer", "versions"),
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     server.add_argument("--port", type=int, default=0, help="default: a free one")
     server.add_argument(
-        "--insecure", action="store_true", help="serve beyond loopback with no token"
+        "--insecure", action="store_true", help="let in anyone who reaches the address, with no secret in the URL"
     )
     getter = command(
         "get", move.get_files, "download from `tensorpost serve`; run it again to resume"

@@ -82,7 +82,15 @@ def test_the_format_needs_no_torch_and_no_network():
 
 def test_integrations_import_only_the_public_package():
     used = {name for f in FILES if layer(f) == "integrations" for name in imports(f)}
-    assert [name for name in used if re.match(r"tensorpost\.(?!integrations)", name)] == []
+    # The folder of ranks is a stored format, so the DCP adapter shares its one implementation.
+    private = r"tensorpost\.(?!integrations|checkpoint\.ranks)"
+    assert [name for name in used if re.match(private, name)] == []
+
+
+def test_features_import_nothing_of_the_engines_stages():
+    outside = [(str(f), name) for f in FILES if layer(f) != "engine" for name in imports(f)]
+    assert any(name == "tensorpost.engine.read" for _, name in outside)
+    assert [row for row in outside if re.match(r"tensorpost\.engine\.\w+\.", row[1])] == []
 
 
 def test_numpy_alone_loads_no_torch_and_no_network_library(monkeypatch):
