@@ -7,4 +7,6 @@ from transformers.tokenization_utils_base import BatchEncoding
 
 from tensorpost.codecs.wrappers import wrapper
 
-DECOMPOSERS = [wrapper("transformers", cls, "data", dict) for cls in (BatchEncoding, BatchFeature)]
+DECOMPOSERS = [
+    wrapper("tensorpost.transformers", cls, "data", dict) for cls in (BatchEncoding, BatchFeature)
+]

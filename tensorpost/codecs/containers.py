@@ -3,40 +3,54 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
-from tensorpost.codecs.simple import Fillable, attributes_of, exactly, set_attributes
+from tensorpost.codecs.codec import Fillable, check
+from tensorpost.registry.attributes import Attributes
+from tensorpost.registry.shapes import ANY, Int, OneOf
+
+Items = dict[object, object]
+D = TypeVar("D", OrderedDict[object, object], Counter[object])
 
 
-def _with_attributes(cls: Any, name: str) -> Fillable:
+def _with_attributes(cls: type[D], update: Callable[..., None]) -> Fillable[D]:
     """A dict type whose instances take attributes, such as a state dict's `_metadata`."""
-    update = dict.update if cls is Counter else cls.update  # a Counter's own would add counts
+    attributes = Attributes(cls)
 
-    def decompose(value: Any) -> Any:
-        return dict(value.items()), attributes_of(value) or None
+    def decompose(value: D) -> object:
+        return dict(cls.items(value)), dict(attributes.read(value)) or None
 
-    def fill(value: Any, data: Any) -> None:
-        update(value, exactly(dict, data[0]))
-        if data[1] is not None:
-            set_attributes(value, data[1])
+    def fill(value: D, items: Items, extra: dict[str, object] | None) -> None:
+        update(value, items)
+        if extra is not None:
+            attributes.write(value, extra)
 
-    return Fillable(cls, name, decompose, fill)
+    return Fillable("collections", cls, (dict, OneOf(None, dict)), decompose, fill)
+
+
+def _check_factory(items: Items, factory: object) -> None:
+    check(factory is None or callable(factory), "its default_factory is not callable")
 
 
 # Running `__init__` again is the only way to set the `maxlen` of a deque that exists already.
 DECOMPOSERS = [
-    _with_attributes(OrderedDict, "collections.OrderedDict"),
-    _with_attributes(Counter, "collections.Counter"),
+    _with_attributes(OrderedDict, OrderedDict.update),
+    _with_attributes(Counter, dict.update),  # a Counter's own `update` would add the counts
     Fillable(
+        "collections",
         defaultdict,
-        "collections.defaultdict",
+        (dict, ANY),
         lambda value: (dict(value), value.default_factory),
-        lambda value, data: value.__init__(data[1], exactly(dict, data[0])),
+        lambda value, items, factory: defaultdict.__init__(value, factory, items),
+        check=_check_factory,
+        advice="send dict(value)",
     ),
     Fillable(
+        "collections",
         deque,
-        "collections.deque",
+        (list, OneOf(None, Int(0))),
         lambda value: (list(value), value.maxlen),
-        lambda value, data: value.__init__(exactly(list, data[0]), data[1]),
+        deque.__init__,
     ),
 ]

@@ -3,39 +3,45 @@
 from __future__ import annotations
 
 import io
-from typing import Any
 
-from tensorpost.codecs.simple import attributes_of, exactly, fallback, one_of, set_attributes
+from tensorpost.codecs.codec import Codec
 from tensorpost.errors import EncodeError
-from tensorpost.wire.scans import charge
+from tensorpost.registry.attributes import Attributes
+from tensorpost.registry.shapes import Choice, Int, OneOf
+
+_ATTRIBUTES = {cls: Attributes(cls) for cls in (io.BytesIO, io.StringIO)}
+_NEWLINE = OneOf(None, Choice("", "\n", "\r", "\r\n"))
 
 
-def _state(file: Any) -> list[Any]:
-    """The content, a text file's newline setting, the position and the attributes."""
-    if file.closed:
-        raise EncodeError("it is closed; send it before closing it")
-    return [*file.__getstate__()[:-1], attributes_of(file)]
+def _state(file: io.BytesIO | io.StringIO) -> object:
+    """Return the content, a text file's newline setting, the position and the attributes."""
+    cls = type(file)
+    try:
+        *state, attributes = vars(cls)["__getstate__"](file)
+    except ValueError:
+        raise EncodeError("it is closed; send it before closing it") from None
+    _ATTRIBUTES[cls].check_sent(attributes or {})
+    return [*state, attributes or {}]
 
 
-def _bytes_file(data: Any) -> io.BytesIO:
-    content, position, attributes = exactly(list, data)
-    file = io.BytesIO(exactly(bytes, content))  # which shares the bytes until it is written
-    file.seek(exactly(int, position))
-    set_attributes(file, attributes)
+def _bytes_file(content: bytes, position: int, attributes: dict[str, object]) -> io.BytesIO:
+    file = io.BytesIO(content)  # it shares the bytes until it is written to
+    file.seek(position)
+    _ATTRIBUTES[io.BytesIO].write(file, attributes)
     return file
 
 
-def _text_file(data: Any) -> io.StringIO:
-    text, newline, position, attributes = exactly(list, data)
-    charge(exactly(str, text))
-    file: Any = io.StringIO()
+def _text_file(
+    text: str, newline: str | None, position: int, attributes: dict[str, object]
+) -> io.StringIO:
+    file = io.StringIO()
     # The constructor would translate the text's newlines a second time.
-    file.__setstate__((text, one_of((str, type(None)), newline), exactly(int, position), None))
-    set_attributes(file, attributes)
-    return exactly(io.StringIO, file)
+    vars(io.StringIO)["__setstate__"](file, (text, newline, position, None))
+    _ATTRIBUTES[io.StringIO].write(file, attributes)
+    return file
 
 
 DECOMPOSERS = [
-    fallback("io", io.BytesIO, _state, _bytes_file),
-    fallback("io", io.StringIO, _state, _text_file),
+    Codec("tensorpost.io", io.BytesIO, [bytes, Int(0), dict], _state, _bytes_file),
+    Codec("tensorpost.io", io.StringIO, [str, _NEWLINE, Int(0), dict], _state, _text_file),
 ]

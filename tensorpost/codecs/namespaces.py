@@ -1,34 +1,33 @@
-"""`SimpleNamespace` and `argparse.Namespace`: bags of attributes."""
+"""`SimpleNamespace` and `argparse.Namespace`, which are bags of attributes."""
 
 from __future__ import annotations
 
 import argparse
 from types import SimpleNamespace
-from typing import Any
+from typing import TypeVar
 
-from tensorpost.codecs.simple import Fillable, exactly
-from tensorpost.errors import DecodeError, EncodeError
+from tensorpost.codecs.codec import Fillable, check
+
+T = TypeVar("T")
 
 # Whatever turns the namespace into an array would read the memory that these point to.
-_ADDRESSES = ("__array_interface__", "__array_struct__", "__cuda_array_interface__")
+_ADDRESSES = frozenset({"__array_interface__", "__array_struct__", "__cuda_array_interface__"})
 
 
-def _attributes(items: Any, error: type[Exception]) -> dict[str, Any]:
-    if any(name in items for name in _ADDRESSES):
-        raise error("it holds an array's address; send the array itself")
-    return dict(items)
+def _check(items: dict[str, object], _: None) -> None:
+    check(items.keys().isdisjoint(_ADDRESSES), "it holds an array's address")
 
 
-def _namespace(cls: type, name: str) -> Fillable:
+def _namespace(prefix: str, cls: type[T]) -> Fillable[T]:
     return Fillable(
+        prefix,
         cls,
-        name,
-        lambda value: (_attributes(vars(value), EncodeError), None),
-        lambda value, data: vars(value).update(_attributes(exactly(dict, data[0]), DecodeError)),
+        (dict, None),
+        lambda value: (dict(vars(value)), None),
+        lambda value, items, _: vars(value).update(items),
+        check=_check,
+        advice="send the array itself",
     )
 
 
-DECOMPOSERS = [
-    _namespace(SimpleNamespace, "types.SimpleNamespace"),
-    _namespace(argparse.Namespace, "argparse.Namespace"),
-]
+DECOMPOSERS = [_namespace("types", SimpleNamespace), _namespace("argparse", argparse.Namespace)]

@@ -8,45 +8,18 @@ from typing import Any
 import numpy as np
 
 from tensorpost.arrays.numpy_memory import Array, ArrayLeaf
-from tensorpost.codecs.simple import Simple, check, exactly, list_of
-from tensorpost.errors import EncodeError
+from tensorpost.codecs.codec import Codec, check, constant
+from tensorpost.codecs.parts import SIZES
 from tensorpost.registry.decomposer import Decomposer
+from tensorpost.registry.shapes import ANY, Instance, ListOf, OneOf, Shape, shape_of
+from tensorpost.wire.budget import spend
 from tensorpost.wire.dtypes import Dtype
-from tensorpost.wire.scans import copied, follow
 from tensorpost.wire.specs import is_shape
 
+DTYPE = Instance(np.dtype)
 
-class ArrayDecomposer(Decomposer[Array]):
-    """Plain data goes to the table. Objects and variable-width strings go item by item."""
-
-    name = "numpy.ndarray"
-    exact = stores_data = True
-
-    def supported_type(self) -> type[Array]:
-        return np.ndarray
-
-    def decompose(self, value: Array) -> Any:
-        if not value.dtype.hasobject:
-            return ArrayLeaf(value)
-        if not _is_compact(value.dtype):
-            raise EncodeError(
-                "its records are empty or mostly gaps; use numpy.lib.recfunctions.repack_fields"
-            )
-        fortran = bool(value.flags.f_contiguous and not value.flags.c_contiguous)
-        items = _items(value.T if fortran else value)
-        return {"dtype": value.dtype, "shape": list(value.shape), "fortran": fortran, "flat": items}
-
-    def recompose(self, data: Any) -> Array:
-        follow([data["dtype"], data["shape"]])
-        dtype, shape, items = data["dtype"], list_of(int, data["shape"]), data["flat"]
-        check(isinstance(dtype, np.dtype) and dtype.hasobject, "its dtype holds no objects")
-        check(dtype.subdtype is None and _is_compact(dtype), "its dtype is impossible")
-        check(is_shape(shape), "its shape is impossible")
-        _check_items(dtype, math.prod(shape), items)
-        fortran = exactly(bool, data["fortran"])
-        array = np.zeros(shape, dtype, "F" if fortran else "C")
-        _fill((array.T if fortran else array).reshape(-1), items)
-        return array
+_OBJECTS, _BYTES = ListOf(ANY), shape_of(bytes)
+_Items = list[Any] | bytes
 
 
 def _is_compact(dtype: Dtype) -> bool:
@@ -62,30 +35,52 @@ def _payload(dtype: Dtype) -> int:
     return dtype.itemsize
 
 
-def _items(array: Array) -> Any:
+def _items(array: Array) -> _Items:
     if not array.dtype.hasobject:
         leaf = ArrayLeaf(array, None)
         return bytes(leaf.view(0, leaf.size))
     if array.dtype.names is not None:
         return [_items(array[name]) for name in array.dtype.names]
-    return list(array.flat)
+    items: list[object] = array.ravel().tolist()
+    return items
+
+
+def _itemized_data(array: Array) -> object:
+    fortran = bool(array.flags.f_contiguous and not array.flags.c_contiguous)
+    items = _items(array.T if fortran else array)
+    return {"dtype": array.dtype, "shape": list(array.shape), "fortran": fortran, "flat": items}
+
+
+def _check_itemized(dtype: Dtype, shape: list[int], fortran: bool, flat: _Items) -> None:
+    check(dtype.hasobject and dtype.subdtype is None, "its dtype holds no objects")
+    check(_is_compact(dtype), "its records are empty or mostly gaps")
+    check(is_shape(shape), "its shape is impossible")
+    _check_items(dtype, math.prod(shape), flat)
 
 
 def _check_items(dtype: Dtype, count: int, items: Any) -> None:
+    """Check the part of the data whose shape follows from the dtype."""
     count *= math.prod(dtype.shape)
     dtype = dtype.base
-    copied(items)
+    shape: Shape = _OBJECTS if dtype.hasobject else _BYTES
+    shape.check(items)
     if not dtype.hasobject:
-        check(len(exactly(bytes, items)) == count * dtype.itemsize, "a field has the wrong size")
-    elif dtype.names is None:
-        check(len(exactly(list, items)) == count, "its items do not fill its shape")
-        if dtype.kind == "T":
-            missing = type(getattr(dtype, "na_object", ""))
-            check(all(type(item) in (str, missing) for item in items), "an item is not a string")
-            copied(*items)
-    else:
-        for name, field in zip(dtype.names, exactly(list, items), strict=True):
+        check(len(items) == count * dtype.itemsize, "a field has the wrong size")
+    elif dtype.names is not None:
+        check(len(items) == len(dtype.names), "its items do not fit its fields")
+        spend(1024 * len(items))  # short lists are not charged, and shared ones could multiply
+        for name, field in zip(dtype.names, items, strict=True):
             _check_items(dtype[name], count, field)
+    else:
+        check(len(items) == count, "its items do not fill its shape")
+        if dtype.kind == "T":
+            ListOf(OneOf(str, type(getattr(dtype, "na_object", "")))).check(items)
+
+
+def _itemized(dtype: Dtype, shape: list[int], fortran: bool, flat: _Items) -> Array:
+    array = np.zeros(shape, dtype, "F" if fortran else "C")
+    _fill((array.T if fortran else array).reshape(-1), flat)
+    return array
 
 
 def _fill(array: Array, items: Any) -> None:
@@ -101,11 +96,35 @@ def _fill(array: Array, items: Any) -> None:
         array[...] = np.array(items, array.dtype).reshape(array.shape)
 
 
-def _viewed(cls: type[Array], name: str) -> Simple:
-    return Simple(cls, name, np.asarray, lambda data: exactly(np.ndarray, data).view(cls))
+class ArrayDecomposer(Codec[Array]):
+    """Plain data goes to the table. Objects and variable-width strings go item by item."""
+
+    _is_array = True
+
+    def __init__(self) -> None:
+        super().__init__(
+            "numpy",
+            np.ndarray,
+            {"dtype": DTYPE, "shape": SIZES, "fortran": bool, "flat": list},
+            _itemized_data,
+            _itemized,
+            check=_check_itemized,
+            advice="use numpy.lib.recfunctions.repack_fields",
+            array_kind="numpy",
+        )
+
+    def decompose(self, value: Array) -> object:
+        return Codec.decompose(self, value) if value.dtype.hasobject else ArrayLeaf(value)
 
 
-def _masked_parts(value: Any) -> Any:
+ARRAYS = ArrayDecomposer()
+
+
+def _viewed(cls: type[Array]) -> Codec[Array]:
+    return Codec("numpy", cls, np.ndarray, np.asarray, lambda a: a.view(cls), array_kind="numpy")
+
+
+def _masked_data(value: Any) -> object:
     mask = np.ma.getmask(value)
     fill = value._fill_value  # reading `fill_value` would store a default on the caller's array
     if fill is None and value.dtype.names is not None:
@@ -118,42 +137,57 @@ def _masked_parts(value: Any) -> Any:
     }
 
 
-def _masked(parts: Any) -> Any:
-    data, mask, fill = parts["data"], parts["mask"], parts["fill_value"]
-    check(type(data) in (np.ndarray, np.matrix, np.recarray), "its data is not an array")
+def _check_masked(data: Array, mask: Array | None, fill_value: Any, hard: bool) -> None:
+    is_scalar = issubclass(type(fill_value), np.generic)
     if data.dtype.names is not None:
         # numpy would make these itself, at whatever size the dtype declares.
-        check(mask is not None and fill is not None, "its records lack a mask or a fill value")
-        check(isinstance(fill, np.void), "its fill value is not a record")
-        check(fill.itemsize * 64 >= data.itemsize, "its fill value is too small")
+        check(mask is not None and is_scalar, "its records lack a mask or a fill value")
+        check(type(fill_value) in (np.void, np.record), "its fill value is not a record")
+        check(fill_value.itemsize * 64 >= data.itemsize, "its fill value is too small")
+    elif data.dtype.kind != "O" and fill_value is not None:
+        is_valid = type(fill_value) is str if data.dtype.kind == "T" else is_scalar
+        check(is_valid, "its fill value is not a scalar")
     if mask is not None:
-        check(exactly(np.ndarray, mask).shape == data.shape, "its mask has another shape")
+        check(mask.shape == data.shape, "its mask has another shape")
         check(mask.dtype == np.ma.make_mask_descr(data.dtype), "its mask is not boolean")
-    masked: Any = np.ma.MaskedArray
-    value = masked(data, np.ma.nomask if mask is None else mask, hard_mask=bool(parts["hard"]))
-    if fill is not None:
+
+
+def _masked(data: Array, mask: Array | None, fill_value: object, hard: bool) -> Array:
+    value: Any = np.ma.MaskedArray(data, np.ma.nomask if mask is None else mask, hard_mask=hard)
+    if fill_value is not None:
         # Given to the constructor, numpy's own defaults would be cast: 999999 to an int8, say.
-        value._fill_value = _fill_value(fill, data)
-    return value
+        value._fill_value = _fill_value(fill_value, data)
+    masked: Array = value
+    return masked
 
 
 def _fill_value(fill: Any, data: Array) -> Array:
-    if data.dtype.kind in "OT":
-        holder = np.empty((), object)
-        holder[()] = fill
-        return holder if data.dtype.kind == "O" else np.asarray(exactly(str, fill), data.dtype)
-    check(isinstance(fill, np.generic), "its fill value is not a scalar")
-    if data.dtype.kind in "SU" and fill.itemsize <= data.itemsize <= data.nbytes and fill != "N/A":
-        return np.array(fill, data.dtype)
-    return np.array(fill)
+    if data.dtype.kind == "O":
+        return np.fromiter([fill], object, 1).reshape(())
+    fits = data.dtype.kind in "SU" and fill.itemsize <= data.itemsize <= data.nbytes
+    holder = np.array(fill, data.dtype if data.dtype.kind == "T" or (fits and fill != "N/A") else None)
+    spend(holder.nbytes)
+    return holder
 
 
 DECOMPOSERS: list[Decomposer[Any]] = [
-    ArrayDecomposer(),
-    _viewed(np.matrix, "numpy.matrix"),
-    _viewed(np.recarray, "numpy.recarray"),
-    Simple(np.ma.MaskedArray, "numpy.ma.MaskedArray", _masked_parts, _masked),
-    Simple(type(np.ma.masked), "numpy.ma.masked", lambda _: None, lambda _: np.ma.masked),
+    ARRAYS,
+    _viewed(np.matrix),
+    _viewed(np.recarray),
+    Codec(
+        "numpy.ma",
+        np.ma.MaskedArray,
+        {
+            "data": OneOf(np.ndarray, np.matrix, np.recarray, np.memmap),
+            "mask": OneOf(np.ndarray, None),
+            "fill_value": ANY,  # of an array of objects, it can be any object
+            "hard": bool,
+        },
+        _masked_data,
+        _masked,
+        check=_check_masked,
+        advice="send its .data and its .mask",
+        array_kind="numpy",
+    ),
+    constant("numpy.ma", np.ma.masked, "masked"),
 ]
-for _decomposer in DECOMPOSERS:
-    _decomposer.array_kind = "numpy"

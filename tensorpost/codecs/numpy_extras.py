@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from tensorpost.codecs.parts import as_numpy
-from tensorpost.codecs.simple import exactly, fallback, list_of, small_fallback, wrapper
-from tensorpost.wire.scans import charge
+from tensorpost.codecs.codec import Codec
+from tensorpost.codecs.parts import ARRAY, Part
+from tensorpost.registry.shapes import ListOf
 
 
-def _memmap(data: Any) -> Any:
-    """A map of no file, as its `copy()` is. With `arrays=` it is what any array would be."""
-    return data if hasattr(data, "data_ptr") else as_numpy(data).view(np.memmap)
+def _memmap(data: Part) -> Part:
+    """Return a map of no file, as its `copy()` is. With `arrays=`, it is like any other array."""
+    return data.view(np.memmap) if isinstance(data, np.ndarray) else data
 
 
-def _calendar_data(calendar: np.busdaycalendar) -> Any:
+def _calendar_data(calendar: np.busdaycalendar) -> object:
     return [calendar.weekmask.tolist(), calendar.holidays.view(np.int64).tolist()]
 
 
-def _calendar(data: Any) -> np.busdaycalendar:
-    weekmask, days = exactly(list, data)
-    charge(exactly(list, days))
-    return np.busdaycalendar(list_of(bool, weekmask), np.array(list_of(int, days), "M8[D]"))
+def _calendar(weekmask: list[bool], days: list[int]) -> np.busdaycalendar:
+    return np.busdaycalendar(weekmask, np.array(days, "M8[D]"))
 
 
 DECOMPOSERS = [
-    wrapper(small_fallback("numpy", np.memmap, np.asarray, _memmap)),
-    fallback("numpy", np.busdaycalendar, _calendar_data, _calendar),
+    Codec("tensorpost.numpy", np.memmap, ARRAY, np.asarray, _memmap, exact=False),
+    Codec(
+        "tensorpost.numpy", np.busdaycalendar, [[bool] * 7, ListOf(int)], _calendar_data, _calendar
+    ),
 ]

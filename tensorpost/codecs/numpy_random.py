@@ -5,17 +5,41 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.random import MT19937, PCG64, PCG64DXSM, SFC64, Philox, SeedSequence
+from numpy.random import MT19937, PCG64, PCG64DXSM, SFC64, BitGenerator, Philox, SeedSequence
 
-from tensorpost.codecs.simple import Simple, check, exactly, list_of
-from tensorpost.errors import EncodeError
+from tensorpost.codecs.codec import Codec, check
+from tensorpost.registry.shapes import BigInt, Choice, Int, ListOf, OneOf
+from tensorpost.wire.budget import OBJECT_COST, spend
 
-_BIT_GENERATORS: tuple[Any, ...] = MT19937, PCG64, PCG64DXSM, Philox, SFC64
-_MAX_POOL = 256  # mixing a pool takes time in its square
 _MAX_SEED_BITS = 1 << 15
+_SEED_WORD = BigInt(_MAX_SEED_BITS)
+_SEED = {
+    "entropy": OneOf(_SEED_WORD, ListOf(_SEED_WORD)),
+    "spawn_key": ListOf(_SEED_WORD),
+    "pool_size": Int(4, 256),
+    "n_children_spawned": int,
+}
+
+_HALF_WORD = {"has_uint32": int, "uinteger": int}
+_PCG = {"state": {"state": BigInt(128), "inc": BigInt(128)}, **_HALF_WORD}
+# numpy trusts `pos` and `buffer_pos`, and would read outside its arrays.
+_STATES: dict[type[BitGenerator], dict[str, object]] = {
+    MT19937: {"state": {"key": ListOf(int, 624), "pos": Int(0, 624)}},
+    PCG64: _PCG,
+    PCG64DXSM: _PCG,
+    Philox: {
+        "state": {"counter": [int] * 4, "key": [int] * 2},
+        "buffer": [int] * 4,
+        "buffer_pos": Int(0, 4),
+        **_HALF_WORD,
+    },
+    SFC64: {"state": {"state": [int] * 4}, **_HALF_WORD},
+}
+_BY_NAME = {cls.__name__: cls for cls in _STATES}
+_NO_SEED = 0
 
 
-def _plain(state: Any) -> Any:
+def _plain(state: object) -> object:
     if isinstance(state, dict):
         return {key: _plain(item) for key, item in state.items()}
     if isinstance(state, (list, tuple, range)):
@@ -23,83 +47,65 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
 
 
-def _is_modest(seed: dict[str, Any]) -> bool:
-    entropy = seed["entropy"] if type(seed["entropy"]) is list else [seed["entropy"]]
-    words = [*entropy, *seed["spawn_key"]]
-    return (
-        all(type(word) is int for word in (*words, seed["pool_size"]))
-        and sum(max(word.bit_length(), 32) for word in words) <= _MAX_SEED_BITS
-        and seed["pool_size"] <= _MAX_POOL
-    )
+def _check_seed(entropy: int | list[int], spawn_key: list[int], pool_size: int, **_: int) -> None:
+    words = [*(entropy if isinstance(entropy, list) else [entropy]), *spawn_key]
+    bits = sum(max(word.bit_length(), 32) for word in words)
+    check(bits <= _MAX_SEED_BITS, f"it has more than {_MAX_SEED_BITS:,} bits")
+    # Each word of the seed and of the pool is mixed into each word of the pool.
+    spend((bits // 32 + pool_size) * (OBJECT_COST + 16 * pool_size))
 
 
-def _seed_data(sequence: SeedSequence) -> Any:
-    seed = _plain(sequence.state)
-    if not _is_modest(seed):
-        raise EncodeError("its seed is too large or is not made of ints; send its state instead")
-    return seed
+def _state_shape(cls: type[BitGenerator]) -> dict[str, object]:
+    return {"bit_generator": Choice(cls.__name__), **_STATES[cls]}
 
 
-def _seed(seed: Any) -> SeedSequence:
-    exactly(list, exactly(dict, seed)["spawn_key"])
-    check(_is_modest(seed), "its seed is too large")
-    return SeedSequence(**seed)
-
-
-def _check_state(state: Any) -> Any:
-    """numpy trusts these positions, and would read outside its arrays."""
-    inner = exactly(dict, exactly(dict, state)["state"])
-    check(0 <= exactly(int, inner.get("pos", 0)) <= 624, "its position is out of range")
-    check(0 <= exactly(int, state.get("buffer_pos", 0)) <= 4, "its position is out of range")
-    for words in (*inner.values(), state.get("buffer", 0)):
-        if type(words) is not int:
-            list_of(int, words)
-    return state
-
-
-def _bit_generator(cls: Any) -> Simple:
-    def recompose(data: Any) -> Any:
-        state, seed = exactly(list, data)
-        generator = cls(0 if seed is None else exactly(SeedSequence, seed))
-        generator.state = _check_state(state)
+def _bit_generator(cls: type[BitGenerator]) -> Codec[BitGenerator]:
+    def recompose(state: dict[str, object], seed: SeedSequence | None) -> BitGenerator:
+        generator = cls(_NO_SEED if seed is None else seed)
+        generator.state = state
         return generator
 
-    return Simple(
+    return Codec(
+        "numpy.random",
         cls,
-        f"numpy.random.{cls.__name__}",
-        lambda g: [_plain(g.state), g.seed_seq],
+        [_state_shape(cls), OneOf(SeedSequence, None)],
+        lambda generator: [_plain(generator.state), generator.seed_seq],
         recompose,
-        identity=True,
+        advice="send its .state",
     )
 
 
-def _generator(bits: Any) -> np.random.Generator:
-    check(type(bits) in _BIT_GENERATORS, "it has no bit generator")
-    return np.random.Generator(bits)
-
-
-def _random_state(state: Any) -> np.random.RandomState:
-    bits = {cls.__name__: cls for cls in _BIT_GENERATORS}[_check_state(state)["bit_generator"]]
-    generator = np.random.RandomState(bits(0))
+def _random_state(state: dict[str, Any]) -> np.random.RandomState:
+    generator = np.random.RandomState(_BY_NAME[state["bit_generator"]](_NO_SEED))
     generator.set_state(state)
     return generator
 
 
 DECOMPOSERS = [
-    Simple(SeedSequence, "numpy.random.SeedSequence", _seed_data, _seed, identity=True),
-    *map(_bit_generator, _BIT_GENERATORS),
-    Simple(
-        np.random.Generator,
-        "numpy.random.Generator",
-        lambda g: g.bit_generator,
-        _generator,
-        identity=True,
+    Codec(
+        "numpy.random",
+        SeedSequence,
+        _SEED,
+        lambda sequence: _plain(sequence.state),
+        SeedSequence,
+        check=_check_seed,
+        advice="its seed is too large or is not made of ints, so send its .state",
     ),
-    Simple(
+    *map(_bit_generator, _STATES),
+    Codec(
+        "numpy.random",
+        np.random.Generator,
+        OneOf(*_STATES),
+        lambda generator: generator.bit_generator,
+        np.random.Generator,
+        advice="send its bit_generator.state",
+    ),
+    Codec(
+        "numpy.random",
         np.random.RandomState,
-        "numpy.random.RandomState",
+        OneOf(*({**_state_shape(cls), "has_gauss": int, "gauss": float} for cls in _STATES)),
         lambda generator: _plain(generator.get_state(legacy=False)),
         _random_state,
-        identity=True,
+        advice="send its get_state(legacy=False)",
     ),
 ]

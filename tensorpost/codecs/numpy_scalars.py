@@ -7,95 +7,99 @@ from typing import Any
 import numpy as np
 
 from tensorpost.arrays.numpy_memory import ArrayLeaf
-from tensorpost.codecs.numpy_arrays import ArrayDecomposer
-from tensorpost.codecs.simple import Simple, check, exactly
-from tensorpost.errors import EncodeError
+from tensorpost.codecs.codec import Codec, check
+from tensorpost.codecs.numpy_arrays import ARRAYS, DTYPE
 from tensorpost.registry.decomposer import Decomposer
+from tensorpost.registry.shapes import Maybe, Nested, OneOf, shape_of
 from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, to_numpy
 
-_MISSING_TYPES = (type(None), float, np.float64, str)
 _SCALAR: Any = np.int8().__reduce__()[0]  # how numpy itself makes a scalar from its bytes
 
 
-class FixedScalar(Decomposer[Any]):
-    """A scalar whose type says all about its dtype: its data is its bytes."""
+class FixedScalar(Decomposer[np.generic]):
+    """The codec of a scalar whose type says all about its dtype. Its data is its bytes."""
 
-    exact = True
+    exact = _by_value = True
+    _shape = shape_of(bytes)
 
-    def __init__(self, cls: Any, name: str) -> None:
+    def __init__(self, cls: type[np.generic], name: str) -> None:
         self.name, self._cls, self._dtype = name, cls, np.dtype(cls)
         self._size = self._dtype.itemsize
 
-    def supported_type(self) -> Any:
+    def supported_type(self) -> type[np.generic]:
         return self._cls
 
-    def decompose(self, value: Any) -> bytes:
-        data: bytes = np.asarray(value).tobytes()
-        return data
+    def decompose(self, value: np.generic) -> bytes:
+        return np.asarray(value).tobytes()
 
-    def recompose(self, data: Any) -> Any:
-        if type(data) is not bytes or len(data) != self._size:
-            check(len(exactly(bytes, data)) == self._size, "it has the wrong size")
-        return _SCALAR(self._dtype, data)
+    def recompose(self, data: bytes) -> np.generic:
+        check(len(data) == self._size, "it has the wrong size")
+        value: np.generic = _SCALAR(self._dtype, data)
+        return value
 
 
-def _described_scalar(cls: type, name: str) -> Simple:
+def _described_scalar(name: str) -> Codec[np.generic]:
     """A scalar that needs its dtype beside its bytes: a unit, fields, or a machine's format."""
+    cls = getattr(np, name)
 
-    def decompose(value: Any) -> Any:
+    def decompose(value: np.generic) -> object:
         array = np.asarray(value)
         if array.dtype.hasobject:
-            return ArrayDecomposer().decompose(array)
-        return [value.dtype, bytes(ArrayLeaf(array).view(0, value.itemsize))]
+            return ARRAYS.decompose(array)
+        if array.dtype.kind in "mM":
+            return [array.dtype, array.tobytes()]
+        return [value.dtype, bytes(ArrayLeaf(array).view(0, value.itemsize))]  # padding is zeroed
 
-    def recompose(data: Any) -> Any:
-        if type(data) is dict:
-            value = ArrayDecomposer().recompose(data)[()]
+    def recompose(data: tuple[Dtype, bytes] | dict[str, object]) -> np.generic:
+        value: np.generic
+        if isinstance(data, dict):
+            value = ARRAYS.recompose(data)[()]
         else:
-            dtype, raw = exactly(list, data)
-            check(isinstance(dtype, np.dtype) and not dtype.hasobject, "its dtype is not plain")
-            check(len(exactly(bytes, raw)) == dtype.itemsize, "it has the wrong size")
+            dtype, raw = data
+            check(not dtype.hasobject and len(raw) == dtype.itemsize, "it has the wrong size")
             value = np.ndarray((), dtype, bytearray(raw))[()]
-        return exactly(cls, value)
+        check(type(value) is cls, "its dtype is that of another type")
+        return value
 
-    return Simple(cls, name, decompose, recompose)
+    is_record = name in ("void", "record")  # which can be written to, and so has identity
+    shape = OneOf([DTYPE, bytes], ARRAYS._shape)
+    return Codec("numpy", cls, shape, decompose, recompose, name=name, by_value=not is_record)
 
 
-def _dtype_data(dtype: Any) -> Any:
+def _dtype_data(dtype: Dtype) -> object:
     if dtype.kind != "T":
         return describe(dtype)
-    if type(getattr(dtype, "na_object", None)) not in _MISSING_TYPES:
-        raise EncodeError(
-            "a StringDType's na_object must be None, a float or a str; use one of those"
-        )
     return {key: getattr(dtype, key) for key in ("coerce", "na_object") if hasattr(dtype, key)}
 
 
-def _dtype(data: Any) -> Dtype:
+def _dtype(data: object) -> Dtype:
     if type(data) is not dict:
         return to_numpy(data)
-    strings = getattr(np.dtypes, "StringDType", None)
-    check(strings, "StringDType needs numpy 2; upgrade numpy")
-    check(type(data.get("na_object")) in _MISSING_TYPES, "its na_object is of the wrong type")
-    dtype: Dtype = strings(**data)  # type: ignore[misc]
-    return dtype
+    check(hasattr(np.dtypes, "StringDType"), "StringDType needs numpy 2; upgrade numpy")
+    return np.dtypes.StringDType(**data)
 
 
+_DESCRIPTION = Nested(OneOf(str, int, bool, None))
+_STRINGS = {"coerce": bool, "na_object": Maybe(OneOf(None, float, np.float64, str))}
 _SIZED = {np.dtype(name).type: name for name in NUMPY_SIZES}
 # Two C types can have one size, and then each has a scalar type of its own.
 _TWINS = {np.dtype(char).type for char in "ilqILQ"} - set(_SIZED)
+_DESCRIBED = "longdouble", "clongdouble", "datetime64", "timedelta64", "void", "record"
 
 DECOMPOSERS = [
     *(FixedScalar(cls, f"numpy.{name}") for cls, name in _SIZED.items()),
     *(FixedScalar(cls, f"numpy.{cls.__name__}") for cls in _TWINS),
-    *(
-        _described_scalar(getattr(np, name), f"numpy.{name}")
-        for name in ("longdouble", "clongdouble", "datetime64", "timedelta64", "void", "record")
+    *map(_described_scalar, _DESCRIBED),
+    # These go through the base types' methods, which keep trailing NULs.
+    Codec("numpy", np.str_, str, str.__str__, np.str_, by_value=True),
+    Codec("numpy", np.bytes_, bytes, lambda v: bytes.__getnewargs__(v)[0], np.bytes_, by_value=True),
+    Codec(
+        "numpy",
+        np.dtype,
+        OneOf(str, _STRINGS, _DESCRIPTION),
+        _dtype_data,
+        _dtype,
+        advice="a StringDType's na_object must be None, a float or a str, so use one of those",
+        subclasses=True,
     ),
-    # Through the base types' methods, which keep trailing NULs.
-    Simple(np.str_, "numpy.str_", lambda v: "".join(v), lambda d: np.str_(exactly(str, d))),
-    Simple(
-        np.bytes_, "numpy.bytes_", lambda v: bytes(iter(v)), lambda d: np.bytes_(exactly(bytes, d))
-    ),
-    Simple(np.dtype, "numpy.dtype", _dtype_data, _dtype, subclasses=True),
 ]

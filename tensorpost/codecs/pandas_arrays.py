@@ -5,170 +5,263 @@ Codes and sparse positions are validated, because pandas' compiled code trusts t
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from pandas._libs.sparse import BlockIndex, IntIndex
+from pandas.api.extensions import ExtensionArray, ExtensionDtype
+from pandas.arrays import (
+    ArrowExtensionArray,
+    ArrowStringArray,
+    DatetimeArray,
+    IntervalArray,
+    PeriodArray,
+    SparseArray,
+    StringArray,
+    TimedeltaArray,
+)
 from pandas.core.dtypes.cast import coerce_indexer_dtype
 
-from tensorpost.codecs.pandas_scalars import unit_of
-from tensorpost.codecs.parts import Array, as_numpy, bounds_of, vector
-from tensorpost.codecs.simple import Simple, check, exactly, fallback
-from tensorpost.wire.scans import charge, once
+from tensorpost.arrays.numpy_memory import Array
+from tensorpost.codecs.codec import Codec, check
+from tensorpost.codecs.numpy_arrays import DTYPE
+from tensorpost.codecs.pandas_scalars import PANDAS, VERSION
+from tensorpost.codecs.parts import ARRAY, Part, as_numpy, bounds_of, scanned, vector
+from tensorpost.registry.shapes import Instance, Int, ListOf, Loaded, OneOf
+from tensorpost.wire.budget import once
 
-_arrays = pd.arrays
+if TYPE_CHECKING:
+    from pyarrow import ChunkedArray
+
+# What a column or an index holds. An extension array may be of a class that the user registered.
+VALUES = OneOf(np.ndarray, Instance(ExtensionArray), ARRAY)
+Values = Array | ExtensionArray
+
+_CHUNKS = Loaded("pyarrow", "ChunkedArray")
 _INVALID = "its positions are not valid for its length"
+_TIME_DTYPES = {np.dtype(f"{kind}8[{unit}]") for kind in "Mm" for unit in ("s", "ms", "us", "ns")}
+_ARROW_TEXT = "large_string" if VERSION >= (2, 2) else "string"
+_NumpyArray = pd.arrays.NumpyExtensionArray if VERSION >= (2, 1) else pd.arrays.PandasArray
 
 
-def values_from(data: Any) -> Any:
-    """A part that must be a numpy array or an extension array."""
-    if isinstance(data, pd.api.extensions.ExtensionArray):
-        return data
-    array = as_numpy(data)
-    check(array.dtype.kind in "biufcmMOSUVT", "pandas does not support its dtype")
-    return array
+def plain(values: Values) -> Values:
+    """Return what travels for a column's values: a memory map, for one, is like any other array."""
+    return np.asarray(values) if isinstance(values, np.ndarray) else values
 
 
-def codes_from(data: Any, labels: Any) -> Array:
-    """Positions in `labels`, or -1, in the dtype that pandas keeps them in."""
-    codes = vector(data, "i1", "i2", "i4", "i8")
-    least, most = bounds_of(codes)
+def values_from(data: Part | ExtensionArray) -> Values:
+    """Return a numpy array or an extension array, whatever `arrays=` has made of it."""
+    return data if isinstance(data, (np.ndarray, ExtensionArray)) else as_numpy(data)
+
+
+def check_codes(codes: Part, labels: pd.Index) -> None:
+    """Refuse codes that are neither positions in `labels` nor -1."""
+    least, most = bounds_of(vector(codes, "i1", "i2", "i4", "i8"))
     check(least >= -1 and most < len(labels), "a code is out of range")
+
+
+def codes_from(part: Part, labels: pd.Index) -> Array:
+    """Return checked codes in the dtype that pandas keeps them in."""
+    codes = as_numpy(part)
     dtype = coerce_indexer_dtype(codes[:0], labels).dtype
     return codes if codes.dtype == dtype else once(dtype, [codes], lambda: codes.astype(dtype))
 
 
-def _categorical(data: Any) -> Any:
-    dtype = exactly(pd.CategoricalDtype, data["dtype"])
-    codes = codes_from(data["codes"], dtype.categories)
-    return pd.Categorical.from_codes(codes, dtype=dtype, validate=False)
+def _check_categorical(dtype: pd.CategoricalDtype, codes: Part) -> None:
+    check(dtype.categories is not None, "it has no categories")
+    check_codes(codes, dtype.categories)
 
 
-def _masked(cls: Any) -> Simple:
-    return fallback(
-        "pandas",
+def _categorical(dtype: pd.CategoricalDtype, codes: Part) -> pd.Categorical:
+    return pd.Categorical._simple_new(codes_from(codes, dtype.categories), dtype)
+
+
+def _masked_data(array: ExtensionArray) -> object:
+    """A cell that is set to NA keeps its old number under the mask, so those are zeroed."""
+    data, mask = np.asarray(array._data), np.asarray(array._mask)
+    if np.count_nonzero(mask) and np.count_nonzero(data[mask]):
+        data = data.copy(order="K")
+        data[mask] = 0
+    return {"data": data, "mask": mask}
+
+
+def _masked(cls: type[ExtensionArray]) -> Codec[ExtensionArray]:
+    def recompose(data: Part, mask: Part) -> ExtensionArray:
+        return cls(as_numpy(data), as_numpy(mask))
+
+    shape = {"data": ARRAY, "mask": ARRAY}
+    return Codec(PANDAS, cls, shape, _masked_data, recompose, check=recompose)
+
+
+def _times(cls: type[ExtensionArray], kind: str, dtypes: object) -> Codec[ExtensionArray]:
+    """Times travel as int64, which every array library and every file format has."""
+
+    def check_data(dtype: ExtensionDtype, ticks: Part) -> None:
+        array = as_numpy(ticks)
+        check(array.dtype == np.int64 and array.ndim in (1, 2), "its ticks are not int64")
+        if isinstance(dtype, np.dtype):
+            check(dtype.kind == kind and dtype in _TIME_DTYPES, "its dtype is not valid")
+
+    def recompose(dtype: ExtensionDtype, ticks: Part) -> ExtensionArray:
+        array = as_numpy(ticks)
+        return cls._simple_new(array if cls is PeriodArray else array.view(dtype.base), dtype=dtype)
+
+    return Codec(
+        PANDAS,
         cls,
-        lambda array: {"data": array._data, "mask": array._mask},
-        lambda data: cls(as_numpy(data["data"]), as_numpy(data["mask"])),
+        {"dtype": dtypes, "ticks": ARRAY},
+        lambda array: {"dtype": array.dtype, "ticks": np.asarray(array.asi8)},
+        recompose,
+        check=check_data,
+        advice="send value.to_numpy()",
     )
 
 
-def _times(cls: Any, kind: str, own_dtype: Any) -> Simple:
-    """As int64, which every array library and every file format has."""
-
-    def recompose(data: Any) -> Any:
-        ticks, dtype = as_numpy(data["ticks"]), data["dtype"]
-        check(ticks.dtype == np.int64 and ticks.ndim in (1, 2), "its ticks are not int64")
-        if cls is _arrays.PeriodArray:
-            return cls._simple_new(ticks, dtype=exactly(pd.PeriodDtype, dtype))
-        if own_dtype and isinstance(dtype, own_dtype):
-            plain = dtype.base
-        else:
-            check(isinstance(dtype, np.dtype), "its dtype is not valid")
-            plain = np.dtype(f"{kind}8[{unit_of(np.datetime_data(dtype)[0])}]")
-            check(dtype == plain, "its dtype is not valid")
-        return cls._simple_new(ticks.view(plain), dtype=dtype)
-
-    return fallback("pandas", cls, lambda a: {"dtype": a.dtype, "ticks": a.asi8}, recompose)
+def _intervals_data(array: IntervalArray) -> object:
+    return {"dtype": array.dtype, "left": plain(array._left), "right": plain(array._right)}
 
 
-def _intervals(data: Any) -> Any:
-    left, right = values_from(data["left"]), values_from(data["right"])
-    dtype = exactly(pd.IntervalDtype, data["dtype"])
+def _intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> IntervalArray:
+    left, right = values_from(left), values_from(right)
     check(left.ndim == 1 and left.shape == right.shape, "its ends have different shapes")
-    check(left.dtype == right.dtype == dtype.subtype and dtype.closed, "its dtype is not valid")
     check(left.dtype.kind in "iufmM", "its ends are not numbers or times")
-    cls = _arrays.IntervalArray
-    once("intervals", [left, right], lambda: cls._validate(left, right, dtype))
-    return cls._simple_new(left, right, dtype)
+    check(left.dtype == right.dtype and dtype.closed, "its dtype is not valid")
+    # The tree that pandas searches intervals with needs each left end to come first.
+    once("intervals", [left, right], lambda: IntervalArray._validate(left, right, dtype))
+    return IntervalArray._simple_new(left, right, dtype)
 
 
-def _sparse_data(array: Any) -> Any:
-    index = array.sp_index
-    is_blocked = array.kind == "block"
+def _sparse_data(array: SparseArray) -> object:
+    index, is_blocked = array.sp_index, array.kind == "block"
     return {
         "dtype": array.dtype,
         "length": len(array),
-        "values": array.sp_values,
+        "values": plain(array.sp_values),
         "starts": index.blocs if is_blocked else index.indices,
         "lengths": index.blengths if is_blocked else None,
     }
 
 
-def _sparse(data: Any) -> Any:
-    dtype, length = exactly(pd.SparseDtype, data["dtype"]), exactly(int, data["length"])
-    values, starts = as_numpy(data["values"]), vector(data["starts"], "i4")
-    parts = [starts] if data["lengths"] is None else [starts, vector(data["lengths"], "i4")]
-    index = once(("sparse", length), parts, lambda: _sparse_index(length, *parts))
-    check(values.shape == (index.npoints,) and values.dtype == dtype.subtype, _INVALID)
-    return _arrays.SparseArray._simple_new(values, index, dtype)
+def _sparse(
+    dtype: pd.SparseDtype, length: int, values: Part, starts: Part, lengths: Part | None
+) -> SparseArray:
+    parts = [vector(part, "i4") for part in (starts, lengths) if part is not None]
+    index = scanned(("sparse", length), parts, lambda *arrays: _sparse_index(length, *arrays))
+    check(as_numpy(values).shape == (index.npoints,), _INVALID)
+    return SparseArray._simple_new(as_numpy(values), index, dtype)
 
 
-def _sparse_index(length: int, starts: Array, lengths: Array | None = None) -> Any:
+def _sparse_index(length: int, starts: Array, lengths: Array | None = None) -> IntIndex | BlockIndex:
     check(lengths is None or (lengths.shape == starts.shape and (lengths > 0).all()), _INVALID)
-    ends = starts.astype(np.int64) + (1 if lengths is None else lengths)
-    check(0 <= length < 1 << 31 and (starts >= 0).all() and (ends <= length).all(), _INVALID)
-    check((starts[1:] >= ends[:-1]).all(), _INVALID)
+    if len(starts):
+        ends = starts.astype(np.int64) + (1 if lengths is None else lengths)
+        check(starts.item(0) >= 0 and ends.item(-1) <= length, _INVALID)
+        check(not np.count_nonzero(starts[1:] < ends[:-1]), _INVALID)
     if lengths is None:
-        return IntIndex(length, starts.copy())
+        return IntIndex(length, starts.copy(), check_integrity=False)
     return BlockIndex(length, starts.copy(), lengths.copy())
 
 
-def _strings(data: Any) -> Any:
-    dtype, items = exactly(pd.StringDtype, data["dtype"]), exactly(list, data["items"])
-    charge(items)
-    check(dtype.storage == "python", "its dtype is not valid")
-    check(all(item is None or isinstance(item, str) for item in items), "an item is not a string")
-    return pd.array(items, dtype)
-
-
-def _strings_data(array: Any) -> Any:
+def _strings_data(array: StringArray) -> object:
     return {"dtype": array.dtype, "items": array.to_numpy(object, na_value=None).tolist()}
 
 
-def _arrow_backed(cls: Any, dtype_class: type) -> Simple:
-    def recompose(data: Any) -> Any:
-        dtype, chunks = data["dtype"], data["chunks"]
-        exactly(dtype_class, dtype)
-        check(type(chunks).__name__ == "ChunkedArray", "its data is not pyarrow's")
-        is_string = dtype_class is pd.StringDtype
-        check(not is_string or str(chunks.type) == "large_string", "its data is not text")
-        array = dtype.__from_arrow__(chunks) if is_string else cls(chunks)
-        check(array.dtype == dtype, "its dtype is not valid")
-        return exactly(cls, array)
-
-    return fallback("pandas", cls, lambda a: {"dtype": a.dtype, "chunks": a._pa_array}, recompose)
+def _strings(dtype: pd.StringDtype, items: list[str | None]) -> StringArray:
+    missing = dtype.na_value
+    cells = np.fromiter([missing if item is None else item for item in items], object, len(items))
+    # An array that was built directly may have a dtype that names the other storage.
+    cls = dtype.construct_array_type() if dtype.storage == "python" else StringArray
+    return cls._simple_new(cells, dtype)
 
 
-def _classes_for(storage: str) -> set[type]:
-    """pandas 2.3 has a class of strings for each kind of missing value, and later ones have one."""
-    base = _arrays.StringArray if storage == "python" else _arrays.ArrowStringArray
-    return {base, *(cls for cls in base.__subclasses__() if cls.__module__.startswith("pandas."))}
+def _arrow_data(array: ArrowExtensionArray) -> object:
+    return {"dtype": array.dtype, "chunks": array.__arrow_array__()}
+
+
+def _arrow_strings(dtype: pd.StringDtype, chunks: ChunkedArray) -> ArrowStringArray:
+    kind = str(chunks.type)
+    check(kind in ("string", "large_string") and dtype.storage != "python", "it is not Arrow's text")
+    if kind != _ARROW_TEXT:
+        chunks = chunks.cast(_ARROW_TEXT)
+    if VERSION >= (3, 0):
+        return ArrowStringArray(chunks, dtype=dtype)
+    return dtype.construct_array_type()(chunks)
+
+
+def _check_arrow(dtype: pd.ArrowDtype, chunks: ChunkedArray) -> None:
+    check(dtype.pyarrow_dtype == chunks.type, "its dtype is not valid")
+
+
+def _string_codecs(base: type[ExtensionArray], *arguments: Any) -> list[Codec[ExtensionArray]]:
+    """Some releases of pandas have a subclass for text whose missing value is NaN."""
+    name = f"{base.__name__}NumpySemantics"
+    classes = [base, *(cls for cls in base.__subclasses__() if cls.__name__ == name)]
+    aliases = [name] * (len(classes) == 1)
+    return [Codec(PANDAS, cls, *arguments, aliases=aliases) for cls in classes]
 
 
 DECOMPOSERS = [
-    fallback(
-        "pandas", pd.Categorical, lambda a: {"dtype": a.dtype, "codes": a._codes}, _categorical
+    Codec(
+        PANDAS,
+        pd.Categorical,
+        {"dtype": pd.CategoricalDtype, "codes": ARRAY},
+        lambda array: {"dtype": array.dtype, "codes": np.asarray(array._codes)},
+        _categorical,
+        check=_check_categorical,
+        advice="send its codes and its categories",
     ),
-    *map(_masked, (_arrays.IntegerArray, _arrays.FloatingArray, _arrays.BooleanArray)),
-    _times(_arrays.DatetimeArray, "M", pd.DatetimeTZDtype),
-    _times(_arrays.TimedeltaArray, "m", None),
-    _times(_arrays.PeriodArray, "", None),
-    fallback(
-        "pandas",
-        _arrays.IntervalArray,
-        lambda array: {"dtype": array.dtype, "left": array._left, "right": array._right},
+    *map(_masked, (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)),
+    _times(DatetimeArray, "M", OneOf(DTYPE, pd.DatetimeTZDtype)),
+    _times(TimedeltaArray, "m", DTYPE),
+    _times(PeriodArray, "", pd.PeriodDtype),
+    Codec(
+        PANDAS,
+        IntervalArray,
+        {"dtype": pd.IntervalDtype, "left": VALUES, "right": VALUES},
+        _intervals_data,
         _intervals,
+        check=_intervals,
+        advice="send its left and its right",
     ),
-    fallback("pandas", _arrays.SparseArray, _sparse_data, _sparse),
-    fallback(
-        "pandas",
-        _arrays.NumpyExtensionArray,
-        lambda array: array._ndarray,
-        lambda data: _arrays.NumpyExtensionArray(as_numpy(data)),
+    Codec(
+        PANDAS,
+        SparseArray,
+        {
+            "dtype": pd.SparseDtype,
+            "length": Int(0, (1 << 31) - 1),
+            "values": ARRAY,
+            "starts": ARRAY,
+            "lengths": OneOf(None, ARRAY),
+        },
+        _sparse_data,
+        _sparse,
+        check=_sparse,
+        advice="send value.to_dense()",
     ),
-    *(fallback("pandas", cls, _strings_data, _strings) for cls in _classes_for("python")),
-    *(_arrow_backed(cls, pd.StringDtype) for cls in _classes_for("pyarrow")),
-    _arrow_backed(_arrays.ArrowExtensionArray, pd.ArrowDtype),
+    Codec(
+        PANDAS,
+        _NumpyArray,
+        ARRAY,
+        lambda array: np.asarray(array._ndarray),
+        lambda data: _NumpyArray(as_numpy(data)),
+        name="NumpyExtensionArray",
+    ),
+    *_string_codecs(
+        StringArray,
+        {"dtype": pd.StringDtype, "items": ListOf(OneOf(str, None, Instance(str)))},
+        _strings_data,
+        _strings,
+    ),
+    *_string_codecs(
+        ArrowStringArray, {"dtype": pd.StringDtype, "chunks": _CHUNKS}, _arrow_data, _arrow_strings
+    ),
+    Codec(
+        PANDAS,
+        ArrowExtensionArray,
+        {"dtype": pd.ArrowDtype, "chunks": _CHUNKS},
+        _arrow_data,
+        lambda dtype, chunks: ArrowExtensionArray(chunks),
+        check=_check_arrow,
+    ),
 ]

@@ -2,105 +2,125 @@
 
 from __future__ import annotations
 
-from typing import Any
+import datetime as dt
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
 
-from tensorpost.codecs.pandas_scalars import offset_from, unit_of, zone_data, zone_from
-from tensorpost.codecs.simple import (
-    Simple,
-    check,
-    checked_by_sender,
-    exactly,
-    fallback,
-    one_of,
-    small_fallback,
+from tensorpost.codecs.codec import Codec, check
+from tensorpost.codecs.numpy_arrays import DTYPE
+from tensorpost.codecs.pandas_scalars import (
+    ANY_ZONE,
+    NUMBER,
+    OFFSET,
+    PANDAS,
+    UNIT,
+    VERSION,
+    zone_data,
+    zone_from,
 )
-from tensorpost.wire.scans import once
+from tensorpost.registry.shapes import Choice, Instance, Loaded, OneOf
+from tensorpost.wire.budget import follow, reserve, spend
+
+INDEX = Instance(pd.Index)
 
 _NULLABLE = [f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)]
 _NULLABLE += ["Float32", "Float64", "Boolean"]
-_MAX_RANGE = 1 << 20  # hashing a dtype lists its categories, and a range of any length is short
+_SCALAR = OneOf(
+    *(None, bool, NUMBER, complex, str, bytes, Decimal, Fraction, type(pd.NA), type(pd.NaT)),
+    *(dt.date, dt.time, dt.datetime, dt.timedelta, pd.Timestamp, pd.Timedelta, pd.Period),
+    *(pd.Interval, *{np.dtype(code).type for code in "?FDGSUMm"}),
+)
 
 
-def check_unique(labels: Any) -> None:
-    """For categories and for the levels of a `MultiIndex`."""
-    check(isinstance(labels, pd.Index), "its labels are not an index")
+def _charge_hashing(labels: pd.Index) -> None:
+    """Pay for hashing a dtype, as a set's member or a key is, which reads all of its categories."""
+    spend(8 * len(labels))
+    if isinstance(labels, pd.MultiIndex):
+        for level in labels._levels:
+            _charge_hashing(level)
+    elif isinstance(labels, pd.RangeIndex):
+        reserve(8 * len(labels))  # pandas lists the range, and keeps the list
+    elif labels.dtype == object:
+        follow([labels._values])
+    else:
+        spend(labels._values.nbytes)
 
-    if not isinstance(labels, pd.RangeIndex):
-        # A `MultiIndex` would build all its tuples to show its values.
-        parts = labels.codes if isinstance(labels, pd.MultiIndex) else [labels._values]
-        # Sparse values, and Arrow's nulls, can be far longer than their bytes.
-        is_stored = len(labels) <= _MAX_RANGE or len(labels) <= 8 * parts[0].nbytes
-        check(is_stored, "its labels are mostly gaps")
-        check(once("unique", parts, lambda: labels.is_unique), "its labels repeat")
 
-
-def _check_categories(categories: Any) -> None:
+def _check_categories(categories: pd.Index | None, ordered: bool | None) -> None:
     if categories is not None:
-        is_long_range = isinstance(categories, pd.RangeIndex) and len(categories) > _MAX_RANGE
-        check(not is_long_range, f"its categories are a range of more than {_MAX_RANGE:,}")
-        check_unique(categories)
+        _charge_hashing(categories)
 
 
-def _categorical_data(dtype: Any) -> Any:
-    with checked_by_sender("make its categories a plain Index"):
-        _check_categories(dtype.categories)
-    return [dtype.categories, dtype.ordered]
+def _check_subtype(subtype: np.dtype[np.generic] | None, closed: str | None) -> None:
+    check(getattr(subtype, "kind", "i") not in "VSUT", "its subtype is not a number or a time")
 
 
-def _categorical(data: Any) -> Any:
-    categories, ordered = exactly(list, data)
-    _check_categories(categories)
-    return pd.CategoricalDtype._from_fastpath(categories, one_of((bool, type(None)), ordered))
+def _string(storage: str, is_nan: bool) -> pd.StringDtype:
+    if not is_nan:
+        return pd.StringDtype(storage)
+    storage = storage.removesuffix("_numpy")  # as pandas 2.1 and 2.2 call it
+    if VERSION >= (2, 3):
+        return pd.StringDtype(storage, np.nan)
+    check(VERSION >= (2, 1) and storage == "pyarrow", 'the dtype "str" needs pandas 2.3; upgrade it')
+    return pd.StringDtype("pyarrow_numpy")
 
 
-def _zoned(data: Any) -> Any:
-    unit, zone = exactly(list, data)
-    return pd.DatetimeTZDtype(unit_of(unit), zone_from(zone))
-
-
-def _interval(data: Any) -> Any:
-    subtype, closed = exactly(list, data)
-    is_dtype = isinstance(subtype, (np.dtype, pd.api.extensions.ExtensionDtype))
-    check(subtype is None or is_dtype, "its subtype is no dtype")
-    return pd.IntervalDtype(subtype, one_of((str, type(None)), closed))
-
-
-def _sparse(data: Any) -> Any:
-    subtype, fill = exactly(list, data)
-    check(isinstance(subtype, np.dtype) and pd.api.types.is_scalar(fill), "its parts are not valid")
-    return pd.SparseDtype(subtype, fill)
-
-
-def _string(data: Any) -> Any:
-    storage, is_nan = exactly(list, data)
-    missing = {"na_value": np.nan} if exactly(bool, is_nan) else {}
-    return pd.StringDtype(exactly(str, storage), **missing)
-
-
-def _arrow(data: Any) -> Any:
-    check(type(data).__module__ == "pyarrow.lib", "its type is not pyarrow's")
-    return pd.ArrowDtype(data)
-
-
-def _nullable(name: str) -> Simple:
+def _nullable(name: str) -> Codec[pd.api.extensions.ExtensionDtype]:
     cls = getattr(pd, f"{name}Dtype")
-    return small_fallback("pandas", cls, lambda _: None, lambda _: cls())
+    return Codec(PANDAS, cls, None, lambda _: None, lambda _: cls())
 
 
 DECOMPOSERS = [
-    fallback("pandas", pd.CategoricalDtype, _categorical_data, _categorical),
-    small_fallback("pandas", pd.DatetimeTZDtype, lambda d: [d.unit, zone_data(d.tz)], _zoned),
-    small_fallback(
-        "pandas", pd.PeriodDtype, lambda d: d.freq, lambda f: pd.PeriodDtype(offset_from(f))
+    Codec(
+        PANDAS,
+        pd.CategoricalDtype,
+        [OneOf(INDEX, None), OneOf(bool, None)],
+        lambda dtype: [dtype.categories, None if dtype.ordered is None else bool(dtype.ordered)],
+        pd.CategoricalDtype._from_fastpath,
+        check=_check_categories,
+        advice="make its categories a plain Index",
     ),
-    small_fallback("pandas", pd.IntervalDtype, lambda d: [d.subtype, d.closed], _interval),
-    small_fallback("pandas", pd.SparseDtype, lambda d: [d.subtype, d.fill_value], _sparse),
-    small_fallback(
-        "pandas", pd.StringDtype, lambda d: [d.storage, d.na_value is not pd.NA], _string
+    Codec(
+        PANDAS,
+        pd.DatetimeTZDtype,
+        [UNIT, ANY_ZONE],
+        lambda dtype: [dtype.unit, zone_data(dtype.tz)],
+        lambda unit, zone: pd.DatetimeTZDtype(unit, zone_from(zone)),
     ),
-    small_fallback("pandas", pd.ArrowDtype, lambda d: d.pyarrow_dtype, _arrow),
+    Codec(PANDAS, pd.PeriodDtype, OFFSET, lambda dtype: dtype.freq, pd.PeriodDtype),
+    Codec(
+        PANDAS,
+        pd.IntervalDtype,
+        [OneOf(None, DTYPE, Instance(pd.api.extensions.ExtensionDtype)), OneOf(str, None)],
+        lambda dtype: [dtype.subtype, dtype.closed],
+        pd.IntervalDtype,
+        check=_check_subtype,
+        advice="send str(dtype)",
+    ),
+    Codec(
+        PANDAS,
+        pd.SparseDtype,
+        [DTYPE, _SCALAR],
+        lambda dtype: [dtype.subtype, dtype.fill_value],
+        pd.SparseDtype,
+        advice="make it dense, or give it a plain fill_value",
+    ),
+    Codec(
+        PANDAS,
+        pd.StringDtype,
+        [Choice("python", "pyarrow", "pyarrow_numpy"), bool],
+        lambda dtype: [dtype.storage, dtype.na_value is not pd.NA],
+        _string,
+    ),
+    Codec(
+        PANDAS,
+        pd.ArrowDtype,
+        Loaded("pyarrow", "DataType", subclasses=True),
+        lambda dtype: dtype.pyarrow_dtype,
+        pd.ArrowDtype,
+    ),
     *map(_nullable, _NULLABLE),
 ]

@@ -3,138 +3,136 @@
 from __future__ import annotations
 
 import datetime as dt
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tensorpost.codecs.simple import (
-    Simple,
-    check,
-    checked_by_sender,
-    exactly,
-    one_of,
-    small_fallback,
-)
-from tensorpost.codecs.times import known_zone, zone_keys
+from tensorpost.codecs.codec import Codec, check, constant, version_of
+from tensorpost.codecs.times import FOLD, ZONE, known_zone, zone_keys
 from tensorpost.errors import EncodeError
-from tensorpost.wire.scans import charge
+from tensorpost.registry.shapes import BigInt, Choice, DictOf, Int, ListOf, OneOf, TupleOf
+from tensorpost.wire.budget import OBJECT_COST, spend
+
+PANDAS = "tensorpost.pandas"
+VERSION = version_of(pd, (2, 0))
 
 _OFFSETS = {
     cls: None
     for name, cls in vars(pd.offsets).items()
     if isinstance(cls, type) and issubclass(cls, pd.offsets.BaseOffset) and name[0] != "_"
 }
-_SETTINGS = (
-    *(type(None), bool, int, float, str, dt.time, dt.timedelta, pd.Timedelta),
-    *(np.int64, np.datetime64, np.busdaycalendar),
+_RESOLUTIONS = {"s": 7, "ms": 8, "us": 9, "ns": 10}  # numpy's numbers for these units
+
+OFFSET = OneOf(*_OFFSETS)
+UNIT = Choice(*_RESOLUTIONS)
+NUMBER = OneOf(BigInt(4096), float, *{np.dtype(code).type for code in "bBhHiIlLqQefdg"})
+# A zone of the standard library travels as it is, and any other as `[library, key or seconds]`.
+ANY_ZONE = OneOf(
+    ZONE,
+    [Choice("pytz", "dateutil"), OneOf(str, int, None)],
+    [Choice("dateutil"), int, OneOf(str, None)],
 )
 
+_TICKS = Int(1 - (1 << 63), (1 << 63) - 1)  # the least int64 is NaT, which has a type of its own
+_END = OneOf(NUMBER, pd.Timestamp, pd.Timedelta)
+_SETTING = OneOf(
+    *(None, bool, NUMBER, str, dt.time, dt.timedelta, pd.Timedelta),
+    *(np.datetime64, np.busdaycalendar),
+)
 
-def unit_of(data: Any) -> Any:
-    """The resolution of a time: a str, which numpy's types want as a literal."""
-    check(exactly(str, data) in ("s", "ms", "us", "ns"), "its unit is unknown")
-    return str(data)
+ZoneData = dt.tzinfo | list[str | int | None] | None
 
 
-def zone_data(zone: Any) -> Any:
-    """A zone of the standard library as it is, and any other as `[library, key or seconds]`."""
+def zone_data(zone: dt.tzinfo | None) -> ZoneData:
+    """Return what travels for a time zone."""
     library, kind = type(zone).__module__.partition(".")[0], type(zone).__name__
-    if library == "pytz":
-        return ["pytz", zone.zone or int(zone.utcoffset(None).total_seconds())]
-    if library != "dateutil":
+    if zone is None or library not in ("pytz", "dateutil"):
         return zone
     if kind == "tzutc":
         return ["dateutil", None]
-    if kind == "tzoffset":
-        return ["dateutil", int(zone.utcoffset(None).total_seconds()), zone.tzname(None)]
-    key = getattr(zone, "_filename", "").rpartition("zoneinfo/")[2]
-    if key not in zone_keys():
+    key = getattr(zone, "zone", None) or getattr(zone, "_filename", "").rpartition("zoneinfo/")[2]
+    if key in zone_keys() or (key and library == "pytz"):
+        return [library, key]
+    offset = zone.utcoffset(None) if library == "pytz" or kind == "tzoffset" else None
+    if offset is None:
         raise EncodeError("its zone is this machine's own; call tz_convert with a zone's name")
-    return ["dateutil", key]
+    seconds = int(offset.total_seconds())
+    return ["pytz", seconds] if library == "pytz" else ["dateutil", seconds, zone.tzname(None)]
 
 
-def zone_from(data: Any) -> Any:
-    """The zone again. No file is opened but those of the time zone database."""
-    if type(data) is not list:
-        check(data is None or isinstance(data, dt.tzinfo), "its zone is not valid")
+def zone_from(data: ZoneData) -> dt.tzinfo | None:
+    """Return the zone again. No file is opened but those of the time zone database."""
+    if not isinstance(data, list):
         return data
-    library, key = data[0], one_of((str, int, type(None)), data[1])
+    library, key = data[:2]
+    zone: dt.tzinfo
     if library == "pytz":
         import pytz
 
-        return pytz.timezone(key) if type(key) is str else pytz.FixedOffset(key // 60)
-    check(library == "dateutil", "its zone is not valid")
+        zone = pytz.FixedOffset(key // 60) if isinstance(key, int) else pytz.timezone(key)
+        return zone
     from dateutil import tz
 
-    if type(key) is int:
-        return tz.tzoffset(one_of((str, type(None)), data[2]), key)
-    return tz.tzutc() if key is None else tz.gettz(known_zone(key))
+    if isinstance(key, int):
+        zone = tz.tzoffset(data[2], key)
+    else:
+        zone = tz.tzutc() if key is None else tz.gettz(known_zone(key))
+    return zone
 
 
-def offset_from(data: Any) -> Any:
-    """A part that must be a frequency."""
-    return one_of(_OFFSETS, data)
+def _timestamp_data(stamp: pd.Timestamp) -> object:
+    zone = stamp.tzinfo
+    return [stamp._value, stamp.unit, None if zone is None else zone_data(zone), stamp.fold]
 
 
-def _timestamp_data(stamp: Any) -> Any:
-    return [int(stamp.asm8.view(np.int64)), stamp.unit, zone_data(stamp.tzinfo), stamp.fold]
+def _timestamp(ticks: int, unit: str, zone: ZoneData, fold: int) -> pd.Timestamp:
+    stamp = pd.Timestamp._from_value_and_reso(ticks, _RESOLUTIONS[unit], zone_from(zone))
+    return stamp if stamp.fold == fold else stamp.replace(fold=fold)
 
 
-def _timestamp(data: Any) -> Any:
-    ticks, unit, zone, fold = exactly(list, data)
-    stamp = pd.Timestamp(np.datetime64(exactly(int, ticks), unit_of(unit)))
-    if zone is not None:
-        stamp = stamp.tz_localize("UTC").tz_convert(zone_from(zone))
-    return exactly(
-        pd.Timestamp, stamp if stamp.fold == fold else stamp.replace(fold=exactly(int, fold))
+def _period(ordinal: int, freq: pd.offsets.BaseOffset) -> pd.Period:
+    return pd.Period(ordinal=ordinal, freq=freq)
+
+
+def _offset(cls: type[pd.offsets.BaseOffset]) -> Codec[pd.offsets.BaseOffset]:
+    def recompose(n: int, normalize: bool, settings: dict[str, object]) -> pd.offsets.BaseOffset:
+        for setting in settings.values():
+            if isinstance(setting, np.busdaycalendar):  # pandas makes a tuple of its holidays
+                spend(OBJECT_COST * len(setting.holidays))
+        offset = cls(n, normalize, **settings)
+        check(type(offset) is cls, "its settings are those of another offset")
+        return offset
+
+    return Codec(
+        PANDAS,
+        cls,
+        [int, bool, DictOf(str, OneOf(_SETTING, TupleOf(_SETTING), ListOf(_SETTING)))],
+        lambda offset: [int(offset.n), bool(offset.normalize), offset.kwds],
+        recompose,
+        check=recompose,
+        advice="send its n and its kwds",
     )
 
 
-def _timedelta(data: Any) -> Any:
-    ticks, unit = exactly(list, data)
-    return exactly(pd.Timedelta, pd.Timedelta(np.timedelta64(exactly(int, ticks), unit_of(unit))))
-
-
-def _period(data: Any) -> Any:
-    ordinal, freq = exactly(list, data)
-    return exactly(pd.Period, pd.Period(ordinal=exactly(int, ordinal), freq=offset_from(freq)))
-
-
-def _interval(data: Any) -> Any:
-    left, right, closed = exactly(list, data)
-    ends = int, float, np.number, pd.Timestamp, pd.Timedelta
-    check(isinstance(left, ends) and isinstance(right, ends), "its ends are not numbers or times")
-    return pd.Interval(left, right, exactly(str, closed))
-
-
-def _offset(cls: Any) -> Simple:
-    def decompose(offset: Any) -> Any:
-        data = [int(offset.n), bool(offset.normalize), offset.kwds]
-        with checked_by_sender("send its n and its kwds"):
-            recompose(data)
-        return data
-
-    def recompose(data: Any) -> Any:
-        n, normalize, settings = exactly(list, data)
-        for setting in exactly(dict, settings).values():
-            parts = setting if type(setting) in (tuple, list) else (setting,)
-            charge(setting.holidays if type(setting) is np.busdaycalendar else parts)
-            for part in parts:
-                one_of(_SETTINGS, part)
-        return cls(exactly(int, n), exactly(bool, normalize), **settings)
-
-    return small_fallback("pandas", cls, decompose, recompose)
-
-
 DECOMPOSERS = [
-    small_fallback("pandas", type(pd.NA), lambda _: None, lambda _: pd.NA),
-    small_fallback("pandas", type(pd.NaT), lambda _: None, lambda _: pd.NaT),
-    small_fallback("pandas", pd.Timestamp, _timestamp_data, _timestamp),
-    small_fallback(
-        "pandas", pd.Timedelta, lambda t: [int(t.asm8.view(np.int64)), t.unit], _timedelta
+    constant(PANDAS, pd.NA),
+    constant(PANDAS, pd.NaT),
+    Codec(PANDAS, pd.Timestamp, [_TICKS, UNIT, ANY_ZONE, FOLD], _timestamp_data, _timestamp),
+    Codec(
+        PANDAS,
+        pd.Timedelta,
+        [_TICKS, UNIT],
+        lambda span: [span._value, span.unit],
+        lambda ticks, unit: pd.Timedelta._from_value_and_reso(ticks, _RESOLUTIONS[unit]),
     ),
-    small_fallback("pandas", pd.Period, lambda period: [period.ordinal, period.freq], _period),
-    small_fallback("pandas", pd.Interval, lambda i: [i.left, i.right, i.closed], _interval),
+    Codec(PANDAS, pd.Period, [_TICKS, OFFSET], lambda p: [p.ordinal, p.freq], _period),
+    Codec(
+        PANDAS,
+        pd.Interval,
+        [_END, _END, str],
+        lambda interval: [interval.left, interval.right, interval.closed],
+        pd.Interval,
+        advice="send its left and its right",
+    ),
     *map(_offset, _OFFSETS),
 ]

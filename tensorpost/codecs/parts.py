@@ -1,69 +1,81 @@
-"""The large parts of a value: runs of bytes, and arrays that `arrays=` may have converted."""
+"""The large parts of a value: runs of bytes, and arrays that `arrays=` may have made tensors."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, TypeVar, Union
 
 import numpy as np
 
+from tensorpost.arrays.numpy_memory import Array
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes
-from tensorpost.codecs.simple import check, exactly
-from tensorpost.wire.scans import charge, once
+from tensorpost.codecs.codec import check
+from tensorpost.registry.shapes import Int, ListOf, Loaded, OneOf
+from tensorpost.wire.budget import charge, once
 
-Array = np.ndarray[Any, Any]
+if TYPE_CHECKING:
+    import torch
 
-_SHORT = 4096  # shorter runs go in the tree
+T = TypeVar("T")
+
+Blob = bytes | Buffer
+Part = Union[Array, "torch.Tensor"]
+
+BLOB = OneOf(bytes, Buffer)
+ARRAY = OneOf(np.ndarray, Loaded("torch", "Tensor"))
+SIZES = ListOf(Int(0, (1 << 63) - 1), 64)  # the shape of an array
+
+_SHORT = 4096  # shorter runs of bytes go in the tree, and shorter arrays are not worth a memo
 
 
-def blob(size: int, read: Callable[[int, int], Bytes]) -> bytes | Buffer:
-    """A run of bytes that is read a chunk at a time, if it is long."""
+def blob(size: int, read: Callable[[int, int], Bytes]) -> Blob:
+    """Return a run of bytes that is read a chunk at a time, if it is long."""
     return bytes(read(0, size)) if size < _SHORT else Buffer(size, read)
 
 
-def joined(pieces: Sequence[Any]) -> bytes | Buffer:
-    """A `blob` of bytes-like pieces, which are not copied into one."""
-    views = [memoryview(piece).cast("B") for piece in pieces if len(piece)]
-    starts = list(accumulate(map(len, views), initial=0))
-
-    def read(offset: int, n: int) -> Bytes:
-        found = []
-        index = bisect_right(starts, offset) - 1
-        while n:
-            skip = offset - starts[index]
-            found.append(views[index][skip : skip + n])
-            offset, n, index = offset + len(found[-1]), n - len(found[-1]), index + 1
-        return found[0] if len(found) == 1 else b"".join(found)
-
-    return blob(starts[-1], read)
+def blob_of(view: memoryview) -> Blob:
+    """Return a `blob` of a flat view of bytes, which is not copied if it is long."""
+    if len(view) < _SHORT:
+        return view.tobytes()
+    return Buffer(len(view), lambda offset, n: view[offset : offset + n])
 
 
-def content_of(data: Any) -> Bytes:
-    """The bytes of a `blob` that has arrived, counted as read."""
-    charge(data if isinstance(data, Buffer) else exactly(bytes, data))
-    return data.read(0, data.size) if isinstance(data, Buffer) else data
+def content_of(data: Blob) -> Bytes:
+    """Return the bytes of a `blob`, and charge for reading them."""
+    if isinstance(data, bytes):  # the check of its shape has charged for it
+        return data
+    charge(data)
+    return data.read(0, data.size)
 
 
-def as_numpy(data: Any) -> Array:
-    """A part that was sent as a numpy array, whatever `arrays=` made of it."""
-    if type(data) is not np.ndarray and hasattr(data, "data_ptr"):
-        tensor = data
-        data = tensor.numpy() if tensor.is_cpu else once("to host", [tensor], tensor.cpu).numpy()
-    return exactly(np.ndarray, data)
+def as_numpy(part: Part) -> Array:
+    """Return a part that was sent as a numpy array, whatever `arrays=` has made of it."""
+    if isinstance(part, np.ndarray):
+        return part
+    return (part if part.is_cpu else once("to host", [part], part.cpu)).numpy()
 
 
-def vector(data: Any, *dtypes: str) -> Array:
-    """A part that must have one axis, and one of these dtypes."""
-    array = as_numpy(data)
+def vector(part: Part, *dtypes: str) -> Array:
+    """Return a part that must have one axis, and one of these dtypes."""
+    array = as_numpy(part)
     check(array.ndim == 1 and array.dtype in dtypes, "an array has the wrong shape or dtype")
     return array
 
 
+def scanned(question: Hashable, arrays: Sequence[Array], scan: Callable[..., T]) -> T:
+    """Return `scan(*arrays)`. Long arrays are read once, however often a message names them."""
+    for array in arrays:
+        if array.nbytes >= _SHORT:
+            return once(question, arrays, lambda: scan(*arrays))
+    return scan(*arrays)
+
+
 def bounds_of(array: Array) -> tuple[int, int]:
-    """The least and the greatest of some integers, or `(0, -1)` if there are none."""
-    if not array.size:
-        return 0, -1
-    return once("bounds", [array], lambda: (int(array.min()), int(array.max())))
+    """Return the least and the greatest of a vector of integers, or `(0, -1)` if it is empty."""
+    return scanned("bounds", (array,), _bounds) if len(array) else (0, -1)
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    # On a short array, `min` and `max` take five times as long.
+    return array.item(array.argmin()), array.item(array.argmax())

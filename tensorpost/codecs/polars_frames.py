@@ -4,68 +4,92 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import polars as pl
 
-from tensorpost.buffers.memory import Bytes
-from tensorpost.codecs.arrow_ipc import MAX_DICTIONARY_READS, check_stream
-from tensorpost.codecs.parts import content_of
-from tensorpost.codecs.simple import Simple, check, checked_by_sender, exactly, fallback
+from tensorpost.codecs.arrow_ipc import check_stream
+from tensorpost.codecs.codec import Codec, check, version_of
+from tensorpost.codecs.polars_streams import compacted
 from tensorpost.errors import DecodeError, EncodeError
+from tensorpost.registry.shapes import OneOf
+from tensorpost.wire.budget import reserve
 
-_FREE_NULLS = 1 << 21
+T = TypeVar("T")
 
-
-def _check(stream: Bytes) -> None:
-    # Nulls take no room in a stream but do in polars, which aborts when memory runs out.
-    most = _FREE_NULLS + 256 * len(stream)
-    check(check_stream(stream) <= most, "it is almost all columns of the Null type")
+version_of(pl, (0, 20))
+# At the oldest level polars writes text in plain buffers, and so without the rest of a parent's.
+_OPTIONS = {"compat_level": pl.CompatLevel.oldest()} if hasattr(pl, "CompatLevel") else {}
+_DTYPES = {c: None for c in vars(pl).values() if isinstance(c, type) and issubclass(c, pl.DataType)}
+# Without nulls, a column of one of these types is written with nothing but its rows.
+_PLAIN = {cls for cls in _DTYPES if cls.is_numeric() or cls.is_temporal()} | {pl.Utf8, pl.Binary}
+_WITH_PARAMETERS = {pl.Datetime, pl.Duration, pl.Decimal}
+_SIMPLE = _PLAIN - _WITH_PARAMETERS | {pl.Boolean, pl.Null}
 
 
 def _write(frame: pl.DataFrame) -> bytes:
-    if any(dtype == pl.Object for dtype in frame.dtypes):
-        raise EncodeError("a column of Python objects cannot travel in it; send column.to_list()")
-    if frame.width and frame.n_chunks() > MAX_DICTIONARY_READS:
-        frame = frame.rechunk()
+    is_plain = True
+    for column in frame.get_columns():
+        kind = type(column.dtype)
+        if kind is pl.Object:
+            raise EncodeError("a column of Python objects cannot travel; send column.to_list()")
+        is_plain = is_plain and kind in _PLAIN and not column.null_count()
     file = io.BytesIO()
-    frame.write_ipc_stream(file, compression="uncompressed", compat_level=pl.CompatLevel.newest())
-    stream = file.getvalue()
-    with checked_by_sender("cast that column to another type"):
-        _check(stream)
-    return stream
+    # In one batch, each dictionary is written once.
+    (frame if is_plain else frame.rechunk()).write_ipc_stream(file, **_OPTIONS)
+    return file.getvalue() if is_plain else compacted(file.getvalue())
 
 
-def _read(data: Any) -> pl.DataFrame:
-    stream = content_of(data)
-    _check(stream)
+def _check(stream: bytes | None) -> None:
+    if stream is not None:
+        # Nulls take no room in a stream but do in polars, which aborts when memory runs out.
+        reserve(max(0, check_stream(stream) - 8 * len(stream)))
+
+
+def _read(stream: bytes) -> pl.DataFrame:
     try:
         return pl.read_ipc_stream(io.BytesIO(stream))
-    except pl.exceptions.PanicException:  # which is not an `Exception`
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # which is not an `Exception`
+            raise
         raise DecodeError("its Arrow stream is not valid") from None
 
 
-def _column(frame: pl.DataFrame) -> pl.Series:
+def _column(stream: bytes) -> pl.Series:
+    frame = _read(stream)
     check(frame.width == 1, "its Arrow stream holds something else")
     return frame.to_series()
 
 
-def _as_frame(
-    cls: type, to_frame: Callable[[Any], pl.DataFrame], build: Callable[[pl.DataFrame], Any]
-) -> Simple:
-    return fallback(
-        "polars", cls, lambda v: _write(to_frame(v)), lambda d: exactly(cls, build(_read(d)))
-    )
+def _codec(
+    cls: type[T], shape: object, decompose: Callable[[T], object], recompose: Callable[..., T]
+) -> Codec[T]:
+    advice = "cast that column to another type"
+    return Codec("tensorpost.polars", cls, shape, decompose, recompose, check=_check, advice=advice)
 
 
-_DTYPES = [c for c in vars(pl).values() if isinstance(c, type) and issubclass(c, pl.DataType)]
+def _dtype(cls: type[pl.DataType]) -> Codec[pl.DataType]:
+    """A dtype travels as an empty column, or as nil if its class says all about it."""
+
+    def decompose(dtype: pl.DataType) -> bytes | None:
+        return None if cls in _SIMPLE else _write(pl.Series(dtype=dtype).to_frame())
+
+    def recompose(stream: bytes | None) -> pl.DataType:
+        dtype = cls() if stream is None else _column(stream).dtype
+        check(type(dtype) is cls, "its Arrow stream holds something else")
+        return dtype
+
+    return _codec(cls, OneOf(None, bytes) if cls in _SIMPLE else bytes, decompose, recompose)
+
 
 DECOMPOSERS = [
-    _as_frame(pl.DataFrame, lambda frame: frame, lambda frame: frame),
-    _as_frame(pl.Series, pl.Series.to_frame, _column),
-    _as_frame(pl.Schema, lambda schema: pl.DataFrame(schema=schema), lambda frame: frame.schema),
-    *(
-        _as_frame(cls, lambda d: pl.Series(dtype=d).to_frame(), lambda f: _column(f).dtype)
-        for cls in dict.fromkeys(_DTYPES)
-    ),
+    _codec(pl.DataFrame, bytes, _write, _read),
+    _codec(pl.Series, bytes, lambda series: _write(series.to_frame()), _column),
+    *map(_dtype, _DTYPES),
 ]
+if hasattr(pl, "Schema"):  # before polars 1.0, a schema is an OrderedDict
+    DECOMPOSERS.append(
+        _codec(
+            pl.Schema, bytes, lambda s: _write(pl.DataFrame(schema=s)), lambda d: _read(d).schema
+        )
+    )

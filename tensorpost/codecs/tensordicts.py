@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+)
 
-from tensorpost.codecs.simple import Simple, check, exactly, fallback, list_of, one_of, wrapper
-from tensorpost.errors import EncodeError
-from tensorpost.wire.scans import charge
+from tensorpost.codecs.codec import Codec, check
+from tensorpost.codecs.parts import SIZES
+from tensorpost.registry.shapes import ANY, DictOf, Instance, ListOf, OneOf
+from tensorpost.wire.budget import charge
 
 _STACKS = LazyStackedTensorDict, NonTensorStack
-_COLLECTIONS = TensorDict, NonTensorData, *_STACKS
+_COLLECTION = OneOf(TensorDict, NonTensorData, *_STACKS)
+_SETTINGS = {
+    "batch_size": SIZES,
+    "names": OneOf(None, ListOf(OneOf(str, None), 64)),
+    "has_device": bool,
+    "locked": bool,
+}
+
+Names = list[str | None] | None
 
 
-def _settings(value: Any) -> dict[str, Any]:
+def _settings(value: TensorDictBase) -> dict[str, object]:
     return {
         "batch_size": list(value.batch_size),
         "names": list(value.names) if value._has_names() else None,
@@ -24,92 +39,103 @@ def _settings(value: Any) -> dict[str, Any]:
     }
 
 
-def _arguments(data: Any, items: list[Any]) -> dict[str, Any]:
-    """The constructor's. The device is where the tensors arrived, never the message's choice."""
-    batch_size, names = list_of(int, data["batch_size"]), data["names"]
-    check(len(batch_size) <= 64 and min(batch_size, default=0) >= 0, "its batch size is not valid")
-    if names is not None:
-        names = [one_of((str, type(None)), name) for name in exactly(list, names)]
-    devices = [tensor.device for tensor in _tensors_in(items)] or [torch.device("cpu")]
-    device = devices[0] if exactly(bool, data["has_device"]) else None
-    check(device is None or len(set(devices)) == 1, "its tensors are on several devices")
-    return {"batch_size": batch_size, "names": names, "device": device}
+def _device(items: Iterable[object], has_device: bool) -> torch.device | None:
+    """Return where the tensors arrived, at any depth. A message never chooses the device.
 
-
-def _tensors_in(items: list[Any]) -> list[torch.Tensor]:
-    """At any depth. The library walks them too, as often as they are named, so this is counted."""
-    tensors, pending = [], list(items)
+    The library walks nested items too, as often as they are named, so the walk is charged.
+    """
+    devices, pending = set(), list(items)
     while pending:
         item = pending.pop()
         if isinstance(item, torch.Tensor):
-            tensors.append(item)
-        elif type(item) is TensorDict:
+            devices.add(item.device)
+        elif isinstance(item, TensorDict):
             charge(item._tensordict)
             pending += item._tensordict.values()
-        elif type(item) in _STACKS:
+        elif isinstance(item, _STACKS):
             charge(item.tensordicts)
             pending += item.tensordicts
-        else:
-            check(type(item) is NonTensorData, "an item is no tensor; leave out arrays=")
-    return tensors
+    if not has_device:
+        return None
+    check(len(devices) <= 1, "its tensors are on several devices")
+    return devices.pop() if devices else torch.device("cpu")
 
 
-def _locked(value: Any, data: Any) -> Any:
-    return value.lock_() if exactly(bool, data["locked"]) else value
+def _tensordict(
+    items: dict[str, object], batch_size: list[int], names: Names, has_device: bool, locked: bool
+) -> TensorDict:
+    device = _device(items.values(), has_device)
+    value = TensorDict(items, batch_size=batch_size, names=names, device=device)
+    return value.lock_() if locked else value
 
 
-def _check_items(items: dict[str, Any]) -> dict[str, Any]:
-    for key, item in items.items():
-        if not isinstance(item, torch.Tensor) and type(item) not in _COLLECTIONS:
-            raise EncodeError(f"its item {key!r} is a {type(item).__name__}; send value.to_dict()")
-    return items
+def _non_tensor(
+    data: object,
+    metadata: dict[object, object] | None,
+    batch_size: list[int],
+    names: Names,
+    has_device: bool,
+    locked: bool,
+) -> NonTensorData:
+    value = NonTensorData(None, batch_size=batch_size, names=names, device=_device((), has_device))
+    # The constructor would look into the data, which can be any object.
+    value._non_tensordict.update(data=data, _metadata=metadata)
+    return value.lock_() if locked else value
 
 
-def _tensordict_data(value: Any) -> Any:
-    return {"items": _check_items(dict(value.items())), **_settings(value)}
+def _stack(cls: type[TensorDictBase]) -> Codec[TensorDictBase]:
+    def recompose(
+        items: list[TensorDictBase],
+        stack_dim: int,
+        batch_size: list[int],
+        names: Names,
+        has_device: bool,
+        locked: bool,
+    ) -> TensorDictBase:
+        check(0 <= stack_dim < len(batch_size), "its stack dimension is out of range")
+        device, inner = _device(items, has_device), batch_size[:stack_dim] + batch_size[stack_dim + 1 :]
+        empty = {} if items else {"batch_size": inner, "device": device}
+        value = cls(*items, stack_dim=stack_dim, stack_dim_name=names and names[stack_dim], **empty)
+        return value.lock_() if locked else value
+
+    return _codec(
+        cls,
+        {"items": ListOf(_COLLECTION), "stack_dim": int},
+        lambda stack: {"items": list(stack.tensordicts), "stack_dim": stack.stack_dim},
+        recompose,
+    )
 
 
-def _tensordict(data: Any) -> Any:
-    items = exactly(dict, data["items"])
-    charge(items)
-    list_of(str, list(items))
-    return _locked(TensorDict(items, **_arguments(data, list(items.values()))), data)
-
-
-def _non_tensor_data(value: Any) -> Any:
-    return {"data": value.data, "metadata": value._metadata, **_settings(value)}
-
-
-def _non_tensor(data: Any) -> Any:
-    check(not isinstance(data["data"], _COLLECTIONS), "its data is a TensorDict")
-    metadata = one_of((dict, type(None)), data["metadata"])
-    return _locked(NonTensorData(data["data"], _metadata=metadata, **_arguments(data, [])), data)
-
-
-def _stack(cls: Any) -> Simple:
-    def decompose(value: Any) -> Any:
-        items = list(_check_items(dict(enumerate(value.tensordicts))).values())  # type: ignore[arg-type]
-        return {"items": items, "stack_dim": value.stack_dim, **_settings(value)}
-
-    def recompose(data: Any) -> Any:
-        items = [one_of(_COLLECTIONS, item) for item in exactly(list, data["items"])]
-        charge(data["items"])
-        arguments, axis = _arguments(data, items), exactly(int, data["stack_dim"])
-        size, names = arguments["batch_size"], arguments["names"]
-        check(0 <= axis < len(size), "its stack dimension is out of range")
-        empty = (
-            {}
-            if items
-            else {"batch_size": size[:axis] + size[axis + 1 :], "device": arguments["device"]}
-        )
-        value = cls(*items, stack_dim=axis, stack_dim_name=names and names[axis], **empty)
-        return _locked(value, data)
-
-    return wrapper(fallback("tensordict", cls, decompose, recompose))
+def _codec(
+    cls: type[TensorDictBase],
+    fields: dict[str, object],
+    decompose: Callable[[TensorDictBase], dict[str, object]],
+    recompose: Callable[..., TensorDictBase],
+) -> Codec[TensorDictBase]:
+    return Codec(
+        "tensorpost.tensordict",
+        cls,
+        fields | _SETTINGS,
+        lambda value: decompose(value) | _settings(value),
+        recompose,
+        advice="send value.to_dict()",
+        exact=cls is NonTensorData,
+        array_kind=None if cls is NonTensorData else "torch",
+    )
 
 
 DECOMPOSERS = [
-    wrapper(fallback("tensordict", TensorDict, _tensordict_data, _tensordict)),
-    fallback("tensordict", NonTensorData, _non_tensor_data, _non_tensor),
+    _codec(
+        TensorDict,
+        {"items": DictOf(str, OneOf(Instance(torch.Tensor), _COLLECTION))},
+        lambda value: {"items": dict(value.items())},
+        _tensordict,
+    ),
+    _codec(
+        NonTensorData,
+        {"data": ANY, "metadata": OneOf(None, dict)},
+        lambda value: {"data": value.data, "metadata": value._metadata},
+        _non_tensor,
+    ),
     *map(_stack, _STACKS),
 ]

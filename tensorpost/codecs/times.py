@@ -5,32 +5,37 @@ from __future__ import annotations
 import datetime as dt
 import zoneinfo
 from functools import cache
-from typing import Any
 
-from tensorpost.codecs.simple import Simple, exactly, list_of
+from tensorpost.codecs.codec import Codec
 from tensorpost.errors import DecodeError, EncodeError, printable
+from tensorpost.registry.shapes import Instance, Int, OneOf
 
-_DATE = ("year", "month", "day")
-_TIME = ("hour", "minute", "second", "microsecond")
+ZONE = OneOf(None, dt.timezone, zoneinfo.ZoneInfo, Instance(dt.tzinfo))
+FOLD = Int(0, 1)
+
 zone_keys = cache(zoneinfo.available_timezones)
 
 
-def _counted(cls: type, fields: tuple[str, ...]) -> Simple:
-    return Simple(
-        cls,
-        f"datetime.{cls.__name__}",
-        lambda value: [getattr(value, field) for field in fields],
-        lambda data: cls(*list_of(int, data)),
-    )
+def _datetime_data(value: dt.datetime) -> object:
+    fields = [value.year, value.month, value.day]
+    fields += value.hour, value.minute, value.second, value.microsecond
+    return [fields, value.tzinfo, value.fold]
 
 
-def _zoned(cls: type, fields: tuple[str, ...]) -> Simple:
-    return Simple(
-        cls,
-        f"datetime.{cls.__name__}",
-        lambda value: [[getattr(value, field) for field in fields], value.tzinfo, value.fold],
-        lambda data: cls(*list_of(int, data[0]), tzinfo=data[1], fold=exactly(int, data[2])),
-    )
+def _datetime(fields: list[int], zone: dt.tzinfo | None, fold: int) -> dt.datetime:
+    year, month, day, hour, minute, second, microsecond = fields
+    value = dt.datetime(year, month, day, hour, minute, second, microsecond, zone)
+    return value.replace(fold=1) if fold else value  # keywords are slow, and folds are rare
+
+
+def _time_data(value: dt.time) -> object:
+    return [[value.hour, value.minute, value.second, value.microsecond], value.tzinfo, value.fold]
+
+
+def _time(fields: list[int], zone: dt.tzinfo | None, fold: int) -> dt.time:
+    hour, minute, second, microsecond = fields
+    value = dt.time(hour, minute, second, microsecond, zone)
+    return value.replace(fold=1) if fold else value
 
 
 def _zone_key(zone: zoneinfo.ZoneInfo) -> str:
@@ -39,27 +44,35 @@ def _zone_key(zone: zoneinfo.ZoneInfo) -> str:
     return zone.key
 
 
-def known_zone(key: Any) -> str:
-    """A zone's key would open any file under the search path, so it may only come from a list."""
-    if exactly(str, key) not in zone_keys():
+def known_zone(key: str) -> str:
+    """Check a zone's key against the database's list, as any other could open some other file."""
+    if key not in zone_keys():
         raise DecodeError(f"the time zone {printable(key, 60)!r} is unknown: pip install tzdata")
-    return str(key)
+    return key
 
 
 DECOMPOSERS = [
-    _counted(dt.date, _DATE),
-    _counted(dt.timedelta, ("days", "seconds", "microseconds")),
-    _zoned(dt.time, _TIME),
-    _zoned(dt.datetime, _DATE + _TIME),
-    Simple(
-        dt.timezone,
-        "datetime.timezone",
-        lambda zone: list(zone.__getinitargs__()),  # the offset, and the name if one was given
-        lambda data: dt.timezone(*exactly(list, data)),
+    Codec("datetime", dt.date, [int] * 3, lambda v: [v.year, v.month, v.day], dt.date),
+    Codec(
+        "datetime",
+        dt.timedelta,
+        [int] * 3,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        dt.timedelta,
     ),
-    Simple(
+    Codec("datetime", dt.time, [[int] * 4, ZONE, FOLD], _time_data, _time),
+    Codec("datetime", dt.datetime, [[int] * 7, ZONE, FOLD], _datetime_data, _datetime),
+    Codec(
+        "datetime",
+        dt.timezone,
+        OneOf([Instance(dt.timedelta), Instance(str)], [Instance(dt.timedelta)]),
+        lambda zone: list(zone.__getinitargs__()),  # the offset, and the name if one was given
+        lambda data: dt.timezone(*data),
+    ),
+    Codec(
+        "zoneinfo",
         zoneinfo.ZoneInfo,
-        "zoneinfo.ZoneInfo",
+        str,
         _zone_key,
         lambda key: zoneinfo.ZoneInfo(known_zone(key)),
     ),

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tokenizers import Encoding
 
-from tensorpost.codecs.parts import content_of
-from tensorpost.codecs.simple import fallback
+from tensorpost.codecs.codec import Codec
 
 
-def _recompose(state: Any) -> Any:
-    encoding: Any = Encoding()
-    encoding.__setstate__(bytes(content_of(state)))
+def _recompose(state: bytes) -> Encoding:
+    encoding = Encoding()
+    encoding.__setstate__(state)
     return encoding
 
 
-DECOMPOSERS = [fallback("tokenizers", Encoding, lambda e: e.__getstate__(), _recompose)]
+DECOMPOSERS = [Codec("tensorpost.tokenizers", Encoding, bytes, Encoding.__getstate__, _recompose)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch.nested._internal.nested_tensor import (
@@ -11,50 +10,57 @@ from torch.nested._internal.nested_tensor import (
     nested_view_from_values_offsets_lengths,
 )
 
-from tensorpost.codecs.simple import check, checked_by_sender, exactly, fallback
-from tensorpost.codecs.torch_nested import dense
-from tensorpost.wire.scans import once
+from tensorpost.codecs.codec import Codec, check
+from tensorpost.codecs.torch_parts import check_plain
+from tensorpost.registry.shapes import OneOf
+from tensorpost.wire.budget import once
 
 _INVALID = "its offsets are not valid for its values"
 
 
-def _decompose(tensor: Any) -> Any:
-    data = {
-        "values": tensor._values.detach(),
-        "offsets": tensor.offsets(),
-        "lengths": tensor.lengths(),
+def _decompose(tensor: NestedTensor) -> object:
+    offsets, lengths = tensor._offsets, tensor._lengths
+    return {
+        "values": _without_holes(tensor._values.detach(), tensor._ragged_idx - 1, offsets, lengths),
+        "offsets": offsets,
+        "lengths": lengths,
         "jagged_dim": tensor._ragged_idx,
         "requires_grad": tensor.requires_grad,
         "parameter": isinstance(tensor, torch.nn.Parameter),
     }
-    with checked_by_sender("send list(tensor.unbind())"):
-        _check(data)
-    return data
 
 
-def _recompose(data: Any) -> Any:
-    _check(data)
-    requires_grad = exactly(bool, data["requires_grad"])
-    with torch.inference_mode(False):
-        tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
-            data["values"], data["offsets"], data["lengths"], data["jagged_dim"]
-        ).detach()
-        if exactly(bool, data["parameter"]):
-            return torch.nn.Parameter(tensor, requires_grad)
-        return tensor.requires_grad_(requires_grad)
+def _without_holes(
+    values: torch.Tensor, axis: int, offsets: torch.Tensor, lengths: torch.Tensor | None
+) -> torch.Tensor:
+    """Zero the rows that belong to no component, such as those that `narrow` left out."""
+    size = values.shape[axis]
+    if lengths is None and offsets[0] == 0 and offsets[-1] == size:
+        return values
+    starts = offsets[:-1].long()
+    stops = offsets[1:].long() if lengths is None else starts + lengths
+    # A row is inside as many components as have started and not yet stopped.
+    begun, ended = (torch.bincount(at.clamp(0, size), minlength=size + 1) for at in (starts, stops))
+    holes = ((begun - ended).cumsum(0)[:size] <= 0).nonzero()[:, 0]
+    return values.index_fill(axis, holes, 0) if len(holes) else values
 
 
-def _check(data: Any) -> None:
-    values, axis = dense(data["values"]), exactly(int, data["jagged_dim"]) - 1
-    indices = [dense(data["offsets"])]
-    if data["lengths"] is not None:
-        indices.append(dense(data["lengths"]))
-    check(0 <= axis < values.ndim, "its jagged dimension is out of range")
-    check(once("jagged", indices, partial(_reach, *indices)) <= values.shape[axis], _INVALID)
+def _check(
+    values: torch.Tensor,
+    offsets: torch.Tensor,
+    lengths: torch.Tensor | None,
+    jagged_dim: int,
+    **_: bool,
+) -> None:
+    check_plain(values, offsets, lengths)
+    check(1 <= jagged_dim <= values.ndim, "its jagged dimension is out of range")
+    indices = [offsets] if lengths is None else [offsets, lengths]
+    reach = once("jagged", indices, partial(_reach, *indices))
+    check(reach <= values.shape[jagged_dim - 1], _INVALID)
 
 
 def _reach(offsets: torch.Tensor, lengths: torch.Tensor | None = None) -> int:
-    """How many rows of values the components need."""
+    """Return how many rows of values the components need."""
     for part in (offsets,) if lengths is None else (offsets, lengths):
         check(part.ndim == 1 and part.dtype in (torch.int32, torch.int64), _INVALID)
         check(((part >= 0) & (part.long() < 1 << 62)).all(), _INVALID)
@@ -66,4 +72,40 @@ def _reach(offsets: torch.Tensor, lengths: torch.Tensor | None = None) -> int:
     return int(torch.cat([offsets[:-1].long() + lengths, offsets[-1:].long()]).max())
 
 
-DECOMPOSERS = [fallback("jagged", NestedTensor, _decompose, _recompose)]
+def _recompose(
+    values: torch.Tensor,
+    offsets: torch.Tensor,
+    lengths: torch.Tensor | None,
+    jagged_dim: int,
+    requires_grad: bool,
+    parameter: bool,
+) -> torch.Tensor:
+    with torch.inference_mode(False):
+        tensor: torch.Tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
+            values, offsets, lengths, jagged_dim
+        ).detach()
+        if parameter:
+            return torch.nn.Parameter(tensor, requires_grad)
+        return tensor.requires_grad_(requires_grad)
+
+
+_SHAPE = {
+    "values": torch.Tensor,
+    "offsets": torch.Tensor,
+    "lengths": OneOf(None, torch.Tensor),
+    "jagged_dim": int,
+    "requires_grad": bool,
+    "parameter": bool,
+}
+DECOMPOSERS = [
+    Codec(
+        "tensorpost.jagged",
+        NestedTensor,
+        _SHAPE,
+        _decompose,
+        _recompose,
+        check=_check,
+        advice="send list(tensor.unbind())",
+        array_kind="torch",
+    )
+]

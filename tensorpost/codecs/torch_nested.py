@@ -8,64 +8,76 @@ from typing import Any
 
 import torch
 
-from tensorpost.codecs.simple import check, exactly, small_fallback
-from tensorpost.wire.scans import once
+from tensorpost.codecs.codec import Codec, check
+from tensorpost.codecs.torch_parts import alone, check_plain
+from tensorpost.registry.shapes import OneOf
+from tensorpost.wire.budget import once, spend
 
 
 class Nested:
-    """The data of such a tensor, whose own type is `torch.Tensor`.
-
-    A name of its own lets a receiver that predates it say "not registered".
-    """
+    """The data of such a tensor, whose own type is `torch.Tensor`."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
 
-def dense(data: Any) -> torch.Tensor:
-    """A part that must be a plain tensor with its data in memory."""
-    check(type(data) is torch.Tensor, "a part of it is no tensor; leave out arrays=")
-    is_special = data.is_meta or data.is_nested or data.is_quantized or data.requires_grad
-    check(data.layout is torch.strided and not is_special, "a part of it is not plain data")
-    return exactly(torch.Tensor, data)
-
-
-def _decompose(nested: Nested) -> Any:
-    tensor: Any = nested.tensor.detach().contiguous()
+def _decompose(nested: Nested) -> object:
+    tensor = nested.tensor.detach().contiguous()
+    sizes = tensor._nested_tensor_size() if tensor.size(0) else None  # type: ignore[attr-defined]
     return {
-        "values": tensor.values(),
-        "sizes": tensor._nested_tensor_size() if tensor.size(0) else None,
+        "values": tensor.values()[: tensor.numel()],  # a chunk has its parent's whole buffer
+        "sizes": sizes,
         "requires_grad": nested.tensor.requires_grad,
     }
 
 
-def _recompose(data: Any) -> torch.Tensor:
-    values = dense(data["values"])
+def _check(values: torch.Tensor, sizes: torch.Tensor | None, requires_grad: bool) -> None:
+    check_plain(values, sizes)
     check(values.ndim == 1, "its buffer is not flat")
+    if sizes is not None:
+        check(sizes.dtype is torch.int64 and sizes.ndim == 2, "its sizes are not valid")
+        # With no bytes behind them, the rows of scalar components could be any number.
+        check(0 < len(sizes) <= (sizes.numel() or len(values)), "its sizes are not valid")
+        spend(16 * len(sizes) * (1 + sizes.shape[1]))  # torch checks them for each tensor
+        check(_layout(sizes)[1] <= len(values), "its sizes do not fit its buffer")
+
+
+def _layout(sizes: torch.Tensor) -> tuple[list[torch.Tensor], int]:
+    """Return the sizes, strides and offsets of contiguous components, and their total size."""
+
+    def work() -> tuple[list[torch.Tensor], int]:
+        check(sizes.shape[1] < 64 and bool((sizes >= 0).all()), "its sizes are not valid")
+        strides, offsets, total = [], [], 0
+        for row in sizes.tolist():
+            strides.append([math.prod(row[axis + 1 :]) for axis in range(len(row))])
+            offsets.append(total)
+            total += math.prod(row)
+        as_tensor = partial(torch.tensor, dtype=torch.int64, device="cpu")
+        return [sizes.cpu().contiguous(), as_tensor(strides), as_tensor(offsets)], total
+
+    return once("nested", [sizes], work)
+
+
+def _recompose(
+    values: torch.Tensor, sizes: torch.Tensor | None, requires_grad: bool
+) -> torch.Tensor:
     with torch.inference_mode(False):
-        if data["sizes"] is None:
+        if sizes is None:
             tensor = torch.nested.nested_tensor([], dtype=values.dtype, device=values.device)
         else:
-            sizes = dense(data["sizes"])
-            *layout, total = once("nested", [sizes], partial(_layout, sizes))
-            check(total <= len(values), "its sizes do not fit its buffer")
-            tensor = torch._nested_view_from_buffer(values, *layout).detach()
-        return tensor.requires_grad_(exactly(bool, data["requires_grad"]))
+            tensor = torch._nested_view_from_buffer(alone(values), *_layout(sizes)[0]).detach()
+        return tensor.requires_grad_(requires_grad)
 
 
-def _layout(sizes: torch.Tensor) -> tuple[Any, ...]:
-    """The sizes, strides and offsets of contiguous components, and how many elements they hold."""
-    is_table = sizes.dtype is torch.int64 and sizes.ndim == 2 and len(sizes)
-    # With no bytes behind them, the rows of scalar components could be any number.
-    is_modest = is_table and sizes.shape[1] < 64 and (sizes.numel() or len(sizes) <= 1 << 16)
-    check(is_modest and bool((sizes >= 0).all()), "its sizes are not valid")
-    strides, offsets, total = [], [], 0
-    for row in sizes.tolist():
-        strides.append([math.prod(row[axis + 1 :]) for axis in range(len(row))])
-        offsets.append(total)
-        total += math.prod(row)
-    as_tensor = partial(torch.tensor, dtype=torch.int64, device="cpu")
-    return sizes.cpu().contiguous(), as_tensor(strides), as_tensor(offsets), total
-
-
-DECOMPOSERS = [small_fallback("nested", Nested, _decompose, _recompose)]
+DECOMPOSERS = [
+    Codec[Any](  # what arrives is the tensor itself
+        "tensorpost.nested",
+        Nested,
+        {"values": torch.Tensor, "sizes": OneOf(torch.Tensor, None), "requires_grad": bool},
+        _decompose,
+        _recompose,
+        check=_check,
+        advice="send list(tensor.unbind())",
+        array_kind="torch",
+    )
+]

@@ -1,73 +1,72 @@
-"""Sparse tensors. Their indices are validated, because torch's kernels trust them."""
+"""Sparse tensors. Their indices are validated, because torch's kernels trust them.
+
+The validation always runs on the host. On a GPU, torch reports a broken invariant with a device
+assert, after which the process can no longer use the device.
+"""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 
-from tensorpost.codecs.simple import check, checked_by_sender, exactly
+from tensorpost.codecs.codec import check
+from tensorpost.codecs.torch_parts import check_plain
 from tensorpost.errors import DecodeError
-from tensorpost.wire.scans import once
+from tensorpost.wire.budget import once
 
 _INVALID = "its indices are not valid for its shape"
-_ROWS = ("crow_indices", "col_indices", "values")
-_COLUMNS = ("ccol_indices", "row_indices", "values")
-SPARSE_PARTS = {
-    torch.sparse_coo: ("indices", "values"),
-    torch.sparse_csr: _ROWS,
-    torch.sparse_bsr: _ROWS,
-    torch.sparse_csc: _COLUMNS,
-    torch.sparse_bsc: _COLUMNS,
+_ROWS = ("crow_indices", "col_indices")
+_COLUMNS = ("ccol_indices", "row_indices")
+_COMPRESSED = {
+    "sparse_csr": (torch.sparse_csr, _ROWS),
+    "sparse_bsr": (torch.sparse_bsr, _ROWS),
+    "sparse_csc": (torch.sparse_csc, _COLUMNS),
+    "sparse_bsc": (torch.sparse_bsc, _COLUMNS),
 }
-_LAYOUTS = {str(layout).removeprefix("torch."): layout for layout in SPARSE_PARTS}
+SPARSE_LAYOUTS = ("sparse_coo", *_COMPRESSED)
+INDEX_NAMES = ("indices", *_ROWS, *_COLUMNS)
 
 
-def sparse_parts(tensor: torch.Tensor) -> dict[str, Any]:
-    """The layout's name, and the dense tensors that `tensor` is made of."""
-    parts: dict[str, Any] = {"layout": str(tensor.layout).removeprefix("torch.")}
-    if tensor.layout is torch.sparse_coo:
-        parts |= {"indices": tensor._indices(), "values": tensor._values()}
-        parts["coalesced"] = tensor.is_coalesced()
-    else:
-        parts |= {name: getattr(tensor, name)() for name in SPARSE_PARTS[tensor.layout]}
-    with checked_by_sender("send tensor.to_dense()"):
-        sparse_tensor(parts, list(tensor.shape))
-    return parts
+def sparse_parts(tensor: torch.Tensor, layout: str) -> dict[str, object]:
+    """Return the dense tensors that a sparse one is made of."""
+    if layout == "sparse_coo":
+        coalesced = tensor.is_coalesced()
+        return {"indices": tensor._indices(), "values": tensor._values(), "coalesced": coalesced}
+    return {name: getattr(tensor, name)() for name in (*_COMPRESSED[layout][1], "values")}
 
 
-def sparse_tensor(data: dict[str, Any], shape: list[int]) -> torch.Tensor:
-    """A tensor over the parts themselves. Indices that are named again are not read again."""
-    layout = _LAYOUTS[data["layout"]]
-    *indices, values = (exactly(torch.Tensor, data[name]) for name in SPARSE_PARTS[layout])
-    for part in (*indices, values):
-        check(part.layout is torch.strided and not part.is_quantized, "a part of it is not dense")
-        check(not part.is_meta and not part.requires_grad, "a part of it is not plain data")
-    check(all(part.dtype in (torch.int32, torch.int64) for part in indices), _INVALID)
-    facts = layout, tuple(shape), values.shape, values.device
-    options: dict[str, Any] = {"check_invariants": False, "device": values.device}
+def sparse_tensor(
+    layout: str,
+    shape: list[int],
+    values: torch.Tensor,
+    coalesced: bool = False,
+    **indices: torch.Tensor,
+) -> torch.Tensor:
+    """Return a tensor over the parts themselves. Indices that are named again are not read again."""
+    check_plain(values, *indices.values())
+    check(all(part.dtype in (torch.int32, torch.int64) for part in indices.values()), _INVALID)
+    facts, device = (layout, tuple(shape), values.shape, coalesced), values.device
     try:
-        if layout is torch.sparse_coo:
-            coalesced = exactly(bool, data["coalesced"])
-            once(
-                (facts, coalesced),
-                indices,
-                partial(_check_coordinates, indices[0], values, shape, coalesced),
-            )
+        if layout == "sparse_coo":
+            at = indices["indices"]
+            once(facts, [at], partial(_check_coordinates, at, values, shape, coalesced))
             return torch.sparse_coo_tensor(
-                indices[0], values, shape, is_coalesced=coalesced, **options
+                at, values, shape, is_coalesced=coalesced, check_invariants=False, device=device
             )
-        offsets, plain = once(
-            facts,
-            indices,
-            partial(_checked_compressed, indices[0], indices[1], values, shape, layout),
-        )
+        kind, names = _COMPRESSED[layout]
+        parts = [indices[name] for name in names]
+        offsets, plain = once(facts, parts, partial(_checked_compressed, parts, values, shape, layout))
         return torch.sparse_compressed_tensor(
-            offsets, plain, values, shape, layout=layout, **options
+            offsets, plain, values, shape, layout=kind, check_invariants=False, device=device
         )
-    except (RuntimeError, IndexError, ZeroDivisionError):
+    except (RuntimeError, LookupError, ZeroDivisionError):
         raise DecodeError(_INVALID) from None
+
+
+def _host_stand_in(values: torch.Tensor) -> torch.Tensor:
+    """The checks need only the shape of the values. These pages are never touched."""
+    return values if values.is_cpu else torch.empty(values.shape, dtype=torch.uint8, device="cpu")
 
 
 def _check_coordinates(
@@ -77,36 +76,34 @@ def _check_coordinates(
     # With no bytes behind it, a count of elements could be anything.
     check(indices.numel() or values.numel() or indices.shape[-1] <= 1, _INVALID)
     torch.sparse_coo_tensor(
-        indices, values, shape, is_coalesced=coalesced, check_invariants=True, device=values.device
+        indices.cpu(),
+        _host_stand_in(values),
+        shape,
+        is_coalesced=coalesced,
+        check_invariants=True,
+        device="cpu",
     )
 
 
 def _checked_compressed(
-    offsets: torch.Tensor,
-    plain: torch.Tensor,
-    values: torch.Tensor,
-    shape: list[int],
-    layout: torch.layout,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    offsets, plain = offsets.contiguous(), plain.contiguous()
-    axis = offsets.ndim - 1 + (SPARSE_PARTS[layout] is _ROWS)
-    is_blocked = layout in (torch.sparse_bsr, torch.sparse_bsc)
+    parts: list[torch.Tensor], values: torch.Tensor, shape: list[int], layout: str
+) -> list[torch.Tensor]:
+    """Return the offsets and the plain indices, contiguous as torch needs them."""
+    parts = [part.contiguous() for part in parts]
+    (kind, names), (offsets, plain) = _COMPRESSED[layout], (part.cpu() for part in parts)
+    axis = offsets.ndim - 1 + (names is _ROWS)
+    is_blocked = kind in (torch.sparse_bsr, torch.sparse_bsc)
     extent = shape[axis] // (values.shape[axis + 1] if is_blocked else 1)
     check((offsets[..., 0] == 0).all() and (offsets[..., -1] == plain.shape[-1]).all(), _INVALID)
     check((offsets[..., 1:] >= offsets[..., :-1]).all(), _INVALID)
     check(not plain.numel() or (int(plain.min()) >= 0 and int(plain.max()) < extent), _INVALID)
     try:
+        stand_in = _host_stand_in(values)
         torch.sparse_compressed_tensor(
-            offsets,
-            plain,
-            values,
-            shape,
-            layout=layout,
-            device=values.device,
-            check_invariants=True,
+            offsets, plain, stand_in, shape, layout=kind, device="cpu", check_invariants=True
         )
     except RuntimeError as error:
         # torch checks this last, and its own matmul breaks it. All the bounds are known to hold.
         if "sorted and distinct" not in str(error):
             raise
-    return offsets, plain
+    return parts

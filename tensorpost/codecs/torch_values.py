@@ -2,42 +2,49 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 import torch
 
-from tensorpost.codecs.simple import Simple, check, exactly, list_of
+from tensorpost.codecs.codec import Codec, check
 from tensorpost.errors import EncodeError
+from tensorpost.registry.shapes import ListOf
+
+T = TypeVar("T")
+
+_STATE_SIZE = len(torch.Generator().get_state())
 
 
-def _constant(cls: type) -> Simple:
-    known = {str(v).removeprefix("torch."): v for v in vars(torch).values() if type(v) is cls}
+def _constants(cls: type[T]) -> Codec[T]:
+    def name_of(value: T) -> str:
+        return str(value).removeprefix("torch.")
 
-    def recompose(name: Any) -> Any:
-        check(exactly(str, name) in known, "this torch does not have it; upgrade torch")
+    known = {name_of(value): value for value in vars(torch).values() if type(value) is cls}
+
+    def recompose(name: str) -> T:
+        check(name in known, "this torch does not have it; upgrade torch")
         return known[name]
 
-    return Simple(cls, f"torch.{cls.__name__}", lambda v: str(v).removeprefix("torch."), recompose)
+    return Codec("torch", cls, str, name_of, recompose)
 
 
 def _generator_state(generator: torch.Generator) -> bytes:
     if generator.device.type != "cpu":  # pragma: no cover - needs a GPU
         raise EncodeError("only a CPU generator can travel; send generator.get_state()")
-    return bytes(generator.get_state().tolist())
+    return generator.get_state().numpy().tobytes()
 
 
-def _generator(state: Any) -> torch.Generator:
-    generator = torch.Generator()
-    check(len(exactly(bytes, state)) == len(generator.get_state()), "its state has another size")
+def _generator(state: bytes) -> torch.Generator:
+    check(len(state) == _STATE_SIZE, "its state has another size")
     left, position = int.from_bytes(state[8:12], "little"), int.from_bytes(state[16:24], "little")
     # torch checks each of these alone, and together they could lead it past its 624 words.
     check(left + position <= 625, "its position is out of range")
-    return generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+    return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 DECOMPOSERS = [
-    Simple(torch.Size, "torch.Size", list, lambda data: torch.Size(list_of(int, data))),
-    Simple(torch.device, "torch.device", str, lambda data: torch.device(exactly(str, data))),
-    Simple(torch.Generator, "torch.Generator", _generator_state, _generator, identity=True),
-    *map(_constant, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)),
+    Codec("torch", torch.Size, ListOf(int), list, torch.Size, advice="send tuple(size)"),
+    Codec("torch", torch.device, str, str, torch.device),
+    Codec("torch", torch.Generator, bytes, _generator_state, _generator),
+    *map(_constants, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)),
 ]

@@ -3,42 +3,51 @@
 from __future__ import annotations
 
 from collections import ChainMap, UserDict, UserList, UserString
-from typing import Any
+from typing import TypeVar
 
-from tensorpost.codecs.simple import (
-    Fillable,
-    attributes_of,
-    check,
-    exactly,
-    fallback,
-    set_attributes,
-)
+from tensorpost.codecs.codec import Codec, Fillable, check
+from tensorpost.registry.attributes import Attributes
+
+T = TypeVar("T")
 
 
-def wrapper(family: str, cls: type, field: str, inner: type) -> Fillable:
-    """For a class that keeps a list or a dict in the attribute `field`."""
+def wrapper(prefix: str, cls: type[T], field: str, inner: type) -> Fillable[T]:
+    """Return the codec of a class that keeps a list or a dict in the attribute `field`."""
+    attributes = Attributes(cls)
 
-    def decompose(value: Any) -> Any:
-        return inner(getattr(value, field)), attributes_of(value, field)
+    def decompose(value: T) -> object:
+        extra = dict(attributes.read(value))
+        # A container of another type, such as an OrderedDict, travels as an attribute.
+        return inner(extra.pop(field)) if type(extra.get(field)) is inner else inner(), extra
 
-    def fill(value: Any, data: Any) -> None:
-        set_attributes(value, data[1])
-        vars(value)[field] = exactly(inner, data[0])
+    def fill(value: T, items: object, extra: dict[str, object]) -> None:
+        vars(value)[field] = items
+        attributes.write(value, extra)
 
-    return Fillable(cls, f"tensorpost.{family}.{cls.__name__}", decompose, fill, identity=True)
+    return Fillable(prefix, cls, (inner, dict), decompose, fill)
 
 
-def _user_string(data: Any) -> UserString:
-    text, attributes = exactly(list, data)
-    value = UserString(exactly(str, text))
-    check("data" not in exactly(dict, attributes), "it has two texts")
-    set_attributes(value, attributes)
+_TEXT_ATTRIBUTES = Attributes(UserString)
+
+
+def _user_string_data(value: UserString) -> object:
+    extra = dict(_TEXT_ATTRIBUTES.read(value))
+    return [extra.pop("data"), extra]
+
+
+def _user_string(text: str, extra: dict[str, object]) -> UserString:
+    value = UserString(text)
+    _TEXT_ATTRIBUTES.write(value, extra)
+    check(value.data is text, "it has two texts")
     return value
 
 
+_PREFIX = "tensorpost.collections"
 DECOMPOSERS = [
-    wrapper("collections", ChainMap, "maps", list),
-    wrapper("collections", UserDict, "data", dict),
-    wrapper("collections", UserList, "data", list),
-    fallback("collections", UserString, lambda v: [v.data, attributes_of(v, "data")], _user_string),
+    wrapper(_PREFIX, ChainMap, "maps", list),
+    wrapper(_PREFIX, UserDict, "data", dict),
+    wrapper(_PREFIX, UserList, "data", list),
+    Codec(
+        _PREFIX, UserString, [str, dict], _user_string_data, _user_string, advice="send value.data"
+    ),
 ]

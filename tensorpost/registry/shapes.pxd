@@ -1,11 +1,14 @@
 cimport cython
 
+from tensorpost.wire.columns cimport fields_of, rows_of
+
 cdef Py_ssize_t _FREE_ITEMS, _FREE_BYTES, _MAX_NESTING
 
 
 cdef class Shape:
     cdef str mismatch(self, data)
     cpdef check(self, data)
+    cpdef bint fits_all(self, column) except -1
 
 
 cdef class _Exact(Shape):
@@ -60,6 +63,8 @@ cdef class _Items(Shape):
 
     @cython.locals(shape=Shape, position=Py_ssize_t)
     cdef str mismatch(self, data)
+    @cython.locals(shape=Shape, position=Py_ssize_t)
+    cpdef bint fits_all(self, column) except -1
 
 
 cdef class ListOf(Shape):

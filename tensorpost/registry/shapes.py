@@ -27,7 +27,8 @@ from __future__ import annotations
 import sys
 
 from tensorpost.errors import DecodeError, printable, show_type
-from tensorpost.wire.scans import charge
+from tensorpost.wire.budget import charge
+from tensorpost.wire.columns import Column, fields_of, rows_of
 
 # Reading a smaller part costs no more than parsing the node that named it, so it is not charged.
 _FREE_ITEMS = 16
@@ -49,6 +50,13 @@ class Shape:
         found = self.mismatch(data)
         if found is not None:
             raise DecodeError(f"its data{found}")
+
+    def fits_all(self, column: Column) -> bool:
+        """Whether the data of each value of a run fits."""
+        for data in rows_of(column):  # noqa: SIM110 - a generator is slow in the compiled build
+            if self.mismatch(data) is not None:
+                return False
+        return True
 
 
 ANY = Shape()
@@ -217,6 +225,16 @@ class _Items(Shape):
             if found is not None:
                 return f"[{position}]{found}"
         return None
+
+    def fits_all(self, column: Column) -> bool:
+        fields = fields_of(column, self._cls, len(self._shapes))
+        if fields is None:
+            return Shape.fits_all(self, column)
+        for position in range(len(fields)):
+            shape = self._shapes[position]
+            if not shape.fits_all(fields[position]):
+                return False
+        return True
 
 
 class ListOf(Shape):

@@ -1,4 +1,4 @@
-"""What the fallbacks refuse to send, and what they refuse to rebuild."""
+"""What the codecs refuse to send, and what they refuse to rebuild."""
 
 import array
 import collections
@@ -48,7 +48,7 @@ def forged(binding, datas):
 
 def decode_changed(value, changes):
     """Decode `value` with some parts of its data changed. `...` stands for the whole."""
-    binding = builtin.fallback(type(value))
+    binding = builtin.find(type(value))
     data = binding.decomposer.decompose(value)
     if ... in changes:
         data = changes[...]
@@ -125,17 +125,17 @@ BAD_PARTS = [
     (packed, {"batch_sizes": torch.tensor([1, 2])}, "batch sizes are not valid"),
     (packed, {"sorted_indices": torch.tensor([0, 2])}, "not a permutation"),
     (pandas("pd.Categorical(['a'])"), {"codes": ints(1)}, "code is out of range"),
-    (pandas("pd.CategoricalDtype(['a'])"), {0: ["a"]}, "not an index"),
+    (pandas("pd.CategoricalDtype(['a'])"), {0: ["a"]}, "cannot be of the type list"),
     (pandas("pd.MultiIndex.from_arrays([[1]])"), {"codes": [ints(-2)]}, "code is out of range"),
     (pandas("pd.arrays.SparseArray([0, 1])"), {"starts": ints(2)}, "positions are not valid"),
     (pandas("pd.Series([1])"), {"values": np.ones(2)}, "does not fit its axes"),
     (pandas("pd.DataFrame([[1, 2]])"), {"positions": [[0, 0]]}, "each column once"),
     (pandas("pd.DataFrame([[1, 2]])"), {"blocks": [np.ones((2, 5))]}, "does not fit its axes"),
     (pandas("pd.Timestamp(0)"), {2: ["dateutil", "/etc/passwd"]}, "is unknown"),
-    (pandas("pd.Timestamp(0)"), {2: "dateutil//etc/passwd"}, "zone is not valid"),
+    (pandas("pd.Timestamp(0)"), {2: "dateutil//etc/passwd"}, "cannot be of the type str"),
     (lambda: need("PIL.Image").new("L", (1, 1)), {"size": [1 << 15] * 2}, "do not fill"),
     (lambda: need("PIL.Image").new("L", (0, 1)), {"size": [0, 1 << 30]}, "too long"),
-    (lambda: need("tensordict").TensorDict(), {"items": {"a": range(1 << 40)}}, "no tensor"),
+    (lambda: need("tensordict").TensorDict(), {"items": {"a": range(1 << 40)}}, "cannot be of the type range"),
     (lambda: re.compile("a"), {1: int(re.DEBUG)}, "debugging"),
     (lambda: array.array("l"), {1: 2}, "another size"),
     (lambda: memoryview(b"ab"), {"shape": [3]}, "do not fill"),
@@ -161,7 +161,7 @@ def test_parts_that_do_not_fit_together_are_refused(build, changes, problem):
 BAD_STREAMS = {
     "compressed": lambda: stream(compression="zstd"),
     "extension type arrow.py_extension_type": lambda: stream(extension("arrow.py_extension_type")),
-    "share a dictionary": lambda: stream(shared_dictionary()),
+    "share the same large part": lambda: stream(shared_dictionary()),
     "stream is not valid": lambda: stream()[:-20],
     "is not valid": lambda: stream().replace(b"text", b"\xff\xff\xff\xff"),
 }
@@ -203,17 +203,17 @@ REFUSED = {
     "it is closed": closed,
     "numpy.asarray": lambda: memoryview(np.ones(1, ">f4")),
     r"its \.pattern": lambda: re.compile(" " * 70_000, re.X),
-    "hides a method; delete": lambda: changed(collections.UserList(), append=1),
+    "append": lambda: changed(collections.UserList(), append=list),
     "'with_traceback' hides": lambda: changed(KeyError(), with_traceback=1),
     r"str\(error\)": lambda: UnicodeDecodeError("utf-8", b"", -9, -8, "bad"),
     "toarray": lambda: changed(sparse("csr"), indices=ints(0, 5)),
     "unbind": lambda: torch.nested.nested_tensor_from_jagged(torch.ones(2), torch.tensor([0, 9])),
     "meta storage": lambda: torch.ones(1, device="meta").untyped_storage(),
     "tz_convert": lambda: need("pandas").Timestamp(0, tz=need("dateutil.tz").tzlocal()),
-    "plain Index": pandas("pd.CategoricalDtype(pd.RangeIndex(1 << 21))"),
+    "plain Index": pandas("pd.CategoricalDtype(pd.RangeIndex(1 << 40))"),
     "storage type": lambda: extension("my.own"),
     "to_list": lambda: need("polars").Series([dt], dtype=need("polars").Object),
-    "Null type": lambda: need("polars").Series([None]).new_from_index(0, 1 << 22),
+    "Null type": lambda: need("polars").Series([None]).new_from_index(0, 1 << 28),
     r"image.copy\(\)": animation,
 }
 

@@ -1,8 +1,7 @@
-"""Every sample of every family, each way that it can travel, and how fallbacks yield."""
+"""Every sample of every family, each way that it can travel, and how a built-in codec yields."""
 
 import array
 import collections
-import pickle
 
 import numpy as np
 import pytest
@@ -94,50 +93,6 @@ def test_a_users_decomposer_for_a_base_class_wins(registry):
 
     got = tp.decode(tp.encode(KeyError(1), registry=registry), registry=registry)
     assert repr(got) == "RuntimeError('KeyError(1)')"
-
-
-OWN_DECOMPOSER = """
-    import sys, pandas as pd, tensorpost as tp
-
-    @tp.register
-    class Frames(tp.Decomposer[pd.DataFrame]):
-        def decompose(self, frame):
-            return frame.to_dict("list")
-
-        def recompose(self, data):
-            return pd.DataFrame(data)
-
-    if sys.argv[1] == "save":
-        tp.save(pd.DataFrame({"a": [1, 2]}), sys.argv[2])
-    print(tp.load(sys.argv[2])["a"].sum())
-"""
-
-
-def test_a_decomposer_written_for_the_first_release_reads_its_files(released, tmp_path):
-    need("pandas")
-    path = tmp_path / "frame.safetensors"
-    assert python(OWN_DECOMPOSER, "save", path, **released) == "3"
-    assert python(OWN_DECOMPOSER, "load", path) == "3"
-
-
-def test_the_first_release_never_calls_a_new_type_damaged(released, tmp_path):
-    messages = [tp.encode(value) for family in FAMILIES for value in values_of(family)]
-    (tmp_path / "messages").write_bytes(pickle.dumps(messages))
-    answers = python(
-        """
-        import pickle, re, sys, tensorpost as tp
-        for message in pickle.load(open(sys.argv[1], "rb")):
-            try:
-                tp.decode(message)
-                print("read")
-            except tp.DecodeError as error:
-                print((re.search("not registered|upgrade", str(error)) or [error])[0])
-        """,
-        tmp_path / "messages",
-        **released,
-    ).splitlines()
-    assert len(answers) == len(messages) and answers.count("read") < 20  # numpy's own dtypes
-    assert set(answers) <= {"not registered", "upgrade", "read"}
 
 
 def test_registering_loads_no_library():
