@@ -49,6 +49,12 @@ def view_at(address: int, size: int, owner: object) -> memoryview:
     return np.asarray(_Span(interface, owner)).data
 
 
+def owner_of(data: Bytes) -> object:
+    """Return the owner that `view_at` was given for this view, or None if it made no such view."""
+    span = getattr(data.obj, "base", None) if isinstance(data, memoryview) else None
+    return span.owner if isinstance(span, _Span) else None
+
+
 def footprint(
     address: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> np.ndarray[Any, Any]:

@@ -20,7 +20,7 @@ _COUNT = 4
 _GAP_WIDTH = 4
 _GROUP = 8  # the bytes that are compared at once
 _LEAST_GROUPED = 64 << 10
-_TILE = 512 << 10  # hashed right after it is compared, while it is still in cache
+_TILE = 512 << 10  # compared right after it is hashed, while it is still in cache
 
 
 def diff_block(base: Bytes, new: Bytes, width: int) -> bytes | None:
@@ -37,9 +37,10 @@ def diff_with_digests(base: Bytes, new: Bytes, width: int) -> tuple[bytes | None
     for start in range(0, count, _TILE // unit):
         tile = slice(start, min(start + _TILE // unit, count))
         old_tile, new_tile = old_units[tile], new_units[tile]
-        np.not_equal(old_tile, new_tile, out=differs[tile])
-        before.update(old_tile.data)
+        # Hashed first: if the array changes meanwhile, the delta then fails its digest.
         after.update(new_tile.data)
+        before.update(old_tile.data)
+        np.not_equal(old_tile, new_tile, out=differs[tile])
     changed = _positions(differs, count)
     if not len(changed):
         return b"", before.digest(), after.digest()
@@ -144,20 +145,26 @@ def patch_target(
             raise
 
 
-def _apply(words: Words, stored: Bytes, promised: bytes) -> bool:
-    """Patch `words` if that gives the promised digest, and otherwise leave them as they were."""
+def changes(stored: Bytes, word_count: int, width: int) -> tuple[Words, Words]:
+    """Return the positions of a block's changed words, and what to add to each, with wrapping."""
     count = int.from_bytes(stored[:_COUNT], "little")
-    if not 0 < count <= len(words):
+    if not 0 < count <= word_count:
         raise malformed("a delta changes more elements than its block has, or none")
     gaps, rest = unpack_planes(memoryview(stored)[_COUNT:], count, _GAP_WIDTH)
-    zigzag, rest = unpack_planes(rest, count, words.itemsize)
+    zigzag, rest = unpack_planes(rest, count, width)
     changed = gaps.astype(np.int64)
     changed[1:] += 1
     changed.cumsum(out=changed)
-    if len(rest) or changed[-1] >= len(words):
+    if len(rest) or changed[-1] >= word_count:
         raise malformed("a delta reaches outside its block")
+    return changed, (zigzag >> 1) ^ -(zigzag & 1)
+
+
+def _apply(words: Words, stored: Bytes, promised: bytes) -> bool:
+    """Patch `words` if that gives the promised digest, and otherwise leave them as they were."""
+    changed, steps = changes(stored, len(words), words.itemsize)
     old, is_right = words.take(changed), False
-    new = old + ((zigzag >> 1) ^ -(zigzag & 1))
+    new = old + steps
     try:
         words[changed] = new
         is_right = digest(words.view("u1").data) == promised

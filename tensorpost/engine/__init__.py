@@ -35,9 +35,10 @@ from tensorpost.engine.options import (
     ValueOptions,
     lists_options,
 )
-from tensorpost.engine.reader import Messages, outline_of, plan_read, read, read_flat
-from tensorpost.engine.reading.editing import joined, merged
-from tensorpost.engine.reading.plan import cover, damaged_paths
+from tensorpost.engine.reader import Messages, Ranks, outline_of, plan_read, read, read_flat
+from tensorpost.engine.reading.joining import joined, merged
+from tensorpost.engine.reading.plan import damaged_paths
+from tensorpost.engine.reading.tiling import cover
 from tensorpost.engine.writer import write
 from tensorpost.engine.writing.flatten import Flattened, flatten
 from tensorpost.engine.writing.hashing import flatten_state, hash_blocks
@@ -62,7 +63,7 @@ __all__ = [
     "ProgressOptions",
     "PublishOptions",
     "PullOptions",
-    "ReadContainer",
+    "Ranks", "ReadContainer",
     "ReceiveOptions",
     "SendOptions",
     "ServeOptions",

@@ -13,9 +13,9 @@ from typing import Generic, TypeVar
 
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.engine.reading.blocks import Base
-from tensorpost.engine.reading.doubles import have_same_bytes
-from tensorpost.engine.reading.editing import merged
+from tensorpost.engine.reading.joining import merged
 from tensorpost.engine.reading.plan import Read, ReadPlan, run
+from tensorpost.engine.reading.sums import have_same_bytes
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.layout import Layout
 from tensorpost.transfer.download import Controls
@@ -58,8 +58,11 @@ class ReadContainer(ABC):
         """Make one outline of the messages' outlines. By default, they are the parts of ranks."""
         return merged(outlines) if len(outlines) > 1 else outlines[0]
 
-    def are_equal(self, first: ArrayNode, second: ArrayNode, controls: Controls) -> bool:
-        """Tell whether two arrays have the same elements. By default, both are read and hashed."""
+    def check_wanted(self, root: object, controls: Controls) -> None:  # noqa: B027 - optional
+        """Raise if the part that `select=` leaves cannot be read. Nothing is written yet."""
+
+    def are_equal(self, first: ArrayNode, second: ArrayNode, controls: Controls) -> bool | None:
+        """Tell whether two arrays have the same elements. None means that it cannot be told."""
         return have_same_bytes(first, second, controls)
 
     def deliver(self, plan: Plan, controls: Controls) -> None:

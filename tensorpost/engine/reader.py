@@ -17,12 +17,14 @@ from tensorpost.engine.reading.bases import match_base, set_aside
 from tensorpost.engine.reading.build import NEEDS_OUTLINE, build_outlined, check_source, read_whole
 from tensorpost.engine.reading.editing import edited
 from tensorpost.engine.reading.into import Placement, place
+from tensorpost.engine.reading.joining import Merger
 from tensorpost.engine.reading.lazy import read_lazily
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
+from tensorpost.engine.reading.replicas import check_replicas
 from tensorpost.engine.reading.types import check_types, resolve_types
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.errors import DecodeError, TensorpostError, restate
-from tensorpost.transfer.download import QUIET
+from tensorpost.transfer.download import QUIET, Controls
 from tensorpost.transfer.lease import Hold, Lease
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message
@@ -44,6 +46,18 @@ class Messages(ReadContainer):
 
     def messages(self) -> Sequence[Message]:
         return self._messages
+
+
+class Ranks(Messages):
+    """The messages of a job's ranks, which must agree on every array that several of them hold."""
+
+    def join(self, outlines: list[object]) -> object:
+        """Even a single rank's shards become whole arrays."""
+        self._merger = Merger()
+        return self._merger.merge(outlines)
+
+    def check_wanted(self, root: object, controls: Controls) -> None:
+        check_replicas(root, self._merger.rivals, controls)
 
 
 def read(container: ReadContainer | Message, config: DecodeConfig) -> object:
@@ -98,10 +112,7 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
                 holds.append(Hold(leases[-1]))
                 messages[position] = message.with_bodies(message.attached, leases[-1].source)
         is_single = len(messages) == 1
-        is_plain = (
-            is_single and container.holds_entries and type(container).join is ReadContainer.join
-        )
-        value = read_whole(messages[0], receiver) if is_plain else NEEDS_OUTLINE
+        value = read_whole(messages[0], receiver) if is_single and _is_plain(container) else NEEDS_OUTLINE
         if value is NEEDS_OUTLINE:
             lease = leases[0] if leases and is_single else None
             value = _Reading(container, messages, receiver).value(lease)
@@ -112,6 +123,12 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
     for hold in holds:
         hold.release()
     return value
+
+
+def _is_plain(container: ReadContainer) -> bool:
+    """Whether it has no use for an outline, so that its tree can be parsed into the value."""
+    cls, base = type(container), ReadContainer
+    return container.holds_entries and cls.join is base.join and cls.check_wanted is base.check_wanted
 
 
 class _Reading:
@@ -176,6 +193,7 @@ class _Reading:
         if len(self._messages) > 1:
             check_joined_size(root, self._config.limits)
         root = edited(root, self._config, self._config.registry)
+        self._container.check_wanted(root, self._config.controls)
         if any(message.table.types for message in self._messages):
             check_types(root)
         return root

@@ -11,8 +11,8 @@ from tensorpost.engine import (
     DecodeConfig,
     DecodeOptions,
     Messages,
+    Ranks,
     lists_options,
-    merged,
     read,
 )
 from tensorpost.engine.reader import check_joined_size as check_joined_size
@@ -56,7 +56,7 @@ def decode_shards(parts: Iterable[Any], **options: Unpack[DecodeOptions]) -> Any
 
     Each `Shard` or DTensor in `into` is filled with its own box, and only the tiles that it needs
     are downloaded. An array that has no place in `into` comes whole. The result has the keys of
-    all ranks. Of a value that is no shard, the first rank's is taken.
+    all ranks. Of a value that is no array, the first rank's is taken.
 
     Example: `decode_shards([(message, url), ...], into=worker, base=worker)`
 
@@ -65,7 +65,8 @@ def decode_shards(parts: Iterable[Any], **options: Unpack[DecodeOptions]) -> Any
         **options: See `DecodeOptions`. All but `lazy` apply.
 
     Raises:
-        DecodeError: the boxes leave a gap, and nothing was written; or as `decode` does.
+        DecodeError: The boxes leave a gap, or the ranks hold different values for the same
+            elements of an array. Nothing has been written then. Or as `decode` does.
     """
     config = DecodeConfig.of(options, call="decode_shards")
     if config.lazy:
@@ -75,13 +76,7 @@ def decode_shards(parts: Iterable[Any], **options: Unpack[DecodeOptions]) -> Any
         raise UsageError("decode_shards takes a list with one (message, source) pair for each rank")
     pairs = [part if _is_pair(part) else (part, None) for part in given]
     opened = [(open_message(data, config.limits, config.key), source) for data, source in pairs]
-    return read(_Ranks([m.with_bodies(m.attached, source) for m, source in opened]), config)
-
-
-class _Ranks(Messages):
-    def join(self, outlines: list[object]) -> object:
-        """Even a single rank's shards are joined into whole arrays."""
-        return merged(outlines)
+    return read(Ranks([m.with_bodies(m.attached, source) for m, source in opened]), config)
 
 
 def _is_pair(part: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from tensorpost.buffers.memory import Bytes
 from tensorpost.engine import (
     DEFAULT_ENCODE,
@@ -30,6 +32,10 @@ class InFrames(WriteContainer[list[Bytes]]):
 
     def store(self, layout: Layout) -> list[Bytes]:
         pieces = layout.pieces(whole_arrays=True, snapshot=self._snapshot)
+        if "torch" in sys.modules:
+            from tensorpost.arrays.pinning import pinned
+
+            pieces = map(pinned, pieces)
         return [piece.toreadonly() if isinstance(piece, memoryview) else piece for piece in pieces]
 
 
@@ -62,8 +68,9 @@ def encode_with(obj: object, config: EncodeConfig) -> bytes:
 def encode_frames(obj: object, **options: Unpack[EncodeOptions]) -> list[Bytes]:
     """The message of `encode` as a list of buffers, with no copy of the arrays.
 
-    Without `snapshot`, the buffers are views of the arrays' memory, which must not be changed,
-    resized or freed while they are in use. `decode` takes the list, or the buffers joined.
+    Without `snapshot`, the buffers are views of the arrays' memory, which must not change while
+    they are in use. Until they are dropped, a tensor's storage cannot be resized. `decode` takes
+    the list, or the buffers joined.
 
     Example: `socket.send_multipart(encode_frames(state), copy=False)`
     """

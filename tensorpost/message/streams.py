@@ -46,7 +46,7 @@ def write(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
 
 def write_with(obj: object, stream: Any, config: EncodeConfig) -> None:
     """`write`, for a caller that has checked its options."""
-    _check_stream(stream, "write", "write")
+    check_stream(stream, "write", "write")
     engine.write(obj, config, _InStream(stream, config.snapshot))
 
 
@@ -57,11 +57,11 @@ class _InStream(WriteContainer[None]):
     def store(self, layout: Layout) -> None:
         with file_errors("write the message", STREAM_ADVICE):
             for piece in layout.pieces(snapshot=self._snapshot):
-                _write_all(self._stream, piece)
+                write_all(self._stream, piece)
             getattr(self._stream, "flush", lambda: None)()
 
 
-def _write_all(stream: Any, data: Bytes) -> None:
+def write_all(stream: Any, data: Bytes) -> None:
     view = memoryview(data)
     while len(view):
         n = stream.write(view)
@@ -91,7 +91,7 @@ def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
 
 def read_with(stream: Any, config: DecodeConfig) -> Any:
     """`read`, for a caller that has checked its options."""
-    _check_stream(stream, "read", "readinto", "read")
+    check_stream(stream, "read", "readinto", "read")
     if config.lazy:
         raise UsageError("a stream cannot go back for a Lazy; use tensorpost.load on a file")
     source = _StreamSource(stream)
@@ -130,7 +130,7 @@ def _read_up_to(stream: Stream, data: bytearray, size: int) -> bytearray:
     return data
 
 
-def _check_stream(stream: Any, verb: str, *methods: str) -> None:
+def check_stream(stream: Any, verb: str, *methods: str) -> None:
     if (
         inspect.iscoroutinefunction(stream)
         or any(inspect.iscoroutinefunction(getattr(stream, n, None)) for n in (*methods, "drain"))

@@ -1,4 +1,4 @@
-"""Changes to an outline before it is read: `select=`, `rename=`, and joining the ranks' shards."""
+"""Changes to an outline before it is read: `select=` and `rename=`."""
 
 from __future__ import annotations
 
@@ -9,15 +9,14 @@ from typing import Any
 
 from tensorpost.arrays.matching import EXTRA_STATE
 from tensorpost.engine.options import DecodeConfig
+from tensorpost.engine.reading.joining import joined as joined
+from tensorpost.engine.reading.joining import merged as merged
 from tensorpost.errors import DecodeError, UsageError, printable, show_error, show_path
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import Registry
 from tensorpost.registry.walk import Walk
-from tensorpost.wire.boxes import whole
-from tensorpost.wire.dtypes import show_dtype
-from tensorpost.wire.outline import ArrayNode, TypedNode
-from tensorpost.wire.paths import ARGUMENTS, EXTRA, keyed_steps, step_of, steps
-from tensorpost.wire.specs import make_spec
+from tensorpost.wire.outline import TypedNode
+from tensorpost.wire.paths import ARGUMENTS, EXTRA, step_of, steps
 
 _SHOWN = 8
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
@@ -144,57 +143,3 @@ def _rename(node: dict[Any, Any], rename: Callable[[Any], Any] | Mapping[Any, An
     node.update(renamed)
 
 
-def merged(roots: list[Any]) -> Any:
-    """One outline with every rank's keys and shards. Otherwise the first rank's value counts."""
-    return _merged(roots, (), {})
-
-
-def _merged(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> Any:
-    first = next((part for part in parts if type(part) is ArrayNode and part.is_shard), parts[0])
-    parts = [part for part in parts if type(part) is type(first)]
-    if id(first) in done:
-        return done[id(first)]
-    if type(first) is dict:
-        done[id(first)] = first
-        groups: dict[Any, tuple[Any, list[Any]]] = {}
-        for part in parts:
-            for step, key, item in keyed_steps(part):
-                groups.setdefault(step, (key, []))[1].append(item)
-        first.update({k: _merged(items, (*path, s), done) for s, (k, items) in groups.items()})
-    elif type(first) is list:
-        done[id(first)] = first
-        first[:] = _merged_items(parts, path, done)
-    elif type(first) is tuple:
-        items = _merged_items(parts, path, done)
-        is_changed = any(new is not old for new, old in zip(items, first, strict=True))
-        return done.setdefault(id(first), tuple(items) if is_changed else first)
-    elif type(first) is TypedNode and isinstance(first.kind, BoundType):
-        done[id(first)] = first
-        alike = (part.children for part in parts if part.name == first.name)
-        first.children = [_merged(list(group), path, done) for group in zip(*alike, strict=False)]
-    elif type(first) is ArrayNode and any(part.is_shard for part in parts):
-        return done.setdefault(id(first), joined(parts, path))
-    return first
-
-
-def _merged_items(parts: list[Any], path: tuple[Any, ...], done: dict[int, Any]) -> list[Any]:
-    """Lists of other lengths are other values, and their items do not belong together."""
-    groups = zip(*(part for part in parts if len(part) == len(parts[0])), strict=True)
-    return [_merged(list(group), (*path, index), done) for index, group in enumerate(groups)]
-
-
-def joined(parts: list[ArrayNode], path: tuple[Any, ...]) -> ArrayNode:
-    """The whole array of which these are boxes."""
-    first = parts[0]
-    for part in parts:
-        if (part.spec.dtype, part.shape) != (first.spec.dtype, first.shape):
-            found = (f"{show_dtype(node.spec.dtype)}{list(node.shape)}" for node in (first, part))
-            raise DecodeError(
-                f"the shards of {show_path(path)} are of {' and of '.join(found)}; "
-                "pass the messages of one step of one job"
-            )
-    pieces = [piece for part in parts for piece in part.pieces]
-    pieces = [piece for piece in pieces if piece.entry.spec.nbytes] or pieces  # these are not tied
-    spec = make_spec(first.spec.kind, first.spec.dtype, first.shape)
-    key = frozenset((piece.entry, piece.box) for piece in pieces)
-    return ArrayNode(spec, first.flags, pieces, first.shape, whole(first.shape), False, key)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from tensorpost.arrays.casting import why_no_cast
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.matching import EXTRA_STATE, NOT_DENSE, LiveArray, Pair, pair_arrays, path_of
-from tensorpost.engine.reading.doubles import Comparison, have_same_bytes
 from tensorpost.engine.reading.overlaps import find_overlaps
-from tensorpost.engine.reading.plan import ReadPlan, cover, reads_into
+from tensorpost.engine.reading.plan import ReadPlan, reads_into
 from tensorpost.engine.reading.receiver import Receiver
+from tensorpost.engine.reading.sums import Comparison, have_same_bytes
+from tensorpost.engine.reading.tiling import cover
 from tensorpost.errors import DecodeError, MismatchWarning, Path, printable, show_path, warn
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.walk import Builder

@@ -16,18 +16,18 @@ from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.threads import map_threads, thread_count
 from tensorpost.engine.reading.blocks import Base, Sink, Task, targets_for
-from tensorpost.errors import CorruptError, DecodeError, EncodeError, LimitError, show_path
+from tensorpost.engine.reading.tiling import cover as cover
+from tensorpost.errors import CorruptError, DecodeError, EncodeError, show_path
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare
 from tensorpost.transfer.download import Controls, download
 from tensorpost.transfer.source import FrameSource, LocalSource, Source
-from tensorpost.wire.boxes import Box, difference, intersection, within
+from tensorpost.wire.boxes import Box, within
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode, Piece, read_outline
+from tensorpost.wire.outline import Piece, read_outline
 from tensorpost.wire.paths import pieces
 from tensorpost.wire.table import ON_DEVICE, BodyInfo, Entry
 
 _SHOWN = 8
-_MAX_GAPS = 4096
 
 
 class Read:
@@ -49,27 +49,6 @@ class Read:
 
 
 ReadPlan = list[Read]
-
-
-def cover(node: ArrayNode, box: Box) -> tuple[list[tuple[Piece, Box]], list[Box]]:
-    """Parts of the node's pieces that make up `box` and do not overlap, and the gaps left."""
-    gaps = [box] if all(start < stop for start, stop in box) else []
-    parts = []
-    for piece in node.pieces:
-        if intersection(piece.box, box) is None:
-            continue
-        left: list[Box] = []
-        for gap in gaps:
-            part = intersection(piece.box, gap)
-            if part is None:
-                left.append(gap)
-            else:
-                parts.append((piece, part))
-                left += difference(gap, part)
-        gaps = left
-        if len(gaps) > _MAX_GAPS:
-            raise LimitError("an array's shards are too scattered to join; send them in order")
-    return parts, gaps
 
 
 def reads_into(parts: Iterable[tuple[Piece, Box]], target: LiveArray) -> Iterator[Read]:
@@ -98,7 +77,7 @@ def run(
             origin = (mapped and mapped.get(body)) or origin_of(read.message, body)
             job = jobs[body] = Job(body, origin, [], spares.get(body) if spares else None)
         is_plain = entry.encoding is None and body.algorithm != ON_DEVICE
-        if is_plain and isinstance(destination, ByteWriter) and destination.memory:
+        if is_plain and read.box is None and isinstance(destination, ByteWriter) and destination.memory:
             job.targets.append((entry.offset, entry.offset + entry.size, destination))
         elif entry.spec.nbytes:
             base = bases.get(entry) if bases else None

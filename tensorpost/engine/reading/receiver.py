@@ -19,12 +19,12 @@ from tensorpost.engine.reading.blocks import Base
 from tensorpost.engine.reading.plan import (
     Read,
     ReadPlan,
-    cover,
     origin_of,
     reads_into,
     run,
     where_is,
 )
+from tensorpost.engine.reading.tiling import cover
 from tensorpost.errors import (
     DecodeError,
     LimitError,
