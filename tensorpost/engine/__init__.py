@@ -35,13 +35,21 @@ from tensorpost.engine.options import (
     ValueOptions,
     lists_options,
 )
-from tensorpost.engine.reader import Messages, Ranks, outline_of, plan_read, read, read_flat
+from tensorpost.engine.reader import (
+    Messages,
+    Ranks,
+    outline_of,
+    plan_read,
+    read,
+    read_flat,
+    refused,
+)
 from tensorpost.engine.reading.joining import joined, merged
 from tensorpost.engine.reading.plan import damaged_paths
 from tensorpost.engine.reading.tiling import cover
 from tensorpost.engine.writer import write
 from tensorpost.engine.writing.flatten import Flattened, flatten
-from tensorpost.engine.writing.hashing import flatten_state, hash_blocks
+from tensorpost.engine.writing.hashing import digest, flatten_state, hash_blocks
 from tensorpost.engine.writing.layout import Layout, new_ref
 from tensorpost.engine.writing.shrink import KnownBases
 
@@ -63,7 +71,8 @@ __all__ = [
     "ProgressOptions",
     "PublishOptions",
     "PullOptions",
-    "Ranks", "ReadContainer",
+    "Ranks",
+    "ReadContainer",
     "ReceiveOptions",
     "SendOptions",
     "ServeOptions",
@@ -72,6 +81,7 @@ __all__ = [
     "WriteContainer",
     "cover",
     "damaged_paths",
+    "digest",
     "flatten",
     "flatten_state",
     "hash_blocks",
@@ -83,5 +93,6 @@ __all__ = [
     "plan_read",
     "read",
     "read_flat",
+    "refused",
     "write",
 ]

@@ -21,14 +21,14 @@ from tensorpost.engine.reading.joining import Merger
 from tensorpost.engine.reading.lazy import read_lazily
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
 from tensorpost.engine.reading.replicas import check_replicas
-from tensorpost.engine.reading.types import check_types, resolve_types
+from tensorpost.engine.reading.types import UnusableType, check_types, resolve_types
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.errors import DecodeError, TensorpostError, restate
 from tensorpost.transfer.download import QUIET, Controls
 from tensorpost.transfer.lease import Hold, Lease
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode, read_outline
+from tensorpost.wire.outline import ArrayNode, TypedNode, read_outline
 from tensorpost.wire.packing import out_of_stack
 from tensorpost.wire.paths import nodes
 from tensorpost.wire.specs import ArraySpec, make_spec
@@ -91,6 +91,11 @@ def outline_of(container: ReadContainer) -> object:
     return container.join([read_outline(message) for message in container.messages()])
 
 
+def refused(error: DecodeError) -> TypedNode:
+    """Return a node for `join` to put in an outline. It raises `error` only if it is read."""
+    return TypedNode(UnusableType("refused", 1, error), [None])
+
+
 def _opened(container: ReadContainer, config: DecodeConfig) -> list[Message]:
     messages = list(container.messages())
     if config.key is None and any(message.signed for message in messages):
@@ -112,7 +117,11 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
                 holds.append(Hold(leases[-1]))
                 messages[position] = message.with_bodies(message.attached, leases[-1].source)
         is_single = len(messages) == 1
-        value = read_whole(messages[0], receiver) if is_single and _is_plain(container) else NEEDS_OUTLINE
+        value = (
+            read_whole(messages[0], receiver)
+            if is_single and _is_plain(container)
+            else NEEDS_OUTLINE
+        )
         if value is NEEDS_OUTLINE:
             lease = leases[0] if leases and is_single else None
             value = _Reading(container, messages, receiver).value(lease)
@@ -128,7 +137,9 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
 def _is_plain(container: ReadContainer) -> bool:
     """Whether it has no use for an outline, so that its tree can be parsed into the value."""
     cls, base = type(container), ReadContainer
-    return container.holds_entries and cls.join is base.join and cls.check_wanted is base.check_wanted
+    return (
+        container.holds_entries and cls.join is base.join and cls.check_wanted is base.check_wanted
+    )
 
 
 class _Reading:
@@ -194,7 +205,7 @@ class _Reading:
             check_joined_size(root, self._config.limits)
         root = edited(root, self._config, self._config.registry)
         self._container.check_wanted(root, self._config.controls)
-        if any(message.table.types for message in self._messages):
+        if len(self._messages) > 1 or self._messages[0].table.types:
             check_types(root)
         return root
 

@@ -28,6 +28,6 @@ cdef class NewArrays:
     @cython.locals(table=Table, body=BodyInfo)
     cdef object _verified_small_body(self, Message message)
     cpdef object run(self, controls, bases=*, spares=*)
-    cpdef object get(self, key, sent, int flags)
+    cpdef object get(self, key, sent, int flags, Py_ssize_t alias=*)
     cdef int _remember(self, key, Message message, Entry entry, spec, array) except -1
     cdef ByteWriter _allocate(self, Message message, Entry entry, spec)

@@ -197,19 +197,22 @@ class NewArrays:
                     f"cannot decode {where_is(message, entry)}: {show_error(error)}"
                 ) from error
 
-    def get(self, key: Hashable, sent: ArraySpec, flags: int) -> Any:
-        if not flags or (sent.is_array and self._receiver.arrays not in (None, sent.kind)):
+    def get(self, key: Hashable, sent: ArraySpec, flags: int, alias: int = 0) -> Any:
+        if flags and sent.is_array and self._receiver.arrays not in (None, sent.kind):
+            flags = 0
+        if not (flags or alias):
             return self._values[key]
-        if (key, flags) not in self._flagged:
+        if (key, flags, alias) not in self._flagged:
             try:
-                flagged = self._receiver.backend(sent).with_flags(self._values[key], flags)
+                backend = self._receiver.backend(self._receiver.spec(sent))
+                flagged = backend._mentioned(self._values[key], flags, alias)
             except Exception:
                 raise malformed("an array has flags that its kind or its dtype lacks") from None
-            self._flagged[key, flags] = flagged
-        return self._flagged[key, flags]
+            self._flagged[key, flags, alias] = flagged
+        return self._flagged[key, flags, alias]
 
     def value(self, node: ArrayNode) -> Any:
-        return self.get(node.key, node.spec, node.flags)
+        return self.get(node.key, node.spec, node.flags, node.alias)
 
     def leaf(self, node: ArrayNode) -> Leaf:
         """The array again, to be sent on."""
