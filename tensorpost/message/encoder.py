@@ -33,7 +33,7 @@ class InFrames(WriteContainer[list[Bytes]]):
     def store(self, layout: Layout) -> list[Bytes]:
         pieces = layout.pieces(whole_arrays=True, snapshot=self._snapshot)
         if "torch" in sys.modules:
-            from tensorpost.arrays.pinning import pinned
+            from tensorpost.message.pinning import pinned
 
             pieces = map(pinned, pieces)
         return [piece.toreadonly() if isinstance(piece, memoryview) else piece for piece in pieces]
