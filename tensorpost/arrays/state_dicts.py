@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from tensorpost.arrays.libraries import is_module, is_tensor
@@ -13,6 +13,7 @@ from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.registry.walk import Walk
 from tensorpost.wire.outline import LiveNode
 from tensorpost.wire.paths import nodes, step_of
+from tensorpost.wire.table import PICKLE, TENSORS
 
 if TYPE_CHECKING:
     import torch
@@ -95,6 +96,11 @@ def _missing_keys(mapping: Mapping[object, object]) -> list[object]:
     ):
         return keys
     return []
+
+
+def may_hold_meta(types: Iterable[tuple[str, int]]) -> bool:
+    """Tell from a flattened value's types whether `refuse_meta` is worth its walk."""
+    return any(name in TENSORS or name == PICKLE for name, _ in types)
 
 
 def refuse_meta(value: object, registry: Registry | None = None) -> None:

@@ -51,8 +51,13 @@ class BackgroundSaves:
         size: int,
         snapshot: Callable[[memoryview], None],
         write: Callable[[], None],
+        *,
+        on_thread: bool = True,
     ) -> Future[None]:
-        """Call `snapshot` now, with at least `size` bytes, and `write` on a thread."""
+        """Call `snapshot` now, with at least `size` bytes, and `write` after the earlier saves.
+
+        Without `on_thread`, `write` has ended by the time that this returns.
+        """
         checkpoint = _checkpoint_of(path)
         with self._changed:
             self._changed.wait_for(lambda: self._has_room(size))
@@ -80,12 +85,16 @@ class BackgroundSaves:
             self._end(save, error)
             raise
         try:
-            if not threading.main_thread().is_alive():
-                raise RuntimeError("at exit, nothing would wait for a new thread")
-            thread.start()
-            save.thread = thread
-        except RuntimeError:
-            run()
+            # At exit, nothing would wait for a new thread.
+            if on_thread and threading.main_thread().is_alive():
+                thread.start()
+                save.thread = thread
+                return save.future
+        except RuntimeError:  # no thread can be started
+            pass
+        run()
+        if not isinstance(failure := save.future.exception(), Exception | None):
+            raise failure  # Ctrl-C was meant for this thread
         return save.future
 
     def wait_for(self, path: Location) -> None:
@@ -126,7 +135,7 @@ class BackgroundSaves:
 
 
 def _checkpoint_of(path: Location) -> str:
-    """The same text for every way to name one checkpoint."""
+    """Return the same text for every way to name one checkpoint."""
     text = absolute(path)
     text = text if is_url(text) else os.path.realpath(text).replace(os.sep, "/")
     return text.rstrip("/").removesuffix(f"/{DEFAULT_NAME}")

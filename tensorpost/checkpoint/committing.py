@@ -1,26 +1,30 @@
-"""Replacing a checkpoint so that a whole one, the old or the new, is there at every moment.
+"""Replace a checkpoint so that a whole one, the old or the new, is there at every moment.
 
 `load` takes a single file before an index of the same name. So these orders are safe:
 
     to one file:  rename the file into place; remove the old index; remove the old shards
-    to shards:    write shards under unused names; rename the index into place;
-                  remove the single file; remove the old shards
+    to shards:    write shards under unused names; swap the index; remove the old shards;
+                  remove the single file
 
-A lock keeps a second writer of shards out. Where machines do not see each other's locks, a writer
-that finds another at work takes random names, and removes only the shards that were in use.
+Two saves of shards race for the index, and the commit protocol tells the loser. A single file needs
+no index, so it wins over every save of shards that was running when it appeared. Such a save sees a
+file that it did not see at its start, and withdraws.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.checkpoint.contents import Contents, ShardContents, changed
-from tensorpost.checkpoint.index import pack_index, read_index
+from tensorpost.checkpoint.changes import Passes, two_passes
+from tensorpost.checkpoint.contents import Contents, ShardContents
+from tensorpost.checkpoint.index import pack_index, parse_index
+from tensorpost.checkpoint.locating import refuse_other_checkpoint
 from tensorpost.checkpoint.naming import (
     DEFAULT_NAME,
     INDEX_SUFFIX,
@@ -28,58 +32,48 @@ from tensorpost.checkpoint.naming import (
     shard_names,
     shard_pattern,
 )
-from tensorpost.errors import TensorpostError, UsageError
-from tensorpost.options import Progress
+from tensorpost.checkpoint.options import SaveConfig
+from tensorpost.checkpoint.parts import Parts
+from tensorpost.checkpoint.safetensors_header import MAX_HEADER_SIZE
+from tensorpost.errors import ConflictError, DecodeError, UsageError
+from tensorpost.storage.commit import Commit
 from tensorpost.storage.folders import (
-    CallbackError,
+    Content,
     Folder,
     Location,
-    Permissions,
+    Reader,
     file_errors,
-    machine_id,
     show_location,
     split_location,
 )
 from tensorpost.storage.opening import open_folder, open_parent
-from tensorpost.transfer.download import reporter
-from tensorpost.wire.limits import DEFAULT_LIMITS
 
 _ADVICE = "the old checkpoint is unchanged; check the path, its free space and your access to it"
 _GRACE = 3600  # seconds without a write, after which another machine's save is taken to have died
 
 
-def commit(
-    contents: Contents,
-    path: Location,
-    *,
-    may_shard: bool,
-    progress: Progress,
-    storage_options: Mapping[str, Any] | None,
-) -> None:
+def commit(contents: Contents, path: Location, config: SaveConfig) -> None:
     """Write `contents`, and make it the checkpoint at `path`."""
-    with (
-        reporter(progress, contents.size) as report,
-        file_errors(f"save to {show_location(path)}", _ADVICE),
-        contents.reading(),
-    ):
-        folder, name = _place(path, may_shard, storage_options)
+    with file_errors(f"save to {show_location(path)}", _ADVICE):
+        folder, name = _place(path, config)
         if folder.is_local:  # what a killed save left may be what fills the disk
             folder.drop_abandoned(time.time(), grace=_GRACE)
-        _Save(contents, folder, name, report).run()
+        save = _Save(contents, folder, name)
+        with two_passes(contents, folder.can_rewrite_start, config.progress) as passes:
+            save.run(passes)
 
 
-def _place(
-    path: Location, may_shard: bool, options: Mapping[str, Any] | None
-) -> tuple[Folder, str]:
+def _place(path: Location, config: SaveConfig) -> tuple[Folder, str]:
+    """Return the folder, and the name that the checkpoint has there if it is one file."""
     parent, name = split_location(path)
-    folder = open_folder(parent, options)
+    folder, may_shard = open_folder(parent, config.storage_options), bool(config.max_shard_size)
     if not name or (not name.endswith(SUFFIX) and (may_shard or folder.is_folder(name))):
         if name and folder.is_local and os.path.isfile(folder.path(name)):
             raise UsageError(
                 f"{show_location(path)} is a file, and shards need a folder or a name that ends in "
                 f"{SUFFIX}; choose one of those, or leave out max_shard_size="
             )
-        return open_folder(path, options), DEFAULT_NAME
+        return open_folder(path, config.storage_options), DEFAULT_NAME
     target = folder.link_target(name)
     # Shards are named after their checkpoint, so its name must be a safetensors file's.
     if target is not None and (target.endswith(SUFFIX) or not may_shard):
@@ -90,102 +84,130 @@ def _place(
 class _Save:
     """One save to one name in a folder."""
 
-    def __init__(
-        self, contents: Contents, folder: Folder, name: str, report: Callable[[int], object]
-    ) -> None:
-        self._contents, self._folder, self._report = contents, folder, report
+    def __init__(self, contents: Contents, folder: Folder, name: str) -> None:
+        self._contents, self._folder = contents, folder
         self._name, self._index = name, name + INDEX_SUFFIX
-        self._permissions: Permissions | None = None
-        self._sample = contents.sample()
-        self._done = 0
+        self._is_shard = shard_pattern(name).fullmatch
+        self._parts = Parts(contents.flat)
+        contents.metadata |= self._parts.metadata
+        # What is to be replaced is read first. The checks below are then of that, or it has changed.
+        self._commit = Commit(folder, self._index) if len(contents.shards) > 1 else None
+        self._old_header = self._read_header() if self._parts else None
+        self._old_files = self._look()
+        self._permissions = folder.permissions([name, *self._old_files])
 
-    def run(self) -> None:
-        folder, shards = self._folder, self._contents.shards
-        if len(shards) == 1 and not self._sharded_files():
-            self._write(shards[0], self._name)
-            return
-        with folder.sole_writer(self._name):
-            # Asked on both sides of the listing, since a rival may start or finish during it.
-            had_rival, existing = self._has_rival(), self._sharded_files()
-            has_rival = had_rival or self._has_rival()
-            stale = existing & self._shards_in_use() if has_rival else existing - {self._index}
-            self._permissions = folder.permissions([self._name, *existing])
-            if len(shards) == 1:
-                self._write(shards[0], self._name)
-                with contextlib.suppress(Exception):  # the next save tries again
-                    if not self._has_rival():  # or it may remove our file, and we its index
-                        folder.reader(self._name)  # raises if one has done so already
-                        for name in (self._index, *stale):
-                            folder.remove(name)
-                return
-            names = shard_names(self._name, len(shards))
-            if has_rival or not existing.isdisjoint(names):
-                names = shard_names(self._name, len(shards), os.urandom(4).hex())
-            self._write_sharded(names)
-            folder.remove(self._name)
-            self._discard(stale)
+    def _read_header(self) -> bytes | None:
+        """A header holds the digests of all its file, so it stands for that file's version."""
+        start = self._folder.read_index(self._name, 8)
+        size = min(8 + int.from_bytes(start or b"", "little"), MAX_HEADER_SIZE)
+        return self._folder.read_index(self._name, size) if start else start
 
-    def _has_rival(self) -> bool:
-        return bool(self._folder.writers(self._name) - {machine_id()})
+    def _look(self) -> set[str]:
+        """Check that this save may go on, and return the index and all shards that are there."""
+        names = {file.name for file in self._folder.files()}
+        refuse_other_checkpoint(self._folder, self._name, names)
+        if self._parts:
+            self._parts.check(self._folder, self._name)
+        return {name for name in names if name == self._index or self._is_shard(name)}
 
-    def _sharded_files(self) -> set[str]:
-        """The index, and its shards, with those that a killed save left."""
-        shard, names = shard_pattern(self._name), (file.name for file in self._folder.files())
-        return {name for name in names if name == self._index or shard.fullmatch(name)}
+    def run(self, passes: Passes) -> None:
+        if self._commit is None:
+            self._write_single(passes)
+        else:
+            self._write_shards(passes, self._commit)
 
-    def _shards_in_use(self) -> set[str]:
-        try:
-            reader = self._folder.reader(self._index)
-            return set(read_index(reader, self._index, DEFAULT_LIMITS).files)
-        except (OSError, TensorpostError):
-            return set()
-
-    def _discard(self, names: set[str]) -> None:
-        for name in names:
+    def _write_single(self, passes: Passes) -> None:
+        file, old = self._content(passes, self._contents.shards[0]), self._old_header
+        if not self._parts:
+            self._write(self._name, file, exclusive=False)
+        else:  # ranks that save together have all seen the same old file, and only one may win
+            try:
+                most = len(old or b"") or 8
+                self._folder.replace(self._name, file, old, most=most, permissions=self._permissions)
+            except ConflictError:
+                raise self._parts.conflict(self._folder, self._name) from None
+        if self._old_files:
             with contextlib.suppress(Exception):  # the next save tries again
-                self._folder.remove(name)
+                self._remove_shards()
 
-    def _write_sharded(self, names: list[str]) -> None:
-        contents, weight_map = self._contents, {}
+    def _remove_shards(self) -> None:
+        """Only files that were there before ours may go: their saves are over, or have lost."""
+        commit = Commit(self._folder, self._index)
+        if not self._old_files.issuperset(filter(self._is_shard, self._named_by(commit.previous))):
+            return  # a later save has committed already
+        if commit.previous is not None:
+            commit.finish(None, files=(), owns=lambda _: False)
+        commit.abandon(self._old_files - {self._index})
+
+    def _named_by(self, index: bytes | None) -> list[str]:
+        try:
+            return [] if index is None else parse_index(index, self._index).files
+        except DecodeError:
+            return []
+
+    def _write_shards(self, passes: Passes, commit: Commit) -> None:
+        contents, single = self._contents, self._single_file()
+        # A name is never used again while a reader or a writer may remember it.
+        tag = os.urandom(4).hex() if self._old_files or commit.previous is not None else ""
+        names, written = shard_names(self._name, len(contents.shards), tag), []
+        weight_map: dict[str, str] = {}
         try:
             for shard, name in zip(contents.shards, names, strict=True):
-                self._write(shard, name)
-                weight_map.update(dict.fromkeys(shard.specs, name))
-            text = pack_index(weight_map, names, contents.size, contents.message())
-        except BaseException:
-            self._discard(set(names))
+                self._write(name, self._content(passes, shard), exclusive=not tag)
+                written.append(name)
+                weight_map.update(dict.fromkeys(shard.names, name))
+            index = pack_index(weight_map, names, contents.size, contents.message())
+            if self._has_new_single_file(single):
+                raise self._lost()
+        except BaseException as error:
+            commit.abandon(written)
+            if isinstance(error, ConflictError) and not self._parts:
+                raise self._lost() from None
             raise
-        # If this raises, the index may be in place all the same, so the shards must stay.
-        self._folder.write(self._index, [text], len(text), permissions=self._permissions)
+        commit.finish(index, files=names, owns=self._is_shard, permissions=self._permissions)
+        if self._has_new_single_file(single):
+            with contextlib.suppress(ConflictError):  # the other save has removed it already
+                self._folder.replace(self._index, None, index)
+            commit.abandon(names)
+            raise self._lost()
+        if single is not None:
+            self._folder.remove(self._name)
 
-    def _write(self, shard: ShardContents, name: str) -> None:
-        contents, folder = self._contents, self._folder
-        if not folder.can_rewrite_start:  # the digests must be known first, so read twice
-            for _ in shard.read():
-                pass
-        header, digests = contents.header(shard), shard.body.digests
+    def _single_file(self) -> Reader | None:
+        try:
+            return self._folder.reader(self._name)
+        except (FileNotFoundError, IsADirectoryError):
+            return None
 
-        def pieces() -> Iterator[Bytes]:
-            yield header
-            for piece in shard.read():
-                yield piece
-                self._count(len(piece))
-            if not folder.can_rewrite_start and shard.body.digests != digests:
-                raise changed()
-            if shard is contents.shards[-1] and contents.sample() != self._sample:
-                raise changed()
+    def _has_new_single_file(self, seen: Reader | None) -> bool:
+        return self._single_file() is not None and not (seen and seen.is_current())
 
-        folder.write(
-            name,
-            pieces(),
-            len(header) + shard.body.size,
-            final_start=(lambda: contents.header(shard)) if folder.can_rewrite_start else None,
-            permissions=self._permissions,
+    def _lost(self) -> ConflictError:
+        return ConflictError(
+            f"another save to {show_location(self._folder.path(self._name))} ran at the same time, "
+            "and this one was dropped; let one process save at a time"
         )
 
-    def _count(self, nbytes: int) -> None:
-        self._done += nbytes
-        try:
-            self._report(self._done)
-        except Exception as error:
-            raise CallbackError(error) from None
+    def _content(self, passes: Passes, shard: ShardContents) -> Content:
+        contents, header = self._contents, self._contents.header(shard)
+        tries = itertools.count()
+
+        def pieces() -> Iterator[Bytes]:
+            if next(tries):  # a rival has disturbed the first try, and a Deferred is made only once
+                raise self._lost()
+            yield from passes.pieces(shard, header)
+            if shard is contents.shards[-1]:  # a save may take minutes, so check once more
+                self._old_files = self._look()
+
+        final_start = partial(contents.header, shard) if self._folder.can_rewrite_start else None
+        return Content(pieces, len(header) + shard.body.size, final_start)
+
+    def _write(self, name: str, file: Content, exclusive: bool) -> None:
+        self._folder.write(
+            name,
+            file.pieces(),
+            file.size,
+            final_start=file.final_start,
+            permissions=self._permissions,
+            exclusive=exclusive,
+        )

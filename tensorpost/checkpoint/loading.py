@@ -1,43 +1,38 @@
-"""`load`: a checkpoint through the same download loop as any message."""
+"""`load`: open a checkpoint as a container, and have the engine read it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
-from tensorpost.checkpoint.opening import Checkpoint, open_checkpoint
-from tensorpost.engine.reading.receiver import receiver_options
-from tensorpost.errors import UsageError
-from tensorpost.message.decoder import decode, decode_joined
-from tensorpost.options import DecodeOptions, Unpack
+from tensorpost.checkpoint.container import Checkpoint
+from tensorpost.checkpoint.open_files import is_open_file
+from tensorpost.checkpoint.opening import open_checkpoint, open_file
+from tensorpost.checkpoint.options import LoadConfig, LoadOptions
+from tensorpost.engine import lists_options, read
+from tensorpost.message.streams import check_stream
+from tensorpost.options import Unpack
 from tensorpost.storage.folders import Location, ReplacedError
-from tensorpost.wire.limits import DEFAULT_LIMITS
 
 _RACES = 5
 
 
-def load(
-    path: Location,
-    *,
-    mmap: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-    **options: Unpack[DecodeOptions],
-) -> Any:
+@lists_options(LoadOptions)
+def load(path: Location | IO[bytes], **options: Unpack[LoadOptions]) -> Any:
     """Read a checkpoint, and check its digests.
 
-    What `save` wrote comes back as it was. Anyone else's safetensors come as a flat dict.
+    What `save` wrote comes back as it was. Another tool's safetensors come as a flat dict.
     The folder that `integrations.dcp` wrote comes as one state dict, with whole tensors.
 
     Args:
-        path: A safetensors file, a folder of shards, their index, or a file that holds one
-            message; as a path or an fsspec URL.
-        mmap: Give copy-on-write views of the file. Unlike with `copy=False`, their digests go
-            unchecked.
-        storage_options: Options for fsspec's file system, such as credentials.
-        **options: The options of `decode`, such as `into=`, `lazy=` and `device=`.
+        path: A file, a folder of shards or their index, as a path or an fsspec URL. It may also be
+            an open binary file, of which the next value is read.
+        **options: Those of `decode`, such as `into=`, `lazy=` and `device=`, and two more.
+            `mmap=True` gives copy-on-write views of the file, whose digests go unchecked.
+            `storage_options` is for fsspec's file system, and may hold credentials.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
+        EOFError: An open file has no more values.
         CorruptError: A file is damaged, cut off, or of another format.
         TransferError: The disk or the bucket failed, or a remote file was replaced meanwhile.
 
@@ -47,31 +42,28 @@ def load(
         tp.load("shards/", into=model)
         ```
     """
-    given: Any = receiver_options(options)
-    if mmap and (given["into"] is not None or str(given["device"] or "cpu") != "cpu"):
-        raise UsageError("mmap=True gives views of the file; leave it out with into= or device=")
-    limits, races = given["limits"] or DEFAULT_LIMITS, 0
+    return load_with(path, LoadConfig.of(options))
+
+
+def load_with(path: Location | IO[bytes], config: LoadConfig) -> object:
+    """Do what `load` does, with options that are already checked."""
+    limits, key = config.limits, config.key
+    if is_open_file(path):
+        check_stream(path, "read", "readinto", "read")
+        return _read(open_file(path, limits, key), config)
+    races = 0
     while True:
-        checkpoint = open_checkpoint(path, limits, given["key"], storage_options, given["timeout"])
-        checkpoint.refuse_part()
+        checkpoint = open_checkpoint(path, limits, key, config.storage_options, config.timeout)
         try:
-            return _decode(checkpoint, mmap, dict(options))
+            return _read(checkpoint, config)
         except ReplacedError:  # on a disk: a shard that could not be held open
             races += 1
-            if races == _RACES or not checkpoint.folder.is_local:
+            if races == _RACES or not checkpoint.is_local:
                 raise
 
 
-def _decode(checkpoint: Checkpoint, mmap: bool, options: dict[str, Any]) -> Any:
-    message = checkpoint.readable(unchecked_views=mmap)
-    if checkpoint.headers and checkpoint.rank_index is None:
-        options["source"] = message.source
-    if mmap:
-        if message.signed or len(checkpoint.spans) < len(message.table.bodies):
-            raise UsageError("mmap=True cannot be used on signed or referenced data; leave it out")
-        if not checkpoint.folder.is_local:
-            raise UsageError("mmap=True needs a file on this machine; leave it out")
-        options["copy"] = False
-    if checkpoint.rank_index is not None:
-        return decode_joined(checkpoint.joined_messages(mmap), checkpoint.rank_index.join, options)
-    return decode(message, **options)
+def _read(checkpoint: Checkpoint, config: LoadConfig) -> object:
+    checkpoint.refuse_part()
+    if config.mmap:
+        checkpoint.map_files()
+    return read(checkpoint, config)

@@ -1,23 +1,25 @@
-"""From what a user names to the file at which a checkpoint starts: its only file, or its index."""
+"""Find the file at which a checkpoint starts: its only file, or its index."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Collection, Iterator, Mapping
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorpost.checkpoint.index import read_index
 from tensorpost.checkpoint.naming import (
+    DCP_INDEX,
     DEFAULT_NAME,
     INDEX_SUFFIX,
     RANK_INDEX,
     SUFFIX,
     shard_pattern,
 )
-from tensorpost.errors import DecodeError, MissingFileError, printable
-from tensorpost.storage.folders import Folder, Location, Reader, show_location, split_location
+from tensorpost.errors import DecodeError, MissingFileError, UsageError, printable, warn
+from tensorpost.storage.folders import Folder, Location, Reader, as_text, is_web_url, show_location, split_location
 from tensorpost.storage.opening import open_folder
 from tensorpost.wire.foreign import is_safetensors
 from tensorpost.wire.header import MAGIC
@@ -26,6 +28,7 @@ from tensorpost.wire.limits import DEFAULT_LIMITS
 _SHARD = re.compile(r"(?!.*-0*1-of-0*1\b).*-\d+-of-\d+\b")  # the only one of one is whole
 _VARIANT_INDEX = re.compile(r"\.safetensors\.index\.[^.]+\.json$", re.IGNORECASE)
 _MOST_SNIFFED = 64
+_SWITCHING = 3.0  # seconds for which a running save may have both layouts in a folder
 
 
 class Found(NamedTuple):
@@ -38,18 +41,18 @@ class Found(NamedTuple):
     has_ranks: bool = False  # whether the checkpoint is the files that this index of ranks names
 
 
-def locate(path: Location, options: Mapping[str, Any] | None, timeout: float) -> Found:
-    """`path` is a file, the name that `save` was given for shards, or a folder."""
+def locate(path: Location, options: Mapping[str, object] | None, timeout: float) -> Found:
+    """Open the first file of `path`, which is a file, a folder, or the name given for shards."""
     parent, name = split_location(path)
     above = open_folder(parent, options, timeout).pinned()
 
     def look() -> Found:
         refusals: list[str] = []
-        if name and (found := _by_name(above, name, refusals)):
+        if name and (found := find_by_name(above, name, refusals)):
             return found
         folder = open_folder(path, options, timeout).pinned() if name else above
         with contextlib.suppress(NotADirectoryError):
-            if found := _by_name(folder, DEFAULT_NAME, refusals):
+            if found := find_by_name(folder, DEFAULT_NAME, refusals):
                 return _with_other_layout(found)
             if found := _open(folder, RANK_INDEX):
                 return found._replace(has_ranks=True)
@@ -74,7 +77,7 @@ def _open(folder: Folder, name: str, refusals: list[str] | None = None) -> Found
         return None
 
 
-def _by_name(folder: Folder, name: str, refusals: list[str]) -> Found | None:
+def find_by_name(folder: Folder, name: str, refusals: list[str] | None = None) -> Found | None:
     """A single file goes before an index of the same name. `save` relies on that."""
     found = _open(folder, name, refusals) or _open(folder, name + INDEX_SUFFIX)
     if found is None and (target := folder.link_target(name)):  # its target has become shards
@@ -84,14 +87,45 @@ def _by_name(folder: Folder, name: str, refusals: list[str]) -> Found | None:
 
 
 def _with_other_layout(found: Found) -> Found:
+    """Note a second checkpoint beside this one, unless a running save is about to remove one."""
     folder, single = found.folder, found.name.removesuffix(INDEX_SUFFIX)
     other = _open(folder, single + INDEX_SUFFIX if found.name == single else single)
     if other is None and single == DEFAULT_NAME:
         other = _open(folder, RANK_INDEX)
-    if other is None or folder.writers(single):  # a running save has both for a moment
+    if other is None:
         return found
-    has_both = found.reader.is_current() and other.reader.is_current()
-    return found._replace(passed_over=other.name) if has_both else found
+    ages = [time.time() - f.modified for f in folder.files() if f.name in (found.name, other.name)]
+    deadline = time.monotonic() + _SWITCHING - max(0, min(ages, default=_SWITCHING))
+    while found.reader.is_current() and other.reader.is_current():
+        if time.monotonic() >= deadline or other.name == RANK_INDEX:
+            return found._replace(passed_over=other.name)
+        time.sleep(0.05)
+    return found
+
+
+def warn_of_other_layout(found: Found, path: Location) -> None:
+    if found.passed_over:
+        warn(
+            UserWarning(
+                f"{show_location(path)} holds both {printable(found.name)} and "
+                f"{printable(found.passed_over)}, and the first is read; "
+                "remove the one that is out of date, or name the file to load"
+            )
+        )
+
+
+def refuse_other_checkpoint(folder: Folder, own: str, names: Collection[str]) -> None:
+    """Refuse to write `own` into a folder where a reader would find another kind of checkpoint.
+
+    `names` are the folder's files. Each reader prefers its own kind, so one would get stale weights.
+    """
+    kinds = [(DEFAULT_NAME, DEFAULT_NAME + INDEX_SUFFIX), (RANK_INDEX, DCP_INDEX)]
+    if any(own in kind for kind in kinds):
+        for other in (name for kind in kinds if own not in kind for name in kind if name in names):
+            raise UsageError(
+                f"{show_location(folder.path(other))} belongs to another kind of checkpoint, which "
+                "its own reader would still load; save to another folder, or remove that one first"
+            )
 
 
 def _in_listing(folder: Folder, shown: str) -> Found | None:
@@ -134,3 +168,20 @@ def _has_tensors(folder: Folder, name: str) -> bool:
         start = bytes(folder.reader(name).read(0, 16))
         return is_safetensors(start) or start.startswith(MAGIC)
     return False
+
+
+def folder_at(path: Location) -> Folder | None:
+    """Return the folder that `path` names, or None if it names a file or cannot be listed."""
+    parent, name = split_location(path)
+    if is_web_url(as_text(path)) or (name and not open_folder(parent).is_folder(name)):
+        return None
+    return open_folder(path).pinned()
+
+
+def checkpoint_names(folder: Folder) -> list[str]:
+    """List the files that are indexes, safetensors or messages, by name or content, in that order."""
+    names = sorted(f.name for f in folder.files() if not f.name.startswith(("._", ".tensorpost-")))
+    endings = SUFFIX + INDEX_SUFFIX
+    indexes = [n for n in names if n == RANK_INDEX or n.endswith(endings) or _VARIANT_INDEX.search(n)]
+    others = (name for name in names if name not in indexes)
+    return indexes + [n for n in others if n.endswith((SUFFIX, ".tp")) or _has_tensors(folder, n)]

@@ -7,7 +7,7 @@ from collections import Counter
 
 from tensorpost.arrays.casting import dotted as dotted
 from tensorpost.checkpoint.safetensors_header import METADATA
-from tensorpost.engine.writing.flatten import Flattened
+from tensorpost.engine import Flattened
 from tensorpost.errors import Path
 from tensorpost.storage.folders import is_plain_name, short_hash
 from tensorpost.wire.paths import first_paths
@@ -16,19 +16,25 @@ SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index.json"
 DEFAULT_NAME = "model" + SUFFIX
 RANK_INDEX = "ranks.index"
+DCP_INDEX = ".metadata"  # of torch.distributed.checkpoint
 
 
 def shard_names(name: str, count: int, tag: str = "") -> list[str]:
-    """The shards of the checkpoint `name`, as transformers names them, but for the `tag`."""
+    """Name the shards of the checkpoint `name` as transformers does, with `tag` at the end."""
     ending = f"-of-{count:05}{tag and '-' + tag}{SUFFIX}"
     return [f"{_shard_stem(name)}-{number:05}{ending}" for number in range(1, count + 1)]
 
 
 def shard_pattern(name: str) -> re.Pattern[str]:
-    """Matches the shards of every save to `name`."""
+    """Return a pattern that matches the shards of every save to `name`."""
     stems = (re.escape(stem) for stem in (name.removesuffix(SUFFIX), _shard_stem(name)))
     start = "|".join(stems) if name.endswith(SUFFIX) else "(?!)"
     return re.compile(rf"(?:{start})-\d{{5,}}-of-\d{{5,}}(?:-[0-9a-f]{{8}})?\.safetensors")
+
+
+def is_shard_of(shard: str, first_file: str) -> bool:
+    """Tell whether a save to the checkpoint that starts at `first_file` could write `shard`."""
+    return shard_pattern(first_file.removesuffix(INDEX_SUFFIX)).fullmatch(shard) is not None
 
 
 def _shard_stem(name: str) -> str:
@@ -45,15 +51,17 @@ def body_ref(shard: int) -> str:
 
 
 def tensor_names(flat: Flattened) -> list[str]:
-    """A name for each leaf. Of two paths that read the same, the shorter keeps the name."""
+    """Name each leaf. Of two paths that read the same, the shorter keeps the name."""
     first = first_paths(flat.outline())
     paths = [first.get(index, ()) for index in range(len(flat.leaves))]
     return unique_names([dotted(path) for path in paths], paths, reserved=[METADATA])
 
 
 def unique_names(wanted: list[str], paths: list[Path], reserved: list[str]) -> list[str]:
-    """The wanted names, with `#2`, `#3` and so on after those that are reserved or repeat."""
+    """Return the wanted names, with `#2`, `#3` and so on after any that is reserved or repeats."""
     names, taken, uses = list(wanted), {*reserved, *wanted}, Counter(reserved)
+    if len(taken) == len(reserved) + len(wanted):
+        return names
     for index in sorted(range(len(wanted)), key=lambda i: len(paths[i])):
         uses[wanted[index]] += 1
         if uses[wanted[index]] > 1:

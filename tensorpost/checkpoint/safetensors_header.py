@@ -2,14 +2,22 @@
 
 The safetensors library gives no offsets, reads no bucket, and writes only from whole tensors in
 memory, so the header is read and written here.
+
+Our headers are sealed with a digest of their canonical JSON, which is what `json.dumps` gives with
+sorted keys. They are also written in that form. So a reader can check the seal on the bytes as they
+are, and need not parse the list of tensors, which the message in the metadata describes too.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from json.encoder import encode_basestring_ascii
+from typing import NamedTuple
 
 from tensorpost.buffers.digests import digest
 from tensorpost.errors import CorruptError, DecodeError, EncodeError, printable
@@ -23,8 +31,10 @@ MESSAGE = "tensorpost"
 SEAL = "tensorpost.seal"
 TENSOR_DIGESTS = "tensorpost.tensors"
 SHARDS = "tensorpost.shards"
+RANK = "tensorpost.rank"
 MAX_HEADER_SIZE = 100_000_000
 
+_METADATA_KEY = f'"{METADATA}": '
 _LENGTH = 8
 _WRITTEN = {
     "bool": "BOOL",
@@ -44,67 +54,79 @@ _READ = {theirs: ours for ours, theirs in _WRITTEN.items()}
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
-@dataclass
-class Header:
-    """A checked header: its tensors fill the rest of the file exactly."""
-
-    size: int  # where the data starts
-    metadata: dict[str, str]
-    tensors: dict[str, tuple[ArraySpec, int]]  # with their offsets in the data
-    as_bytes: list[str]  # the tensors whose packed elements no array can hold
+def seal_of(document: Mapping[str, object], key: str, metadata: Mapping[str, object]) -> str:
+    """Return the digest of a JSON document that has this metadata under `key`, but for its seal."""
+    unsealed = {name: value for name, value in metadata.items() if name != SEAL}
+    return digest(json.dumps({**document, key: unsealed}, sort_keys=True).encode()).hex()
 
 
-def sealed(document: dict[str, Any], metadata_key: str) -> dict[str, Any]:
-    """With a digest of itself, so that damage to names and shapes is noticed too."""
-    metadata = {key: value for key, value in document[metadata_key].items() if key != SEAL}
-    canonical = json.dumps({**document, metadata_key: metadata}, sort_keys=True)
-    return {**document, metadata_key: {**metadata, SEAL: digest(canonical.encode()).hex()}}
+def sealed(document: dict[str, dict[str, object]], key: str) -> dict[str, dict[str, object]]:
+    """Return the document with its seal in the metadata that it has under `key`."""
+    return {**document, key: {**document[key], SEAL: seal_of(document, key, document[key])}}
 
 
-def check_seal(document: dict[str, Any], metadata_key: str, name: str) -> None:
-    is_ours = any(key.startswith(MESSAGE) for key in document.get(metadata_key) or ())
-    if is_ours and sealed(document, metadata_key)[metadata_key][SEAL] != document[metadata_key].get(
-        SEAL
-    ):
+def check_seal(
+    document: Mapping[str, object], key: str, metadata: Mapping[str, object], name: str
+) -> None:
+    """The seal makes damage to names and shapes show too. Other tools' files have none."""
+    is_ours = any(found.startswith(MESSAGE) for found in metadata)
+    if is_ours and seal_of(document, key, metadata) != metadata.get(SEAL):
         raise CorruptError(
             f"{name} is damaged, or another tool has rewritten it and kept tensorpost's metadata; "
             "get it again, or read its tensors with the safetensors library"
         )
 
 
-def pack_header(tensors: dict[str, ArraySpec], metadata: dict[str, str]) -> bytes:
-    """The tensors lie in this order. A dtype that safetensors lacks is stored as bytes."""
-    document: dict[str, Any] = {METADATA: metadata}
-    offset = 0
-    for name, spec in tensors.items():
-        dtype, shape = _describe(spec)
-        document[name] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": [offset, offset + spec.nbytes],
-        }
-        offset += spec.nbytes
-    text = json.dumps(sealed(document, METADATA), separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH)
-    if len(text) > MAX_HEADER_SIZE:
-        raise EncodeError(
-            "a safetensors header holds 100 MB, and this value has more beside its arrays; "
-            "turn long lists into arrays, or use tensorpost.write"
-        )
-    return len(text).to_bytes(_LENGTH, "little") + text
+class HeaderWriter:
+    """Packs the header of tensors that lie in the given order, with any metadata."""
+
+    order: list[int]
+    """The positions of the tensors, as the header lists them."""
+
+    def __init__(self, names: Sequence[str], specs: Sequence[ArraySpec]) -> None:
+        offsets = list(accumulate([spec.nbytes for spec in specs], initial=0))
+        endings = {spec: _ending(spec) for spec in set(specs)}
+        self.order = sorted(range(len(names)), key=names.__getitem__)
+        items = [
+            f'{encode_basestring_ascii(names[i])}: {{"data_offsets": '
+            f"[{offsets[i]}, {offsets[i + 1]}], {endings[specs[i]]}"
+            for i in self.order
+        ]
+        at = sum([name < METADATA for name in names])
+        self._before = ("{" + ", ".join([*items[:at], _METADATA_KEY])).encode()
+        self._after = (", ".join(["", *items[at:]]) + "}").encode()
+
+    def pack(self, metadata: dict[str, str]) -> bytes:
+        def text(metadata: dict[str, str]) -> bytes:
+            return self._before + json.dumps(metadata, sort_keys=True).encode() + self._after
+
+        sealed = text({**metadata, SEAL: digest(text(metadata)).hex()})
+        padding = b" " * (-len(sealed) % _LENGTH)
+        if len(sealed) + len(padding) > MAX_HEADER_SIZE:
+            raise EncodeError(
+                "a safetensors header holds 100 MB, and this value has more beside its arrays; "
+                "turn long lists into arrays, or use tensorpost.write"
+            )
+        return (len(sealed) + len(padding)).to_bytes(_LENGTH, "little") + sealed + padding
+
+
+def _ending(spec: ArraySpec) -> str:
+    dtype, shape = _describe(spec)
+    return f'"dtype": "{dtype}", "shape": {shape}}}'
 
 
 def _describe(spec: ArraySpec) -> tuple[str, list[int]]:
+    """A dtype that safetensors lacks is stored as bytes."""
     dtype = _WRITTEN.get(spec.dtype) if isinstance(spec.dtype, str) else None
     if dtype == "F4" and spec.shape:  # torch counts pairs, and safetensors elements
         return dtype, [*spec.shape[:-1], 2 * spec.shape[-1]]
     return ("U8", [spec.nbytes]) if dtype in (None, "F4") else (str(dtype), list(spec.shape))
 
 
-def parse_json(data: bytes | bytearray, name: str) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding."""
+def parse_json(data: bytes | bytearray, name: str) -> dict[str, object]:
+    """Parse a JSON object, in any Unicode encoding. `name` is for errors."""
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(found := dict(pairs)) < len(pairs):
             raise _damaged(name, "the names in its JSON are not unique")
         return found
@@ -120,58 +142,135 @@ def parse_json(data: bytes | bytearray, name: str) -> dict[str, Any]:
     return document
 
 
-def read_header(reader: Reader, name: str, limits: Limits) -> Header:
-    """Read and check a file's header. `name` is for errors."""
-    start = bytes(reader.read(0, 32))
+class _Listing(NamedTuple):
+    metadata: dict[str, str]
+    tensors: dict[str, tuple[ArraySpec, int]]
+    as_bytes: list[str]
+    data_size: int
+
+
+class Header:
+    """A checked header. `name` is its file's, for errors."""
+
+    def __init__(self, text: bytes | bytearray, name: str) -> None:
+        self._text, self._name = text, name
+        self.size = _LENGTH + len(text)  # where the data starts
+        self.metadata = _metadata_if_sealed(text) or self._listing.metadata
+
+    @property
+    def tensors(self) -> dict[str, tuple[ArraySpec, int]]:
+        """Each tensor's spec and its offset in the data, which they fill with no hole."""
+        return self._listing.tensors
+
+    @property
+    def as_bytes(self) -> list[str]:
+        """The tensors whose packed elements no array can hold."""
+        return self._listing.as_bytes
+
+    @property
+    def data_size(self) -> int:
+        return self._listing.data_size
+
+    def check_file_size(self, size: int) -> None:
+        if size < self.size + self.data_size:
+            raise _cut_off(self._name, size, self.size + self.data_size)
+        if size > self.size + self.data_size:
+            raise _damaged(self._name, "bytes follow its last tensor")
+
+    @cached_property
+    def _listing(self) -> _Listing:
+        document = parse_json(self._text, self._name)
+        metadata = document.pop(METADATA, None) or {}
+        if not isinstance(metadata, dict) or not _is_text(metadata):
+            raise _damaged(self._name, "its metadata is not text")
+        tensors, as_bytes = _read_tensors(document, self._name)
+        check_seal(document, METADATA, metadata, self._name)
+        end = 0
+        for offset, nbytes in sorted([(offset, spec.nbytes) for spec, offset in tensors.values()]):
+            if offset != end:
+                raise _damaged(self._name, "its tensors overlap or leave holes")
+            end += nbytes
+        return _Listing(metadata, tensors, as_bytes, end)
+
+
+def _is_text(metadata: Mapping[str, object]) -> bool:
+    return all(isinstance(value, str) for value in metadata.values())
+
+
+def _metadata_if_sealed(text: bytes | bytearray) -> dict[str, str] | None:
+    """Return the metadata if the header's bytes, less the seal, have the digest that it gives.
+
+    Otherwise the header is another tool's, or is not in the canonical form, or is damaged.
+    """
+    with contextlib.suppress(ValueError, RecursionError):
+        key = f'"{SEAL}": "'.encode()
+        start = text.rindex(key)
+        stop = text.index(b'", ', start + len(key)) + 3
+        seal = text[start + len(key) : stop - 3].decode()
+        if digest(bytes(text[:start]) + text[stop:].rstrip(b" ")).hex() == seal:
+            at = text.rindex(f"{_METADATA_KEY}{{".encode(), 0, start) + len(_METADATA_KEY)
+            metadata: dict[str, str] = json.JSONDecoder().raw_decode(text[at:].decode())[0]
+            if metadata.get(SEAL) == seal and _is_text(metadata):
+                return metadata
+    return None
+
+
+def read_header(reader: Reader, name: str, limits: Limits, offset: int = 0) -> Header:
+    """Read the header that starts at `offset` of a file. `name` is for errors."""
+    start = bytes(reader.read(offset, _LENGTH + 1))
     length = int.from_bytes(start[:_LENGTH], "little")
-    if start[_LENGTH : _LENGTH + 1] != b"{" or length > MAX_HEADER_SIZE:
-        if len(start) <= _LENGTH:
-            raise _cut_off(name, reader.size, _LENGTH + 2)
-        found = recognise(start) if start[_LENGTH : _LENGTH + 1] != b"{" else None
+    if len(start) <= _LENGTH:
+        raise _cut_off(name, len(start), _LENGTH + 2)
+    if start[_LENGTH:] != b"{" or length > MAX_HEADER_SIZE:
+        found = recognise(bytes(reader.read(offset, 32))) if start[_LENGTH:] != b"{" else None
         raise CorruptError(
             f"{name} is not a safetensors file: it is {found or 'damaged, or of an unknown format'}"
         )
     if length > limits.max_tree_bytes:
         raise exceeded(limits, "max_tree_bytes", length)
-    if reader.size < _LENGTH + length:
-        raise _cut_off(name, reader.size, _LENGTH + length)
-    document = parse_json(reader.read(_LENGTH, length), name)
-    metadata = document.get(METADATA) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        raise _damaged(name, "its metadata is not text")
-    tensors = {key: _tensor(value, key, name) for key, value in document.items() if key != METADATA}
-    check_seal(document, METADATA, name)
-    end = 0
-    for offset, nbytes in sorted((offset, spec.nbytes) for spec, offset in tensors.values()):
-        if offset != end:
-            raise _damaged(name, "its tensors overlap or leave holes")
-        end += nbytes
-    if reader.size < _LENGTH + length + end:
-        raise _cut_off(name, reader.size, _LENGTH + length + end)
-    if reader.size > _LENGTH + length + end:
-        raise _damaged(name, "bytes follow its last tensor")
-    as_bytes = [
-        key
-        for key, (spec, _) in tensors.items()
-        if spec.dtype == "uint8" and document[key]["dtype"] != "U8"
-    ]
-    return Header(_LENGTH + length, metadata, tensors, as_bytes)
+    text = reader.read(offset + _LENGTH, length)
+    if len(text) < length:
+        raise _cut_off(name, _LENGTH + len(text), _LENGTH + length)
+    return Header(text, name)
 
 
-def _tensor(description: Any, key: str, name: str) -> tuple[ArraySpec, int]:
-    match description:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(stop)]} if (
-            is_shape(shape)
-        ):
-            if dtype not in _READ and dtype not in _PACKED_BITS:
-                raise DecodeError(
-                    f"the tensor {printable(repr(key))} in {name} has the unknown dtype "
-                    f"{printable(dtype, 20)}; upgrade tensorpost"
-                )
-            spec = _spec(dtype, shape)
-            if spec is not None and stop - start == spec.nbytes:
-                return spec, int(start)
-    raise _damaged(name, f"the description of the tensor {printable(repr(key))} is not valid")
+def _read_tensors(
+    document: dict[str, object], name: str
+) -> tuple[dict[str, tuple[ArraySpec, int]], list[str]]:
+    """Return each tensor's spec and offset, and the names of those that are read as bytes."""
+    tensors, as_bytes = {}, []
+    specs: dict[tuple[object, ...], ArraySpec] = {}  # most tensors are like another
+    for key, description in document.items():
+        try:
+            if not isinstance(description, dict):
+                raise TypeError
+            dtype, shape = description["dtype"], description["shape"]
+            start, stop = description["data_offsets"]
+            spec = specs.get((dtype, *shape))
+            if spec is None:
+                spec = specs[(dtype, *shape)] = _checked_spec(dtype, shape, key, name)
+            if type(start) is not int or stop - start != spec.nbytes:
+                raise ValueError
+        except (KeyError, TypeError, ValueError):
+            detail = f"the description of the tensor {printable(repr(key))} is not valid"
+            raise _damaged(name, detail) from None
+        tensors[key] = spec, start
+        if spec.dtype == "uint8" and dtype != "U8":
+            as_bytes.append(key)
+    return tensors, as_bytes
+
+
+def _checked_spec(dtype: object, shape: object, key: str, name: str) -> ArraySpec:
+    if not (isinstance(dtype, str) and isinstance(shape, list) and is_shape(shape)):
+        raise TypeError
+    if dtype not in _READ and dtype not in _PACKED_BITS:
+        raise DecodeError(
+            f"the tensor {printable(repr(key))} in {name} has the unknown dtype "
+            f"{printable(dtype, 20)}; upgrade tensorpost"
+        )
+    if (spec := _spec(dtype, shape)) is None:
+        raise ValueError
+    return spec
 
 
 def _spec(dtype: str, shape: list[int]) -> ArraySpec | None:

@@ -2,84 +2,51 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
-from typing import Any, TypedDict
+from typing import IO
 
+from tensorpost.arrays.state_dicts import may_hold_meta, refuse_meta
 from tensorpost.checkpoint.background import saves
+from tensorpost.checkpoint.changes import two_passes
 from tensorpost.checkpoint.committing import commit
-from tensorpost.checkpoint.contents import Contents, lay_out
-from tensorpost.checkpoint.safetensors_header import MESSAGE
-from tensorpost.engine.writing.flatten import Flattened, flatten
-from tensorpost.engine.writing.forwarding import settle_lazies
-from tensorpost.errors import UsageError, printable
-from tensorpost.options import (
-    ENCODE_DEFAULTS,
-    Progress,
-    UnknownOptionError,
-    Unpack,
-    decode_options,
-    encode_options,
-)
-from tensorpost.registry.registry import Registry
-from tensorpost.storage.folders import Location, absolute
+from tensorpost.checkpoint.contents import Contents, InSafetensors
+from tensorpost.checkpoint.open_files import is_open_file
+from tensorpost.checkpoint.options import SaveConfig, SaveOptions
+from tensorpost.engine import Flattened, flatten, lists_options, write
+from tensorpost.errors import UsageError
+from tensorpost.message.streams import check_stream
+from tensorpost.message.streams import write_all
+from tensorpost.options import Unpack
+from tensorpost.storage.folders import Location, absolute, file_errors
 from tensorpost.storage.opening import open_folder
 
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12} | {
-    f"{prefix}I": 1024**power for power, prefix in enumerate("KMGT", 1)
-}
+Write = Callable[[Location], None]
+
+_MOST_PRODUCED = 64 << 20  # bytes of Deferreds and Lazys that a snapshot may hold
 
 
-class SaveOptions(TypedDict, total=False):
-    """The keyword arguments of `save`, which describes them."""
-
-    max_shard_size: int | str | None
-    metadata: Mapping[str, str] | None
-    progress: Progress
-    registry: Registry | None
-    key: bytes | None
-    allow_pickle: bool
-    shared: bool
-    dtype: Any
-    storage_options: Mapping[str, Any] | None
-
-
-def save(
-    obj: Any,
-    path: Location,
-    *,
-    max_shard_size: int | str | None = None,
-    metadata: Mapping[str, str] | None = None,
-    progress: Progress = None,
-    registry: Registry | None = None,
-    key: bytes | None = None,
-    allow_pickle: bool = False,
-    shared: bool = False,
-    dtype: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> None:
+@lists_options(SaveOptions)
+def save(obj: object, path: Location | IO[bytes], **options: Unpack[SaveOptions]) -> None:
     """Write a value as a safetensors checkpoint, and return when it is on the disk.
 
     The old checkpoint stays whole until the new one is. Background saves to `path` end first.
 
     Args:
-        obj: Any value that `encode` takes. Its arrays must not change during the call.
-        path: A file, or a folder in which to write `model.safetensors`; as a path or an fsspec URL.
-        max_shard_size: Write shards of about this many bytes, such as `"5GB"`, and their index.
-        metadata: Text for other tools, which goes in the safetensors header.
-        progress: True for a bar, or a function that is called with the bytes done and their total.
-        registry: The types that may be saved. By default, the global registry.
-        key: A secret of at least 16 bytes with which to sign. `load` then needs it too.
-        allow_pickle: Use pickle for what is not registered. `load` must then allow it too.
-        shared: Keep all sharing and cycles, as pickle does.
-        dtype: Cast arrays of floats to this dtype, a chunk at a time.
-        storage_options: Options for fsspec's file system, such as credentials.
+        obj: Any value that `encode` takes. Its arrays must not change during the call. Its
+            `Deferred`s and `Lazy`s are held one at a time.
+        path: A file, or a folder in which to write `model.safetensors`, as a path or an fsspec URL.
+            It may also be an open binary file, to which the value is added, and which is flushed.
+        **options: `max_shard_size`, such as `"5GB"`, writes shards and their index. `metadata` is
+            text for other tools, in the safetensors header. `storage_options` is for fsspec's file
+            system. `progress`, `dtype`, `shared`, `registry`, `key` and `allow_pickle` are as for
+            `encode` and `decode`.
 
     Raises:
-        EncodeError: Part of the value cannot be saved, or changed meanwhile.
-        TransferError: The disk or the bucket failed, or another save of shards is running.
+        EncodeError: A part of the value cannot be saved, an array changed meanwhile, or a model
+            has meta tensors in place of its weights.
+        TransferError: The disk or the bucket failed, another save of shards won a race with this
+            one, or the value is one rank's part and would replace another's.
         ValueError: An argument is wrong.
 
     Example:
@@ -87,32 +54,47 @@ def save(
         tp.save({"model": model.state_dict(), "step": 100}, "ckpt.safetensors")
         ```
     """
-    options = SaveOptions(
-        max_shard_size=max_shard_size,
-        metadata=metadata,
-        progress=progress,
-        registry=registry,
-        key=key,
-        allow_pickle=allow_pickle,
-        shared=shared,
-        dtype=dtype,
-        storage_options=storage_options,
-    )
-    _, write = prepare_save(_flatten(obj, options), path, options)
-    saves.wait_for(path)
-    write()
+    save_with(obj, path, SaveConfig.of(options))
 
 
-def save_in_background(obj: Any, path: Location, **options: Unpack[SaveOptions]) -> Future[None]:
+def save_with(obj: object, path: Location | IO[bytes], config: SaveConfig) -> None:
+    """Do what `save` does, with options that are already checked. `obj` may be a `Flattened`."""
+    if is_open_file(path):
+        _save_to_file(obj, path, config)
+        return
+    open_folder(path, config.storage_options)  # raises for a wrong path or URL
+    saves.wait_for(path)  # first, so that the tree is no older than the arrays
+    commit(_contents_of(obj, config), path, config)
+
+
+def _save_to_file(obj: object, file: IO[bytes], config: SaveConfig) -> None:
+    """It is written straight through. A file in append mode or under gzip only seems to seek."""
+    check_stream(file, "write", "write")
+    if config.max_shard_size is not None:
+        raise UsageError("shards need a path; pass one, or leave out max_shard_size=")
+    contents = _contents_of(obj, config)
+    (shard,) = contents.shards
+    with (
+        file_errors("write to the file", "it may now end in a part of the value"),
+        two_passes(contents, False, config.progress) as passes,
+    ):
+        for piece in passes.pieces(shard, contents.header(shard)):
+            write_all(file, bytes(piece))  # the file may keep what it is given, and ours is reused
+        getattr(file, "flush", lambda: None)()
+
+
+@lists_options(SaveOptions)
+def save_in_background(obj: object, path: Location, **options: Unpack[SaveOptions]) -> Future[None]:
     """Copy a value's arrays, and `save` the copy on a thread. The value may change at once.
 
     The copy's memory is kept for the next call. While two large saves are unfinished, a third
     call waits. Saves to one path end in the order of their calls, and the interpreter waits for
-    all of them at exit.
+    all of them at exit. A value with more than 64 MiB of `Deferred`s and `Lazy`s is not copied,
+    as it may not fit in memory: it is saved before the call returns.
 
     Args:
-        obj: Any value that `encode` takes.
-        path: As for `save`.
+        obj: Any value that `save` takes.
+        path: A path or a URL, as for `save`.
         **options: The options of `save`. `progress` is called on the saving thread.
 
     Returns:
@@ -120,7 +102,7 @@ def save_in_background(obj: Any, path: Location, **options: Unpack[SaveOptions])
         logged, as an error of the logger `tensorpost`. The future cannot be cancelled.
 
     Raises:
-        EncodeError: Part of the value cannot be saved.
+        EncodeError: A part of the value cannot be saved.
         ValueError: An argument is wrong.
 
     Example:
@@ -130,60 +112,39 @@ def save_in_background(obj: Any, path: Location, **options: Unpack[SaveOptions])
         saved.result()
         ```
     """
-    for name in options.keys() - SaveOptions.__annotations__.keys():
-        known = ", ".join(SaveOptions.__annotations__)
-        raise UnknownOptionError(f"save has no option {printable(name, 60)}=; it has {known}")
-    contents, write = prepare_save(_flatten(obj, options), absolute(path), options)
-    return saves.start(path, contents.size, contents.move_to, write)
+    config = SaveConfig.of(options)
+    if is_open_file(path):
+        raise UsageError("an open file may be closed before the save ends; pass a path")
+    place = absolute(path)
+    return in_background(obj, config, place, lambda write: write(place))
 
 
-def _flatten(obj: Any, options: SaveOptions) -> Flattened:
-    decode_options({"progress": options.get("progress")})
-    encoding = {name: value for name, value in options.items() if name in ENCODE_DEFAULTS}
-    flat = flatten(obj, encode_options(encoding))
-    return flat.with_leaves(settle_lazies(flat.leaves, None, False)[0])
+def in_background(
+    obj: object, config: SaveConfig, queue: Location, job: Callable[[Write], None]
+) -> Future[None]:
+    """Copy `obj` now, and call `job` on a thread once the earlier saves to `queue` have ended.
+
+    `job` is given a function that writes the copy to a path, and may call that once.
+    """
+    open_folder(queue, config.storage_options)  # raises for a wrong path or URL
+    contents = _contents_of(obj, config)
+
+    def run() -> None:
+        job(lambda path: commit(contents, path, config))
+
+    if sum(leaf.size for leaf in contents.produced) > _MOST_PRODUCED:
+        return saves.start(queue, 0, lambda _: None, run, on_thread=False)
+    return saves.start(queue, contents.size, contents.move_to, run)
+
+
+def _contents_of(obj: object, config: SaveConfig) -> Contents:
+    flat = obj if isinstance(obj, Flattened) else flatten(obj, config)
+    if flat is not obj and may_hold_meta(flat.types):
+        refuse_meta(obj, config.registry)
+    return write(flat, config, InSafetensors(config))
 
 
 def prepare_save(
     flat: Flattened, path: Location, options: SaveOptions
-) -> tuple[Contents, Callable[[], None]]:
-    """Check the options and lay out the files. The function that is returned writes them."""
-    size, storage_options = options.get("max_shard_size"), options.get("storage_options")
-    limit = None if size is None else _bytes_in(size)
-    open_folder(path, storage_options)  # raises for a wrong path, URL or option
-    contents = lay_out(
-        flat, limit, _checked_metadata(options.get("metadata") or {}), options.get("key")
-    )
-    return contents, partial(
-        commit,
-        contents,
-        path,
-        may_shard=limit is not None,
-        progress=options.get("progress"),
-        storage_options=dict(storage_options or {}),
-    )
-
-
-def _bytes_in(size: int | str) -> int:
-    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?((?:[KMGT]I?)?)B?", str(size).strip().upper())
-    count = int(float(found[1]) * _UNITS[found[2]]) if found else 0
-    if count < 1:
-        raise UsageError(
-            f'max_shard_size must be like 5_000_000 or "5GB", not {printable(repr(size))}'
-        )
-    return count
-
-
-def _checked_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
-    for key, value in metadata.items() if isinstance(metadata, Mapping) else [(None, None)]:
-        texts = isinstance(key, str) and isinstance(value, str)
-        if (
-            not texts
-            or str(key).startswith(MESSAGE)
-            or re.search("[\ud800-\udfff]", f"{key}{value}")
-        ):
-            raise UsageError(
-                f'metadata maps text to text, with no key that starts with "{MESSAGE}"; '
-                "put other values in the object itself"
-            )
-    return dict(metadata)
+) -> tuple[None, Callable[[], None]]:
+    return None, lambda: save(flat, path, **options)

@@ -1,6 +1,7 @@
 """Files as people have them, and ours as other tools read them."""
 
 import json
+import os
 import warnings
 
 import numpy as np
@@ -88,6 +89,8 @@ def test_a_format_is_told_by_content(tmp_path):
 def test_a_folder_with_both_layouts_warns(tmp_path, stem, read):
     index = f"{stem}.safetensors.index.json"
     fill(tmp_path, {f"{stem}.safetensors": X, "w.safetensors": W, index: {"w": "w.safetensors"}})
+    os.utime(tmp_path / index, (0, 0))  # or load would wait for a running save to remove one
+    os.utime(tmp_path / f"{stem}.safetensors", (0, 0))
     with pytest.warns(UserWarning, match="holds both") as caught:
         assert_same(read, tp.load(tmp_path))
     assert [warning.filename for warning in caught] == [__file__]

@@ -8,18 +8,16 @@ import stat
 import sys
 import threading
 import time
-import warnings
 
 import numpy as np
 import pytest
-import torch
 
 import tensorpost as tp
-from tensorpost.checkpoint import opening
+from tensorpost.checkpoint import safetensors_files
 from tensorpost.storage import local_file
+from tensorpost.storage.commit import Commit
 from tensorpost.storage.local_folder import LocalFolder
 from tensorpost.testing import assert_same
-from tests.support.frameworks import needs_recent_torch
 from tests.support.processes import python
 
 fcntl = pytest.importorskip("fcntl", reason="these tests are of POSIX file systems")
@@ -47,18 +45,13 @@ def test_shards_can_be_loaded_whatever_the_name(tmp_path, name):
     assert len(os.listdir(tmp_path)) == 5
 
 
-def test_the_first_release_and_this_one_read_each_others_files(tmp_path, released):
-    needs_recent_torch("FP4")
-    rare = [torch.ones(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), np.arange(600_000)]
-    tp.save(rare, tmp_path / "one.safetensors")
-    tp.save(rare, tmp_path / "1:2.safetensors", max_shard_size=9)
+def test_the_first_releases_shards_with_a_colon_load(tmp_path, released):
     code = """
-        import sys, tensorpost as tp
-        tp.load(sys.argv[1] + "/one.safetensors")
-        tp.save(tp.load(sys.argv[1] + "/1:2.safetensors"), sys.argv[1] + "/3:4.safetensors", max_shard_size=9)
+        import sys, numpy as np, tensorpost as tp
+        tp.save([np.ones(2), np.arange(600_000)], sys.argv[1], max_shard_size=9)
     """
-    python(code, tmp_path, **released)
-    assert_same(rare, tp.load(tmp_path / "3:4.safetensors"))
+    python(code, tmp_path / "3:4.safetensors", torch=False, **released)
+    assert_same([np.ones(2), np.arange(600_000)], tp.load(tmp_path / "3:4.safetensors"))
 
 
 @pytest.mark.parametrize("before", LAYOUTS)
@@ -114,29 +107,56 @@ def on_another_node(work):
         work()
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("ours", LAYOUTS)
 @pytest.mark.parametrize("theirs", LAYOUTS)
 @pytest.mark.parametrize("old", ["nothing", *LAYOUTS])
-def test_two_nodes_that_see_no_lock_both_finish(tmp_path, old, ours, theirs):
-    def other_saves():
-        tp.save(value(2), tmp_path, max_shard_size=theirs)
-        assert_same(value(2), tp.load(tmp_path))
+def test_of_two_racing_saves_one_wins_whole(tmp_path, old, ours, theirs):
+    told = []
+
+    def save(number, size, **options):
+        try:
+            tp.save(value(number), tmp_path, max_shard_size=size, **options)
+        except tp.TransferError as error:
+            assert "another" in str(error)
+            told.append(number)
+
+    if old != "nothing":
+        save(0, old)
+    # Late, when some of our shards are in place and the next is being written.
+    meanwhile = once(lambda: on_another_node(lambda: save(2, theirs)))
+    save(1, ours, progress=lambda n, _: n > 80 and meanwhile(n, _))
+    assert told == ([] if ours is None else [1])
+    assert_same(value(2 if told else 1), tp.load(tmp_path))
+    assert len(os.listdir(tmp_path)) == (4 if told and theirs else 1)
+
+
+@pytest.mark.parametrize("old", ["nothing", *LAYOUTS])
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_single_file_that_appears_as_an_index_is_swapped_wins(tmp_path, monkeypatch, old, moment):
+    real, rival = Commit.finish, once(lambda: tp.save(value(2), tmp_path))
+
+    def finish(*arguments, **options):
+        if moment == "before":
+            rival(0, 0)
+        real(*arguments, **options)
+        rival(0, 0)
 
     if old != "nothing":
         tp.save(value(0), tmp_path, max_shard_size=old)
-    # Late, when some of our shards are in place and the next is being written.
-    meanwhile = once(lambda: on_another_node(other_saves))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a folder may be left with both layouts
-        tp.save(
-            value(1),
-            tmp_path,
-            max_shard_size=ours,
-            progress=lambda n, _: n > 80 and meanwhile(n, _),
-        )
-        assert_same(value(1), tp.load(tmp_path))
-    tp.save(value(3), tmp_path)
+    monkeypatch.setattr(Commit, "finish", finish)
+    with pytest.raises(tp.TransferError):
+        tp.save(value(1), tmp_path, max_shard_size=80)
     assert os.listdir(tmp_path) == ["model.safetensors"]
+    assert_same(value(2), tp.load(tmp_path))
+
+
+def test_the_shards_of_a_killed_save_go_with_the_next(tmp_path):
+    for size in LAYOUTS:
+        tp.save(value(1), tmp_path, max_shard_size=80)
+        (tmp_path / "model.safetensors.index.json").unlink()
+        tp.save(value(2), tmp_path, max_shard_size=size)
+        assert len(os.listdir(tmp_path)) == (4 if size else 1)
 
 
 def test_what_another_node_left_goes_when_it_is_old(tmp_path, monkeypatch):
@@ -161,7 +181,7 @@ def test_what_another_node_left_goes_when_it_is_old(tmp_path, monkeypatch):
     on_another_node(die_in_a_save)
     tp.save(value(1), tmp_path, max_shard_size=80)
     left = list(tmp_path.glob(".*"))
-    assert len(left) == 2
+    assert len(left) == 1
     for file in left:
         os.utime(file, (time.time() - 90_000,) * 2)
     tp.save(value(2), tmp_path)
@@ -199,8 +219,8 @@ def test_saves_between_reading_an_index_and_opening_its_shards(tmp_path, monkeyp
     """After two, the shards have the same names and sizes again."""
     tp.save(value(1), tmp_path, max_shard_size=80)
     meanwhile = once(lambda: [tp.save(value(2), tmp_path, max_shard_size=size) for size in saves])
-    real = opening._open_shard
-    monkeypatch.setattr(opening, "_open_shard", lambda *a: (meanwhile(0, 0), real(*a))[1])
+    real = safetensors_files.open_shard
+    monkeypatch.setattr(safetensors_files, "open_shard", lambda *a: (meanwhile(0, 0), real(*a))[1])
     assert_same(value(2), tp.load(tmp_path))
 
 
@@ -253,29 +273,6 @@ def test_a_shard_that_is_not_held_open_is_never_mixed_up(tmp_path, monkeypatch):
         tp.fetch(lazy)
 
 
-@pytest.mark.parametrize("max_shard_size", [None, "3MB"])
-def test_each_byte_is_read_once(tmp_path, max_shard_size):
-    data, reads = np.random.default_rng(0).bytes(2_500_001), []
-
-    def read(offset, n):
-        reads.append(n)
-        return data[offset : offset + n]
-
-    tp.save([tp.Buffer(len(data), read) for _ in range(2)], tmp_path, max_shard_size=max_shard_size)
-    assert sum(reads) == 2 * len(data)
-    assert [buffer.read(0, len(data)) for buffer in tp.load(tmp_path)] == [data, data]
-
-
-def test_an_array_that_changes_never_gives_a_file_that_fails_its_digests(tmp_path):
-    large, bias = np.zeros(600_000), np.zeros(9)
-    tp.save(large, tmp_path, progress=lambda done, _: large.fill(done))
-    assert tp.load(tmp_path)[0] == 0
-    with pytest.raises(tp.EncodeError, match="save_in_background"):
-        tp.save([bias, large], tmp_path, progress=lambda done, _: bias.fill(done))
-    with pytest.raises(tp.EncodeError, match="changed while"):  # there, it is read twice
-        tp.save(large, "memory://changing/", progress=lambda done, _: large.fill(-done))
-
-
 def test_an_unreadable_array_is_named(tmp_path):
     for save in (tp.save, tp.save_in_background):
         with pytest.raises(tp.EncodeError, match=r'obj\["w"\].*ZeroDivision'):
@@ -291,8 +288,7 @@ def test_shards_never_take_the_place_of_a_file_with_another_ending(tmp_path):
 
 def test_a_damaged_index_can_be_saved_over(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps([]))
-    with LocalFolder(str(tmp_path)).sole_writer("model.safetensors"):
-        on_another_node(lambda: tp.save(value(1), tmp_path, max_shard_size=80))
+    tp.save(value(1), tmp_path, max_shard_size=80)
     assert_same(value(1), tp.load(tmp_path))
 
 
