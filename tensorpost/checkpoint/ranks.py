@@ -6,11 +6,13 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+from tensorpost.checkpoint.container import Checkpoint
 from tensorpost.checkpoint.naming import RANK_INDEX
+from tensorpost.checkpoint.safetensors_files import open_safetensors, open_shard
 from tensorpost.engine.reading.editing import joined
 from tensorpost.errors import CorruptError, DecodeError, printable
 from tensorpost.message.decoder import decode
-from tensorpost.storage.folders import is_plain_name
+from tensorpost.storage.folders import Folder, is_plain_name
 from tensorpost.wire.limits import Limits
 from tensorpost.wire.message import Message, open_message
 from tensorpost.wire.outline import ArrayNode
@@ -77,3 +79,27 @@ def _items(holder: Any) -> list[tuple[Any, Any]]:
 
 def _invalid() -> CorruptError:
     return CorruptError(f"{RANK_INDEX} does not describe its folder; get all files again")
+
+
+@dataclass(kw_only=True)
+class _Ranks(Checkpoint):
+    """An index of ranks, whose value is joined from those of the ranks' files."""
+
+    rank_index: RankIndex
+
+    def messages(self) -> list[Message]:
+        return [*(rank.readable() for rank in self.ranks), *self.rank_index.values.values()]
+
+    def join(self, outlines: list[object]) -> object:
+        return self.rank_index.join(outlines)
+
+
+def open_ranks(folder: Folder, index: Checkpoint, limits: Limits, key: bytes | None) -> Checkpoint:
+    """Open the files that an index names."""
+    ranks = _Ranks(**vars(index), rank_index=read_rank_index(index.readable(), limits))
+    for file in ranks.rank_index.files:
+        rank = open_safetensors(folder, file, open_shard(folder, file), limits, key)
+        if not rank.has_digests:
+            raise CorruptError(f"{printable(file)} is no rank's file; get all files again")
+        ranks.ranks.append(rank)
+    return ranks
