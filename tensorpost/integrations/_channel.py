@@ -7,14 +7,19 @@ Buckets of device memory come after all the bytes, and are listed with negative 
 
 from __future__ import annotations
 
+import struct
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 import tensorpost as tp
+
+Group = dist.ProcessGroup | None
+Bucket = bytearray | memoryview | torch.Tensor  # bytes on the host, or memory of a device
+BucketT = TypeVar("BucketT", bound=Bucket)
 
 SMALL = 256 << 10
 BUCKET_SIZE = 4 << 20
@@ -22,6 +27,9 @@ BUCKET_SIZE = 4 << 20
 _MORE, _LAST, _FAILED = range(3)
 _BUCKETS_PER_ROUND = 63
 _ROUND_SIZE = 32 << 20
+_LISTING = struct.Struct(f"<{1 + _BUCKETS_PER_ROUND}q")  # the state, and the sizes
+_LENGTH = struct.Struct("<q")
+_SHORT_NOTE = 2048
 
 
 class Channel:
@@ -29,28 +37,86 @@ class Channel:
 
     def __init__(
         self,
-        group: Any,
+        group: Group,
         put: Callable[[torch.Tensor], object],
         get: Callable[[torch.Tensor], object],
     ) -> None:
-        self.put, self.get = put, get
+        self._put, self._get = put, get
         self.device, keeps_tensors = placement(group)
         self.tensor_device = None
         if keeps_tensors:
             self.tensor_device = torch.device("cuda") if _has_nccl(group) else self.device
 
-    def put_bytes(self, data: Any) -> None:
-        self.put(torch.frombuffer(data, dtype=torch.uint8).to(self.device))
+    def put(self, bucket: Bucket) -> None:
+        is_tensor = isinstance(bucket, torch.Tensor)
+        self._put(_as_tensor(bucket) if is_tensor else _as_tensor(bucket).to(self.device))
 
-    def get_bytes(self, buffer: Any) -> None:
-        host = torch.frombuffer(buffer, dtype=torch.uint8)
-        landing = host if self.device.type == "cpu" else torch.empty_like(host, device=self.device)
-        self.get(landing)
-        if landing is not host:  # pragma: no cover - needs a GPU
-            host.copy_(landing)
+    def get(self, bucket: Bucket) -> None:
+        target = landing = _as_tensor(bucket)
+        if target is not bucket and self.device.type != "cpu":  # pragma: no cover - needs a GPU
+            landing = torch.empty_like(target, device=self.device)
+        self._get(landing)
+        if landing is not target:  # pragma: no cover - needs a GPU
+            target.copy_(landing)
 
 
-def placement(group: Any) -> tuple[torch.device, bool]:
+class Recording(Channel):
+    """A channel that keeps its buckets, uncopied, to send them later or to read them here."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group, self.put, self.get)
+        self._buckets: deque[Bucket] = deque()
+
+    def put(self, bucket: Bucket) -> None:
+        self._buckets.append(bucket)
+
+    def get(self, bucket: Bucket) -> None:
+        _as_tensor(bucket).copy_(_as_tensor(self._buckets.popleft()))
+
+    def play(self, channel: Channel) -> None:
+        for bucket in self._buckets:
+            channel.put(bucket)
+
+    def small_message(self) -> bytes:
+        """Return the message if it is all that was written and is small, and else nothing."""
+        _, first, *rest = self._buckets  # after the listing
+        return (
+            bytes(first)
+            if isinstance(first, bytearray) and len(first) < SMALL and not rest
+            else b""
+        )
+
+
+def _as_tensor(bucket: Bucket) -> torch.Tensor:
+    return (
+        bucket if isinstance(bucket, torch.Tensor) else torch.frombuffer(bucket, dtype=torch.uint8)
+    )
+
+
+def exchange(note: bytes, group: Group, count: int) -> list[bytes]:
+    """Give every rank the notes of all. Short ones need one collective, and others two."""
+    device, data = placement(group)[0], _LENGTH.pack(len(note)) + note
+
+    def rows_of(part: bytes, width: int) -> list[bytes]:
+        own = _as_tensor(bytearray(part.ljust(width))).to(device)
+        rows = own.new_empty(count, width)
+        dist.all_gather(list(rows.unbind()), own, group)
+        return list(map(bytes, rows.cpu().numpy()))
+
+    rows = rows_of(data[:_SHORT_NOTE], _SHORT_NOTE)
+    stops = [_LENGTH.size + _LENGTH.unpack_from(row)[0] for row in rows]
+    if max(stops) > _SHORT_NOTE:
+        rests = rows_of(data[_SHORT_NOTE:], max(stops) - _SHORT_NOTE)
+        rows = [row + rest for row, rest in zip(rows, rests, strict=True)]
+    return [row[_LENGTH.size : stop] for row, stop in zip(rows, stops, strict=True)]
+
+
+def describe(error: Exception) -> bytes:
+    """Return the text in which other ranks learn of an error."""
+    return f"{type(error).__name__}: {error}".encode(errors="replace")
+
+
+def placement(group: Group) -> tuple[torch.device, bool]:
     """The device on which the group moves bytes, and whether it can keep tensors off the host.
 
     As in torch's `*_object` calls, that is the CPU if the group has a backend for it, and else its
@@ -60,12 +126,12 @@ def placement(group: Any) -> tuple[torch.device, bool]:
     return torch.device("cpu" if "cpu" in kinds else kinds[0]), _has_nccl(group)
 
 
-def _backends(group: Any) -> list[str]:
+def _backends(group: Group) -> list[str]:
     # `get_backend` says "undefined" for a group that was left to choose.
     return dist.get_backend_config(group).split(",")
 
 
-def _has_nccl(group: Any) -> bool:
+def _has_nccl(group: Group) -> bool:
     return "cuda:nccl" in _backends(group) and torch.cuda.is_available()
 
 
@@ -74,7 +140,7 @@ class Outflow:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._buckets: list[Any] = []
+        self._buckets: list[Bucket] = []
         self._size = 0
         self._broken = False
 
@@ -92,7 +158,7 @@ class Outflow:
         self._add(bucket)
         self._size += len(bucket)
 
-    def _add(self, bucket: Any) -> None:
+    def _add(self, bucket: Bucket) -> None:
         if self._size >= _ROUND_SIZE or len(self._buckets) == _BUCKETS_PER_ROUND:
             self._round(_MORE)
         self._buckets.append(bucket)
@@ -102,17 +168,16 @@ class Outflow:
 
     def fail(self, error: Exception) -> None:
         if not self._broken:
-            self._buckets = [bytearray(f"{type(error).__name__}: {error}".encode(errors="replace"))]
+            self._buckets = [bytearray(describe(error))]
             self._round(_FAILED)
 
     def _round(self, state: int) -> None:
         buckets, self._buckets, self._size = self._buckets, [], 0
         sizes = [-len(b) if isinstance(b, torch.Tensor) else len(b) for b in buckets]
-        listing = [state, *sizes] + [0] * (_BUCKETS_PER_ROUND - len(buckets))
-        self._broken = True
-        self._channel.put(torch.tensor(listing, dtype=torch.int64, device=self._channel.device))
-        for size, bucket in zip(sizes, buckets, strict=True):
-            (self._channel.put if size < 0 else self._channel.put_bytes)(bucket)
+        listing = b"".join(map(_LENGTH.pack, [state, *sizes])).ljust(_LISTING.size, b"\0")
+        self._broken = True  # if the group itself fails, nothing more can be sent
+        for bucket in (bytearray(listing), *buckets):
+            self._channel.put(bucket)
         self._broken = False
 
 
@@ -144,8 +209,7 @@ class Inflow:
         if not self._sizes:
             raise tp.TransferError("the sender stopped before all its tensors had come")
         size = -self._sizes.popleft()
-        bucket: torch.Tensor = self._get(room[:size] if size <= len(room) else room.new_empty(size))
-        return bucket
+        return self._get(room[:size] if size <= len(room) else room.new_empty(size))
 
     def drain(self) -> None:
         while size := self._next_size():
@@ -160,27 +224,21 @@ class Inflow:
                 f"the sender could not encode its value: {self._failure}"
             ) from None
 
-    def _get(self, buffer: Any) -> Any:
+    def _get(self, buffer: BucketT) -> BucketT:
         state, self._state = self._state, _LAST  # if the group itself fails, nothing more will come
         sizes, self._sizes = self._sizes, deque()
-        is_tensor = isinstance(buffer, torch.Tensor)
-        (self._channel.get if is_tensor else self._channel.get_bytes)(buffer)
+        self._channel.get(buffer)
         self._state, self._sizes = state, sizes
         return buffer
 
     def _next_size(self) -> int:
-        """Of a bucket of bytes, or 0 after the last."""
+        """Return the size of the next bucket of bytes, or 0 after the last."""
         self._listen()
         return self._sizes.popleft() if self._sizes and self._sizes[0] > 0 else 0
 
     def _listen(self) -> None:
         if not self._sizes and self._state == _MORE:
-            self._state = _LAST
-            listing = torch.empty(
-                1 + _BUCKETS_PER_ROUND, dtype=torch.int64, device=self._channel.device
-            )
-            self._channel.get(listing)
-            self._state, *sizes = listing.tolist()
+            self._state, *sizes = _LISTING.unpack(self._get(bytearray(_LISTING.size)))
             self._sizes = deque(filter(None, sizes))
             if self._state == _FAILED:
                 self._failure = self._get(bytearray(self._sizes.pop())).decode(errors="replace")

@@ -6,7 +6,7 @@ The tensors follow their message once and in order, so each of these serves one 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NoReturn
 
 import torch
 
@@ -23,7 +23,9 @@ class DeviceProvider(tp.Provider):
         self.tensor_device = device
         self._tensors: Sequence[torch.Tensor] = ()
 
-    def offer_tensors(self, ref: str, tensors: Sequence[Any], receivers: int | None) -> None:
+    def offer_tensors(
+        self, ref: str, tensors: Sequence[torch.Tensor], receivers: int | None
+    ) -> None:
         self._tensors = tensors
 
     def offer(self, ref: str, body: tp.Buffer, receivers: int | None) -> None:
@@ -55,13 +57,13 @@ class DeviceSource(tp.Source):
 
     def __init__(self, inflow: Inflow, device: torch.device) -> None:
         self.tensor_device, self._inflow = device, inflow
-        self._bucket: Any = None
+        self._bucket = torch.empty(0, dtype=torch.uint8)
         self._end = 0  # of that bucket in the body
 
-    def open(self, ref: str, start: int, stop: int) -> Any:
+    def open(self, ref: str, start: int, stop: int) -> NoReturn:
         raise tp.DecodeError("the sender left its arrays with a provider; pass source=")
 
-    def read_tensor(self, ref: str, start: int, tensor: Any) -> None:
+    def read_tensor(self, ref: str, start: int, tensor: torch.Tensor) -> None:
         while len(tensor):
             while self._end <= start:
                 self._bucket = self._inflow.read_tensor(

@@ -5,6 +5,10 @@ tensorpost message instead. Before the receiver's filters, the receiver download
 pieces over NVFlare's auxiliary channel, and puts the content back. So filters see real arrays, no
 port is opened, and the server holds no copy of the model for each site.
 
+Sites may also give each other tasks, as in swarm learning. NVFlare tells no component who is about
+to get such a task or whose result has come, so these are left as they are. A site therefore packs a
+result only if its task came packed, and the server packs even a task that has no content.
+
 Exported jobs and sites' allow lists name `Transport` by its path, so it must not move.
 """
 
@@ -17,12 +21,14 @@ from nvflare.apis.dxo import DXO, DataKind
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode, SiteType
+from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
 import tensorpost as tp
 
 _NAME = "tensorpost"  # of the component, of its topic, and of the message's key in a Shareable
+_CAME_PACKED = "tensorpost.came_packed"
 _PIECE_SIZE = 4 << 20
 _REQUEST_TIMEOUT = 60.0
 _STREAMS = 4
@@ -34,16 +40,15 @@ class Transport(FLComponent):  # type: ignore[misc]
     def __init__(self, on_server: bool, compress: bool = False, quantize: int | None = None):
         super().__init__()
         self.on_server, self.compress, self.quantize = on_server, compress, quantize
-        self._options: dict[str, Any] = {"compress": compress}
-        if quantize is not None:
-            self._options["quantize"] = quantize
-        tp.encode(None, **self._options)  # refuses a wrong option before the job is submitted
+        tp.encode(
+            None, compress=compress, quantize=quantize
+        )  # refuses a wrong option before the job is submitted
         self._provider = tp.MemoryProvider()
         for cls in (Shareable, DXO, FLModel, DataKind, ParamsType):
             with contextlib.suppress(ValueError):  # the user has a decomposer for it, which stays
                 tp.register(cls)
 
-    def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
+    def add_to_fed_job(self, job: Any, ctx: object, **_: object) -> Any:
         """NVFlare calls this on whatever a recipe adds to its job."""
         # Otherwise NVFlare would copy some of our source files into the job.
         job.set_app_packages(sorted({*job.job.app_packages, "tensorpost"}))
@@ -53,7 +58,7 @@ class Transport(FLComponent):  # type: ignore[misc]
         """A script in a process of its own must hand its arrays to the site, not a reference."""
         return True
 
-    def handle_event(self, event_type: str, fl_ctx: Any) -> None:
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
             fl_ctx.get_engine().register_aux_message_handler(_NAME, self._answer)
             return
@@ -82,8 +87,10 @@ class Transport(FLComponent):  # type: ignore[misc]
                 self.log_error(fl_ctx, f"tensorpost could not move the result: {error}")
                 shareable.set_return_code(ReturnCode.TASK_RESULT_FILTER_ERROR)
 
-    def _pack(self, shareable: Shareable, fl_ctx: Any) -> None:
-        if content := _take_content(shareable):
+    def _pack(self, shareable: Shareable, fl_ctx: FLContext) -> None:
+        if not (self.on_server or fl_ctx.get_prop(_CAME_PACKED)):
+            return
+        if (content := _take_content(shareable)) or self.on_server:
             shareable[_NAME] = tp.encode(
                 content,
                 provider=self._provider,
@@ -91,12 +98,14 @@ class Transport(FLComponent):  # type: ignore[misc]
                 # The server's sites share the one copy that NVFlare makes for a broadcast. A
                 # site's script runs on meanwhile, and may change its model.
                 snapshot=not self.on_server,
-                **self._options,
+                compress=self.compress,
+                quantize=self.quantize,
             )
 
-    def _unpack(self, shareable: Shareable, fl_ctx: Any) -> None:
+    def _unpack(self, shareable: Shareable, fl_ctx: FLContext) -> None:
         if _NAME not in shareable:
             return
+        fl_ctx.set_prop(_CAME_PACKED, True, private=True, sticky=False)  # for this task only
         peer = fl_ctx.get_peer_context().get_identity_name() if self.on_server else SiteType.SERVER
         source = _PeerSource(fl_ctx.get_engine(), peer)
         content = tp.decode(shareable.pop(_NAME), source=source, timeout=2 * _REQUEST_TIMEOUT)
@@ -104,7 +113,7 @@ class Transport(FLComponent):  # type: ignore[misc]
             raise tp.DecodeError("the message does not hold the content of a Shareable")
         shareable.update(content)
 
-    def _answer(self, topic: str, request: Shareable, fl_ctx: Any) -> Shareable:
+    def _answer(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         if "receiver" in request:
             self._provider.done(request["ref"], request["receiver"])
             return Shareable()
@@ -121,7 +130,7 @@ class Transport(FLComponent):  # type: ignore[misc]
         return Shareable({"piece": piece})
 
 
-def _take_content(shareable: Shareable) -> dict[Any, Any]:
+def _take_content(shareable: Shareable) -> dict[object, object]:
     """Headers stay, since NVFlare reads and adds to them on the way."""
     return {key: shareable.pop(key) for key in list(shareable) if key != ReservedHeaderKey.HEADERS}
 
@@ -141,7 +150,7 @@ class _PeerSource(tp.Source):
     def stream_count(self, nbytes: int) -> int:
         return min(_STREAMS, nbytes // _PIECE_SIZE + 1)
 
-    def ask(self, **request: Any) -> Shareable:
+    def ask(self, **request: object) -> Shareable:
         with self._engine.new_context() as fl_ctx:
             replies = self._engine.send_aux_request(
                 [self._peer], _NAME, Shareable(request), _REQUEST_TIMEOUT, fl_ctx
@@ -160,7 +169,7 @@ class _PeerStream:
         self._source, self._ref, self._start, self._stop = source, ref, start, stop
         self._rest = memoryview(b"")
 
-    def readinto(self, buffer: Any, /) -> int:
+    def readinto(self, buffer: memoryview, /) -> int:
         if not self._rest and self._start < self._stop:
             reply = self._source.ask(ref=self._ref, start=self._start, stop=self._stop)
             if "expired" in reply:

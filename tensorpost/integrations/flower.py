@@ -9,17 +9,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import tensorpost as tp
 
 try:
-    from flwr.app import Array, ArrayRecord, Message, RecordDict
+    from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+    from flwr.serverapp import Grid
     from flwr.serverapp import strategy as strategies
 except ImportError as error:
     raise ImportError('this module needs Flower: pip install "tensorpost[flower]"') from error
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+    from typing_extensions import Unpack
 
 __all__ = ["Mod", "Strategy", "array_record"]
 
@@ -27,7 +32,7 @@ _STYPE, _FLOWER_STYPE = "tensorpost", "numpy.ndarray"
 _log = logging.getLogger("tensorpost")
 
 
-def array_record(state_dict: Mapping[str, Any]) -> ArrayRecord:
+def array_record(state_dict: Mapping[str, object]) -> ArrayRecord:
     """Like `ArrayRecord(state_dict)`, but it also takes bfloat16 and float8.
 
     Use it for the reply of a client that has the `Mod`, and for a `Strategy`'s `initial_arrays`.
@@ -38,7 +43,7 @@ def array_record(state_dict: Mapping[str, Any]) -> ArrayRecord:
     return ArrayRecord(_packed(dict(state_dict), {}))
 
 
-def _packed(arrays: dict[str, Any], options: dict[str, Any]) -> dict[str, Array]:
+def _packed(arrays: Mapping[str, object], options: tp.EncodeOptions) -> dict[str, Array]:
     message = tp.encode(arrays, **options)
     return {_STYPE: Array("uint8", (len(message),), _STYPE, message)}
 
@@ -52,7 +57,7 @@ def _is_packed(record: ArrayRecord) -> bool:
     return any(array.stype == _STYPE for array in record.values())
 
 
-def _is_narrow(array: Any) -> bool:
+def _is_narrow(array: NDArray[np.generic]) -> bool:
     """Whether it has a dtype such as bfloat16, which Flower's own `stype` cannot hold."""
     return bool(array.dtype.type.__module__ == "ml_dtypes")
 
@@ -70,12 +75,11 @@ def _converted(content: RecordDict, convert: Callable[[ArrayRecord], ArrayRecord
 class _Converter:
     """Packs and unpacks records with one set of options."""
 
-    def __init__(self, limits: tp.Limits | None, **options: Any) -> None:
-        options = {name: value for name, value in options.items() if value is not None}
+    def __init__(self, limits: tp.Limits | None, **options: Unpack[tp.EncodeOptions]) -> None:
         tp.decode(tp.encode(None, **options), limits=limits)  # refuses a wrong option now
         self._limits, self._options = limits, options
 
-    def arrays(self, record: ArrayRecord) -> dict[str, Any]:
+    def arrays(self, record: ArrayRecord) -> dict[str, NDArray[np.generic]]:
         """The record's numpy arrays, whichever way it holds them."""
         arrays = {}
         for name, array in record.items():
@@ -85,7 +89,7 @@ class _Converter:
                 arrays.update(self._decode(array.data))
         return arrays
 
-    def _decode(self, message: bytes) -> dict[str, Any]:
+    def _decode(self, message: bytes) -> dict[str, NDArray[np.generic]]:
         arrays = tp.decode(message, arrays="numpy", limits=self._limits)
         if not isinstance(arrays, dict) or not all(
             type(name) is str and type(array) is np.ndarray and not array.dtype.hasobject
@@ -94,7 +98,9 @@ class _Converter:
             raise tp.DecodeError("an ArrayRecord must hold only dense arrays, by name")
         return arrays
 
-    def pack(self, record: ArrayRecord, dtypes: Mapping[str, Any] | None = None) -> ArrayRecord:
+    def pack(
+        self, record: ArrayRecord, dtypes: Mapping[str, DTypeLike] | None = None
+    ) -> ArrayRecord:
         arrays = self.arrays(record)
         for name, dtype in (dtypes or {}).items():
             if name in arrays:
@@ -137,7 +143,7 @@ class Mod:
         self._converter = _Converter(limits, compress=compress, quantize=quantize)
 
     def __call__(
-        self, message: Message, context: Any, call_next: Callable[[Message, Any], Message]
+        self, message: Message, context: Context, call_next: Callable[[Message, Context], Message]
     ) -> Message:
         """Unpack the message's records, call the app, and pack those of its reply."""
         packed = any(map(_is_packed, message.content.array_records.values()))
@@ -154,7 +160,8 @@ class Strategy(strategies.Strategy):  # type: ignore[misc]
 
     The wrapped strategy sees ordinary records, with bfloat16 and float8 as float32, and so does
     `evaluate_fn`. An array that has such a dtype in `initial_arrays` is sent in it in every round.
-    A reply that cannot be decoded is left out, with a warning in the log.
+    A reply that cannot be decoded is left out, with a warning in the log. A strategy that defines
+    `start` runs its own.
 
     Args:
         strategy: Any strategy of `flwr.serverapp.strategy`, or one of your own.
@@ -178,27 +185,39 @@ class Strategy(strategies.Strategy):  # type: ignore[misc]
             raise TypeError("wrap an instance of a flwr.serverapp.strategy class, such as FedAvg()")
         self._strategy = strategy
         self._converter = _Converter(limits, compress=compress, quantize=quantize)
-        self._dtypes: dict[str, Any] = {}
+        self._dtypes: dict[str, DTypeLike] = {}
 
-    def start(self, grid: Any, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Any:
-        """Run the rounds. It takes the arguments of Flower's `start`, and gives its `Result`."""
+    def start(
+        self, grid: Grid, initial_arrays: ArrayRecord, *args: object, **kwargs: object
+    ) -> Any:
+        """Run the rounds. It takes the arguments of the wrapped strategy's `start`."""
         arrays = self._converter.arrays(initial_arrays)
         self._dtypes = {name: array.dtype for name, array in arrays.items() if _is_narrow(array)}
         del arrays
-        return super().start(grid, self._converter.unpack(initial_arrays), *args, **kwargs)
+        initial_arrays = self._converter.unpack(initial_arrays)
+        if getattr(self._strategy.start, "__func__", None) is strategies.Strategy.start:
+            return super().start(grid, initial_arrays, *args, **kwargs)
+        # Its own loop calls its own methods and not ours, so the grid packs and unpacks instead.
+        return self._strategy.start(_PackingGrid(grid, self), initial_arrays, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The wrapped strategy's own settings and methods are reached through the wrapper too."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._strategy, name)
 
     def summary(self) -> None:
         """Log the wrapped strategy's settings."""
         self._strategy.summary()
 
     def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: Any, grid: Any
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """The wrapped strategy's messages, packed."""
         return self._pack(self._strategy.configure_train(server_round, arrays, config, grid))
 
     def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: Any, grid: Any
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """The wrapped strategy's messages, packed."""
         return self._pack(self._strategy.configure_evaluate(server_round, arrays, config, grid))
@@ -237,3 +256,22 @@ class Strategy(strategies.Strategy):  # type: ignore[misc]
             else:
                 unpacked.append(reply)
         return unpacked
+
+
+class _PackingGrid:
+    """A grid whose user sees only ordinary records."""
+
+    def __init__(self, grid: Grid, wrapper: Strategy) -> None:
+        self._grid, self._pack, self._unpack = grid, wrapper._pack, wrapper._unpack
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._grid, name)
+
+    def send_and_receive(self, messages: Iterable[Message], **options: object) -> list[Message]:
+        return self._unpack(self._grid.send_and_receive(self._pack(messages), **options))
+
+    def push_messages(self, messages: Iterable[Message]) -> object:
+        return self._grid.push_messages(self._pack(messages))
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return self._unpack(self._grid.pull_messages(message_ids))

@@ -6,6 +6,7 @@ program that has both packages. So this module imports neither kombu nor Celery 
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -64,14 +65,32 @@ class _AsPlain(tp.Decomposer[Any]):
     def supported_type(self) -> type:
         return self._cls
 
-    def decompose(self, value: Any) -> Any:
+    def decompose(self, value: Any) -> object:
         # `list(value)` would read the empty storage of a list that is filled as it is iterated.
         return dict(value) if self._plain is dict else list(iter(value))
 
-    def recompose(self, data: Any) -> Any:
+    def recompose(self, data: object) -> object:
         if type(data) is not self._plain:
             raise TypeError(f"the data of a {self.name} must be a {self._plain.__name__}")
         return data
+
+
+class _Named(tp.Provider):
+    """Leaves a message's body in a store under a given name. With no store, it keeps nothing."""
+
+    def __init__(self, ref: str, store: tp.Store | None) -> None:
+        self._ref, self._store, self.was_offered = ref, store, False
+
+    def new_ref(self) -> str:
+        return self._ref
+
+    def offer(self, ref: str, body: tp.Buffer, receivers: int | None) -> None:
+        self.was_offered = True
+        if self._store is not None:
+            self._store.offer(ref, body, receivers)
+
+    def withdraw(self, ref: str) -> None:
+        """An equal message may be using the file, so it is left for `expire`."""
 
 
 _prepared: tp.Registry | None = None
@@ -91,13 +110,23 @@ def _register_celery_types(options: dict[str, Any]) -> None:
     _prepared = registry
 
 
-def _dumps(value: Any) -> bytes:
+def _dumps(value: object) -> bytes:
     options, _ = _options
     _register_celery_types(options)
-    return tp.encode(value, **options)
+    if (store := options.get("provider")) is None:
+        return tp.encode(value, **options)
+    # Before 5.7, Celery's Redis backend counts a chord's parts by their bytes, so a task that is
+    # delivered twice must give the same bytes twice. A trial run yields the digests of the arrays,
+    # and their file is named after those.
+    trial = _Named("0" * 32, None)
+    message = tp.encode(value, **{**options, "provider": trial})
+    if not trial.was_offered:
+        return message
+    named = _Named(hashlib.sha256(message).hexdigest()[:32], store)
+    return tp.encode(value, **{**options, "provider": named})
 
 
-def _loads(data: bytes) -> Any:
+def _loads(data: bytes) -> object:
     _, options = _options
     _register_celery_types(options)
     return tp.decode(data, **options)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from tensorpost.buffers.buffer import buffer_of
-from tensorpost.engine.writing.layout import new_ref
 from tensorpost.errors import ExpiredError, TensorpostError, show_error
 from tensorpost.message.decoder import decode
 from tensorpost.message.encoder import encode
@@ -38,7 +37,7 @@ def assert_transport(provider: Provider, source: Source) -> None:
 def _offered(
     provider: Provider, data: bytes = _DATA, receivers: int | None = None
 ) -> Iterator[str]:
-    ref = new_ref()
+    ref = provider.new_ref()
     provider.offer(ref, buffer_of(data), receivers)
     try:
         yield ref
@@ -91,7 +90,7 @@ def _withdrawn(provider: Provider, source: Source) -> None:
     with _offered(provider) as ref:
         provider.withdraw(ref)
         _expect_gone(source, ref)
-    _expect_gone(source, new_ref())
+    _expect_gone(source, provider.new_ref())
 
 
 def _uncounted(provider: Provider, source: Source) -> None:

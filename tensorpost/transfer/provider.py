@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from tensorpost.transfer.relay import ForwardedBody
 from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.spool import SpillPolicy
 from tensorpost.wire.message import open_message
-from tensorpost.wire.table import is_ref
+from tensorpost.wire.table import REF_SIZE, is_ref
 
 KEPT = "76657273696f"  # how the references of a `Publisher` start
 
@@ -58,6 +59,10 @@ class Provider(ABC):
     Dense tensors on it go to `offer_tensors`, and have no digests. Those that are cast, stored in
     an encoding or signed still go through the host.
     """
+
+    def new_ref(self) -> str:
+        """Return the reference ID for the next body: 32 hexadecimal digits, by default random."""
+        return os.urandom(REF_SIZE).hex()
 
     @abstractmethod
     def offer(self, ref: str, body: Buffer, receivers: int | None) -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import tensorpost as tp
 from tensorpost.integrations import _channel
-from tensorpost.integrations.distributed import broadcast, gather, recv, send
+from tensorpost.integrations.distributed import all_gather, broadcast, gather, recv, scatter, send
 from tensorpost.testing import assert_same
 from tests.support import samples
 
@@ -112,6 +112,10 @@ def pairs_and_groups(rank):
     if rank in (1, 3):
         assert broadcast(f"from {rank}", src=3, group=group) == "from 3"
         assert gather(rank, dst=3, group=group) == ([1, 3] if rank == 3 else None)
+        assert all_gather(rank, group) == [1, 3]
+        assert scatter(["one", "three"], src=3, group=group) == {1: "one", 3: "three"}[rank]
+        with pytest.raises(ValueError, match="no rank 0"):
+            scatter([1, 2], group=group)
     elif rank == 0:
         send(weights(4), 2, compress=True, key=bytes(16))
     else:
@@ -126,12 +130,49 @@ def gathering(rank):
     assert rank or {type(item) for item in got} == {np.ndarray}
     with contextlib.nullcontext() if rank else pytest.raises(ZeroDivisionError):
         gather(np.ones(3), progress=lambda done, total: 1 / 0)
-    for value, into, failing in [(len if rank == 1 else 0, None, (0, 1)), (0, [None], (0,))]:
-        if rank in failing:
-            with pytest.raises(tp.TensorpostError):
-                gather(value, into=into)
-        else:
-            gather(value)
+    with contextlib.nullcontext() if rank else pytest.raises(tp.DecodeError, match="4 ranks"):
+        gather(0, into=[None])
+
+
+def one_rank_that_cannot_encode_fails_all(rank):
+    for culprit in (0, 2):
+        values = [{"w": torch.ones(99_999), "f": len if n == culprit else 0} for n in range(4)]
+        targets = [{"w": torch.zeros(99_999)} for _ in range(4)]
+        for call in (gather, all_gather):
+            with pytest.raises(tp.EncodeError, match=r'obj\["f"\]') as caught:
+                call(values[rank], into=targets)
+            assert rank == culprit or f"rank {culprit}" in str(caught.value)
+        with pytest.raises(tp.EncodeError, match=r'obj\["f"\]'):
+            scatter(values, into=targets[0])
+        assert not any(target["w"].any() for target in targets)
+    for wrong in ([1, 2], None):
+        with pytest.raises(tp.EncodeError if rank else ValueError, match="each of 4 ranks"):
+            scatter(wrong)
+
+
+def uneven():
+    """One fits in the first collective, one needs a second, and two follow by themselves."""
+    return [None, {"text": "x" * 5000}, torch.arange(500_000), [np.arange(9e4), torch.ones(2)] * 2]
+
+
+def all_gather_gives_every_rank_the_same_list(rank):
+    values = uneven()
+    got = all_gather(values[rank])
+    assert_same(values, got)
+    assert not rank or got[rank] is not values[rank]
+    targets = [torch.zeros(size, dtype=torch.bfloat16) for size in (3, 200_000) * 2]
+    got = all_gather(torch.ones(len(targets[rank])) * rank, into=targets, dtype=torch.bfloat16)
+    assert [t[-1] for t in targets] == [t[-1] for t in got] == [0, 1, 2, 3]
+    with pytest.raises(tp.LimitError, match="rank 2") if rank == 1 else contextlib.nullcontext():
+        all_gather(values[rank], limits=tp.Limits(max_bytes=10**6) if rank == 1 else None)
+
+
+def scattering(rank):
+    for src in (0, 3):
+        assert_same(uneven()[rank], scatter(uneven() if rank == src else None, src=src))
+    target = torch.zeros(3)
+    scatter([torch.full((3,), float(n)) for n in range(4)], src=1, into=target)
+    assert target[0] == rank
 
 
 if __name__ == "__main__":
@@ -151,6 +192,9 @@ if __name__ == "__main__":
             any_kind_of_target_is_filled,
             pairs_and_groups,
             gathering,
+            one_rank_that_cannot_encode_fails_all,
+            all_gather_gives_every_rank_the_same_list,
+            scattering,
         ):
             check(rank)
             dist.barrier()

@@ -5,7 +5,16 @@ import copy
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian
 from flwr.supercore.task_identity import TaskIdentity
@@ -103,6 +112,27 @@ def test_both_directions_can_be_quantized(bits, share):
         assert record.count_bytes() < 64_000 * (bits + 1) / 8
 
 
+class Saving(FedAvg):
+    """It has its own `start`, as in Flower's tutorial, which also asks the nodes by itself."""
+
+    def start(self, grid, initial_arrays, num_rounds, *, folder):
+        result = super().start(grid, initial_arrays, num_rounds)
+        messages = self.configure_train(9, result.arrays, ConfigRecord(), grid)
+        replies = grid.pull_messages(grid.push_messages(messages))
+        self.saved = folder, sorted(reply.content["arrays"]["b"].numpy()[0] for reply in replies)
+        return result
+
+
+def test_a_strategys_own_start_runs_and_sees_ordinary_records():
+    grid = Grid(*(client(step, [Mod()], array_record, torch.bfloat16) for step in (1, 3)))
+    grid.push_messages, grid.pull_messages = lambda sent: grid.send_and_receive(sent, None), list
+    strategy = Strategy(Saving())
+    result = strategy.start(grid, array_record(weights(torch.bfloat16)), 2, folder="here")
+    assert_same(weights()["w"] + 4, result.arrays.to_torch_state_dict()["w"])
+    assert strategy.saved == ("here", [5, 7])
+    assert {record.count_bytes() // 4096 for record in grid.sent + grid.replied} == {2}
+
+
 def test_a_server_without_the_wrapper_gets_ordinary_records():
     grid = Grid(client(1, [Mod()]), client(3, [Mod()], array_record, torch.bfloat16))
     result = FedAvg().start(grid, ArrayRecord(weights()), 1)
@@ -155,5 +185,7 @@ def test_a_bad_reply_is_left_out(record, why, caplog):
 def test_wrong_arguments_are_refused_at_once():
     with pytest.raises(ValueError, match="8 or 4"):
         Mod(quantize=3)
+    with pytest.raises(ValueError, match="compress"):
+        Strategy(FedAvg(), compress="false")
     with pytest.raises(TypeError, match=r"FedAvg\(\)"):
         Strategy(FedAvg)

@@ -102,6 +102,15 @@ def roundtrip(value):
     return loads(data, content_type, encoding)
 
 
+def test_a_result_that_is_reported_twice_has_the_same_bytes(tmp_path):
+    """Before 5.7, Celery's Redis backend counts a chord's parts by them."""
+    configure(provider=tp.Store(tmp_path), key=bytes(16))
+    parts = [[1, "task", "SUCCESS", array] for array in (LARGE, LARGE.copy(), -LARGE)]
+    first, again, other = (dumps(part, "tensorpost")[2] for part in parts)
+    assert first == again != other and len(first) < 1000 and len(os.listdir(tmp_path)) == 2
+    assert_same(parts[0], loads(first, "application/x-tensorpost", "binary"))
+
+
 def test_every_kind_crosses_with_no_configuration():
     value = samples.all_values()
     assert_same(value, roundtrip(value))

@@ -113,8 +113,8 @@ class Side:
         if event == EventType.FATAL_SYSTEM_ERROR:
             self.panics.append(context.get_prop(FLContextKey.EVENT_DATA))
 
-    def fire(self, event, shareable=None):
-        context, peer = self.new_context(), FLContext()
+    def fire(self, event, shareable=None, context=None):
+        context, peer = context or self.new_context(), FLContext()
         peer.put(ReservedKey.IDENTITY_NAME, "site", private=False, sticky=False)
         context.set_peer_context(peer)
         for key in (FLContextKey.TASK_DATA, FLContextKey.TASK_RESULT):
@@ -131,12 +131,20 @@ def federation(**site_options):
     register_nvflare_decomposers()
     sides = {}
     server, site = Side("server", sides), Side("site", sides, **site_options)
+
+    def send_result(result, task=None):
+        """In answer to a task, by default an empty one from the server."""
+        context = site.new_context()
+        task = task or server.fire(EventType.AFTER_TASK_DATA_FILTER, Shareable())
+        site.fire(EventType.BEFORE_TASK_DATA_FILTER, task, context)
+        return sent(site.fire(EventType.AFTER_TASK_RESULT_FILTER, make_copy(result), context))
+
     return SimpleNamespace(
         server=server,
         site=site,
         send_task=lambda task: sent(server.fire(EventType.AFTER_TASK_DATA_FILTER, make_copy(task))),
         take_task=lambda task: site.fire(EventType.BEFORE_TASK_DATA_FILTER, task),
-        send_result=lambda r: sent(site.fire(EventType.AFTER_TASK_RESULT_FILTER, make_copy(r))),
+        send_result=send_result,
         take_result=lambda result: server.fire(EventType.BEFORE_TASK_RESULT_FILTER, result),
     )
 
@@ -165,6 +173,12 @@ def test_a_quantized_result_is_close():
     job = federation(quantize=8)
     got = job.take_result(job.send_result(large()))["DXO"]["data"]["w"]
     assert 0 < (got - large()["DXO"]["data"]["w"]).abs().max() < 0.01
+
+
+def test_a_peer_that_asked_gets_an_ordinary_result():
+    job = federation(quantize=8)
+    assert "tensorpost" in job.send_result(large())
+    assert_same(large(), job.send_result(large(), Shareable({"from": "another site"})))
 
 
 def test_a_reply_with_only_headers_passes_as_it_is():
