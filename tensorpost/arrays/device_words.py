@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tensorpost.arrays.device_memory import finished
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.staging import SLOT_SIZE, ring_for
 from tensorpost.arrays.torch_backend import TensorLeaf
@@ -31,7 +32,7 @@ class DeviceArray:
 
     def __init__(self, leaf: Leaf, order: Order) -> None:
         leaf.view(0, 1)  # raises if the storage has been freed, as FSDP does between uses
-        self._leaf, self._order = leaf, order
+        self._size = leaf.size
         tensor = leaf.value.detach()
         tensor = tensor.permute(order) if order else tensor
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
@@ -57,7 +58,7 @@ class DeviceArray:
                 found = wide.mul_(_weights_on[words.device]).sum(1)
                 sums.copy_(found, non_blocking=words.is_cuda)
 
-        size = -(-self._leaf.size // row_size) * _SUM_SIZE
+        size = -(-self._size // row_size) * _SUM_SIZE
         with torch.inference_mode():
             return self._ring.read(size, words, self._ready, gather)
 
@@ -98,11 +99,18 @@ class DeviceArray:
             with torch.inference_mode():  # the one mode in which every tensor may be written
                 self._marks += self._ring.write(data, words, self._ready, scatter)
 
+    def copy_from(self, source: DeviceArray) -> bool:
+        """Copy an array of the same shape and dtype, if it lies on the same device."""
+        if (source._words.device, source._words.shape) != (self._words.device, self._words.shape):
+            return False
+        with torch.inference_mode(), finished(self._words.device):
+            self._words.copy_(source._words)
+        return True
+
     def finish(self) -> None:
         """Wait until all that `add` has queued has run."""
         while self._marks:
             self._ring.timeline.wait(self._marks.pop())
-        self._leaf.writer(self._order).finish()  # so that autograd learns of the change
 
 
 def device_array(leaf: Leaf, order: Order) -> DeviceArray | None:
