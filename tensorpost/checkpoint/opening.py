@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import IO
 
 from tensorpost.checkpoint.container import READ_ADVICE, Checkpoint
@@ -12,15 +11,14 @@ from tensorpost.checkpoint.index import is_index
 from tensorpost.checkpoint.locating import Found, locate, warn_of_other_layout
 from tensorpost.checkpoint.open_files import NAME, OpenFile
 from tensorpost.checkpoint.options import StorageOptions
-from tensorpost.checkpoint.ranks import RankIndex, read_rank_index
+from tensorpost.checkpoint.ranks import open_ranks
 from tensorpost.checkpoint.safetensors_files import (
     TELLING_BYTES,
     open_index,
     open_safetensors,
-    open_shard,
     starts_value,
 )
-from tensorpost.errors import CorruptError, UsageError, printable
+from tensorpost.errors import UsageError
 from tensorpost.message.streams import read_head
 from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.storage.folders import (
@@ -33,7 +31,6 @@ from tensorpost.storage.folders import (
 )
 from tensorpost.wire.header import MAGIC, truncated
 from tensorpost.wire.limits import Limits
-from tensorpost.wire.message import Message
 
 __all__ = ["READ_ADVICE", "Checkpoint"]
 
@@ -68,7 +65,7 @@ def open_found(found: Found, limits: Limits, key: bytes | None) -> Checkpoint:
     """Open the checkpoint that starts at this file, with all the files that it names."""
     checkpoint = open_by_content(found.folder, found.name, found.reader, limits, key)
     if found.has_ranks:
-        checkpoint = _with_ranks(found.folder, checkpoint, limits, key)
+        checkpoint = open_ranks(found.folder, checkpoint, limits, key)
     for part in (checkpoint, *checkpoint.ranks):
         for reader, _ in part.spans:
             reader.watch(has_digests=part.has_digests)
@@ -140,29 +137,3 @@ def _open_message(
     if reader.size < stop:
         raise truncated(reader.size - offset, stop - offset)
     return Checkpoint(message, folder, [(reader, offset + message.head_size)], {}, (offset, stop))
-
-
-@dataclass(kw_only=True)
-class _Ranks(Checkpoint):
-    """An index of ranks, whose value is joined from those of the ranks' files."""
-
-    index: RankIndex
-    rank_index = True
-
-    def messages(self) -> Sequence[Message]:
-        return [*(rank.readable() for rank in self.ranks), *self.index.values.values()]
-
-    joined_messages = messages
-
-    def join(self, outlines: list[object]) -> object:
-        return self.index.join(outlines)
-
-
-def _with_ranks(folder: Folder, index: Checkpoint, limits: Limits, key: bytes | None) -> Checkpoint:
-    ranks = _Ranks(**vars(index), index=read_rank_index(index.readable(), limits))
-    for file in ranks.index.files:
-        rank = open_safetensors(folder, file, open_shard(folder, file), limits, key)
-        if not rank.has_digests:
-            raise CorruptError(f"{printable(file)} is no rank's file; get all files again")
-        ranks.ranks.append(rank)
-    return ranks
