@@ -178,6 +178,8 @@ def _missing_chunks(path: Path, body: BodyInfo) -> list[int]:
 
 
 class _FileWriter(ByteWriter):
+    """Writes one chunk of a download to its place in a file."""
+
     __slots__ = ("_lock", "_start")
 
     def __init__(self, file: io.BufferedRandom, lock: threading.Lock, start: int) -> None:

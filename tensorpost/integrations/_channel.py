@@ -117,7 +117,7 @@ def describe(error: Exception) -> bytes:
 
 
 def placement(group: Group) -> tuple[torch.device, bool]:
-    """The device on which the group moves bytes, and whether it can keep tensors off the host.
+    """Return the device on which the group moves bytes, and whether it can skip the host.
 
     As in torch's `*_object` calls, that is the CPU if the group has a backend for it, and else its
     first kind of device. With no index, a device is the current one of its kind.
@@ -203,7 +203,7 @@ class Inflow:
         return n
 
     def read_tensor(self, room: torch.Tensor) -> torch.Tensor:
-        """The next bucket of device memory: the start of `room` if it fits, or a new tensor."""
+        """Receive the next bucket of device memory, in the start of `room` if it fits there."""
         if unread := [self._get(bytearray(size)) for size in iter(self._next_size, 0)]:
             self._rest = memoryview(b"".join([self._rest, *unread]))  # what select= passes over
         if not self._sizes:

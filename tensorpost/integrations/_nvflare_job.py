@@ -131,7 +131,7 @@ class Transport(FLComponent):  # type: ignore[misc]
 
 
 def _take_content(shareable: Shareable) -> dict[object, object]:
-    """Headers stay, since NVFlare reads and adds to them on the way."""
+    """Remove and return all but the headers, which NVFlare reads and adds to on the way."""
     return {key: shareable.pop(key) for key in list(shareable) if key != ReservedHeaderKey.HEADERS}
 
 

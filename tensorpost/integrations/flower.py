@@ -49,7 +49,7 @@ def _packed(arrays: Mapping[str, object], options: tp.EncodeOptions) -> dict[str
 
 
 def _foreign(record: ArrayRecord) -> dict[str, Array]:
-    """The arrays that the app serialized in its own way, which pass as they are."""
+    """Return the arrays that the app serialized in its own way, which pass as they are."""
     return {name: a for name, a in record.items() if a.stype not in (_STYPE, _FLOWER_STYPE)}
 
 
@@ -58,12 +58,12 @@ def _is_packed(record: ArrayRecord) -> bool:
 
 
 def _is_narrow(array: NDArray[np.generic]) -> bool:
-    """Whether it has a dtype such as bfloat16, which Flower's own `stype` cannot hold."""
+    """Tell whether it has a dtype such as bfloat16, which Flower's own `stype` cannot hold."""
     return bool(array.dtype.type.__module__ == "ml_dtypes")
 
 
 def _converted(content: RecordDict, convert: Callable[[ArrayRecord], ArrayRecord]) -> RecordDict:
-    """A new dict, since a strategy keeps using the records that it sends."""
+    """Convert the array records into a new dict, since a strategy keeps using the old one."""
     return RecordDict(
         {
             name: convert(record) if isinstance(record, ArrayRecord) else record
@@ -80,7 +80,7 @@ class _Converter:
         self._limits, self._options = limits, options
 
     def arrays(self, record: ArrayRecord) -> dict[str, NDArray[np.generic]]:
-        """The record's numpy arrays, whichever way it holds them."""
+        """Return the record's numpy arrays, whether it is packed or not."""
         arrays = {}
         for name, array in record.items():
             if array.stype == _FLOWER_STYPE:
@@ -108,7 +108,7 @@ class _Converter:
         return ArrayRecord(_packed(arrays, self._options) | _foreign(record))
 
     def unpack(self, record: ArrayRecord) -> ArrayRecord:
-        """float32 holds every value of each narrow dtype exactly."""
+        """Return an ordinary record. Narrow floats become float32, which holds them exactly."""
         if not _is_packed(record):
             return record
         arrays = {
@@ -213,21 +213,21 @@ class Strategy(strategies.Strategy):  # type: ignore[misc]
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """The wrapped strategy's messages, packed."""
+        """Return the wrapped strategy's messages, with their records packed."""
         return self._pack(self._strategy.configure_train(server_round, arrays, config, grid))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """The wrapped strategy's messages, packed."""
+        """Return the wrapped strategy's messages, with their records packed."""
         return self._pack(self._strategy.configure_evaluate(server_round, arrays, config, grid))
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
-        """What the wrapped strategy makes of the unpacked replies."""
+        """Unpack the replies, and let the wrapped strategy aggregate them."""
         return self._strategy.aggregate_train(server_round, self._unpack(replies))
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> Any:
-        """What the wrapped strategy makes of the unpacked replies."""
+        """Unpack the replies, and let the wrapped strategy aggregate them."""
         return self._strategy.aggregate_evaluate(server_round, self._unpack(replies))
 
     def _pack(self, messages: Iterable[Message]) -> list[Message]:

@@ -74,7 +74,7 @@ def _exactly(cls: type, data: Any) -> Any:
 
 
 def _spread(keys: list[Any]) -> list[Any]:
-    """Keys that share a hash would take quadratic time to put in a dict or a set."""
+    """Refuse keys that share a hash, as a dict or a set of them takes quadratic time to build."""
     if sum(n * n for n in Counter(map(hash, keys)).values()) > _MAX_COLLISIONS * len(keys):
         raise tp.LimitError("a dict or set in the FOBS bytes has too many keys with one hash")
     return keys
@@ -92,7 +92,7 @@ def _parts(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _instance(cls: Any, data: dict[str, Any]) -> Any:
-    """What FOBS does for a class without a decomposer."""
+    """Restore an instance as FOBS does for a class that has no decomposer."""
     value, data = cls.__new__(cls), _parts(data)
     vars(value).update(data.get("data", {}))
     if isinstance(value, dict):
@@ -107,7 +107,7 @@ def _number(cls: Any) -> Callable[[Any], Any]:
 
 
 def _sections(data: memoryview, header: struct.Struct) -> list[tuple[int, bytes, memoryview]]:
-    """Empty unless they make up the data exactly, with the main one first."""
+    """Split the data into sections, the main one first. Return none if this header does not fit."""
     sections: list[tuple[int, bytes, memoryview]] = []
     while len(data) >= header.size:
         marker, handler, size = header.unpack_from(data)
@@ -119,6 +119,8 @@ def _sections(data: memoryview, header: struct.Struct) -> list[tuple[int, bytes,
 
 
 class _Reader:
+    """Reads one FOBS document, with a table of the types that it accepts."""
+
     def __init__(self, arrays: Literal["numpy", "torch"] | None) -> None:
         self._arrays = arrays
         self._datums: dict[str, Any] = {}

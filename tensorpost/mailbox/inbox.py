@@ -112,7 +112,7 @@ class Inbox:
             raise closed_task(task)
 
     def post(self, envelope: Envelope, message_id: str) -> None:
-        """A message that is posted again, because the answer was lost, is dropped."""
+        """Add a message, unless it is being posted again because our answer was lost."""
         with self._changed:
             if not self.has_seen(envelope.peer, message_id):
                 self.check_open(envelope.task)
@@ -121,7 +121,7 @@ class Inbox:
                 self.put_back(envelope)
 
     def put_back(self, envelope: Envelope) -> bool:
-        """False if its task has been closed meanwhile."""
+        """Queue a message at its old place. Return False if its task has been closed."""
         with self._changed:
             if self._closed or envelope.task in self._closed_tasks:
                 return False
@@ -139,7 +139,7 @@ class Inbox:
         excluded: Container[str] = (),
         posted_by: float = math.inf,
     ) -> Envelope | None:
-        """The next message, or None once `deadline()` has passed. That time may move on."""
+        """Wait for the next message. Return None after `deadline()`, which may move on."""
         until = 0.0
         with self._changed:
             while not self._closed:

@@ -169,7 +169,7 @@ class Outbox:
     def peek(
         self, peer: str, task: str | None, session: str, skipped: Container[str], wait: float
     ) -> Mail | None:
-        """The peer's next message for `task`, or for any, if one comes within `wait` seconds."""
+        """Wait up to `wait` seconds for the peer's next message of `task`, or of any task."""
 
         def find() -> Mail | None:
             second_choice = None

@@ -24,33 +24,37 @@ PLACEHOLDER = "tensorpost:detached:"
 _POSITION = re.compile(r'\bobj\[(\d{1,9})\](?:\["(?:[^"\\]|\\.)*"\])?')  # with `dtype=`, a name too
 
 
-def is_placeholder(value: Any) -> bool:
+def is_placeholder(value: object) -> bool:
     return type(value) is str and value.startswith(PLACEHOLDER)
 
 
 class Payload:
     """A payload's `parts`, each once: its arrays, and text that looks like a placeholder."""
 
-    def __init__(self, value: Any, registry: Registry, shared: bool) -> None:
+    def __init__(self, value: object, registry: Registry, shared: bool) -> None:
         self._walk = _PayloadWalk(registry, shared)
         try:
             self._root = self._walk.outline(value)
         except RecursionError:
             raise EncodeError("the payload nests too deeply; flatten it") from None
-        found = [(tuple(path), n) for path, n in nodes(self._root) if id(n) in self._walk.parts]
+        found = [
+            (tuple(path), n)
+            for path, n in nodes(self._root)
+            if type(n) is LiveNode and id(n) in self._walk.parts
+        ]
         self._nodes = [node for _, node in found]
         self.paths: list[Path] = [path for path, _ in found]
         self.parts: list[Any] = [node.value for node in self._nodes]
 
-    def replaced(self, parts: Sequence[Any]) -> Any:
-        """The payload with other parts. Only the containers that hold one are copied."""
+    def replaced(self, parts: Sequence[object]) -> object:
+        """Return the payload with other parts. Only the containers that hold one are copied."""
         changes = {id(node): part for node, part in zip(self._nodes, parts, strict=True)}
         return self._walk.rebuilder(self._root, changes).build(self._root)
 
 
 @contextlib.contextmanager
 def naming(paths: dict[str, Path]) -> Iterator[None]:
-    """The parts travel as a list. Make errors name their `paths`, not their positions in it."""
+    """Make errors name a part's path in the payload, not its position in the list that travels."""
 
     def path(position: re.Match[str]) -> str:
         return show_path(paths[position[1]]) if position[1] in paths else position[0]
@@ -105,8 +109,9 @@ class _PayloadWalk(Walk):
         self._keeps_cycles = earlier
         return node
 
-    def _part(self, value: Any) -> LiveNode:
-        node: LiveNode = self.remember(value, LiveNode(value))
+    def _part(self, value: object) -> LiveNode:
+        node = LiveNode(value)
+        self.remember(value, node)
         self.parts.add(id(node))
         return node
 

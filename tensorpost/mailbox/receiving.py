@@ -82,7 +82,7 @@ class _Claims:
 
     @contextlib.contextmanager
     def polling(self) -> Iterator[list[str]]:
-        """Yields what is claimed now. The answer may be older than claims that come and go."""
+        """Yield the IDs that are claimed now, and record the claims made during this poll."""
         with self._lock:
             self._polls[threading.get_ident()] = set(self._held)
             held = list(self._held)
@@ -93,7 +93,7 @@ class _Claims:
                 del self._polls[threading.get_ident()]
 
     def claim(self, mail_id: str) -> bool:
-        """False if another thread has had it at any time during this thread's poll."""
+        """Claim a message, unless another thread has had it at any time during our poll."""
         with self._lock:
             if mail_id in self._polls[threading.get_ident()]:
                 return False

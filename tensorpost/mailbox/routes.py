@@ -133,7 +133,7 @@ class Routes:
         request.reply(204)
 
     def _uploaded_message(self, peer: str, ref: str) -> bytes:
-        """A message too large for one request through a proxy has come as an upload."""
+        """Take a message that came as an upload, since a proxy might refuse it in one request."""
         uploads = self._uploads()
         uploads.claim(peer, [ref])
         try:

@@ -20,7 +20,7 @@ _TYPES: dict[str, Callable[[str], TaskId]] = {"int": int, "UUID": UUID}
 
 
 def task_text(task_id: TaskId) -> str:
-    """The text by which a task is known."""
+    """Check a task's ID, and return the text by which it is compared."""
     if not isinstance(task_id, (str, int, UUID)):
         raise UsageError(
             f"task_id must be a str, an int or a UUID, not a {show_type(type(task_id))}"
@@ -32,12 +32,12 @@ def task_text(task_id: TaskId) -> str:
 
 
 def task_type(task_id: TaskId) -> str:
-    """The name from which `restore_task_id` knows what the text was."""
+    """Return the name of the ID's type, for `restore_task_id`."""
     return type(task_id).__name__ if type(task_id) in (int, UUID) else "str"
 
 
 def restore_task_id(text: str, type_name: str) -> TaskId:
-    """Raises `ValueError` if the two do not fit."""
+    """Turn the text back into an ID of the named type, or raise `ValueError`."""
     return _TYPES.get(type_name, str)(text)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import re
 import socket
@@ -88,24 +87,24 @@ class Reader(ABC):
 
     @abstractmethod
     def open(self, start: int, stop: int) -> Stream:
-        """A stream of these bytes, for a caller that tries again after a fault."""
+        """Return a stream of these bytes. After a fault, it is the caller that tries again."""
 
     @abstractmethod
     def read(self, start: int, n: int) -> bytearray:
-        """These bytes, or fewer at the end of the file."""
+        """Return these bytes, or fewer at the end of the file."""
 
     @abstractmethod
     def is_current(self) -> bool:
-        """Whether the file's name still leads to this version."""
+        """Tell whether the file's name still leads to this version."""
 
     def watch(self, *, has_digests: bool) -> None:  # noqa: B027 - optional
-        """From now on, tell a replaced file from a damaged or an intact one."""
+        """Make later reads raise `ReplacedError` if the file has been replaced."""
 
     def spare_descriptor(self) -> None:  # noqa: B027 - optional
-        """This is one of many files: close it between reads if descriptors are scarce."""
+        """Close the file between reads if descriptors are scarce, as with many shards."""
 
     def map(self) -> memoryview:
-        """The whole file as copy-on-write memory."""
+        """Map the whole file as copy-on-write memory."""
         raise UsageError("mmap=True needs a file on this machine; leave it out")
 
 
@@ -116,7 +115,7 @@ class Folder(ABC):
     can_rewrite_start: bool  # whether `write` takes `final_start`
 
     def stream_count(self, nbytes: int) -> int:
-        """How many streams to read at once."""
+        """Return how many streams to read at once."""
         return thread_count(nbytes) if self.is_local else min(nbytes >> 24, _REMOTE_STREAMS)
 
     @abstractmethod
@@ -124,7 +123,7 @@ class Folder(ABC):
 
     @abstractmethod
     def reader(self, name: str) -> Reader:
-        """Raises FileNotFoundError or IsADirectoryError if there is no such file."""
+        """Open a file. Raise FileNotFoundError or IsADirectoryError if there is none."""
 
     @abstractmethod
     def read_latest(self, name: str, most: int | None = None) -> bytes:
@@ -230,7 +229,7 @@ class Folder(ABC):
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """A missing file is no error."""
+        """Remove a file, if it exists."""
 
     @abstractmethod
     def files(self) -> list[Listed]:
@@ -265,32 +264,24 @@ class Folder(ABC):
         """
 
     def pinned(self) -> Folder:
-        """This folder as it is now, for reading, where the file system keeps old versions."""
+        """Return a view of this folder as it is now, if the file system keeps old versions."""
         return self
 
     def quoted(self, name: str) -> str:
-        """A name that was read from a file, as `reader` takes it."""
+        """Escape a name that was read from a file, so that `reader` takes it literally."""
         return name
 
     def link_target(self, name: str) -> str | None:
-        """The path that this name leads to, if it is a symbolic link."""
+        """Return the path that this name leads to, if it is a symbolic link."""
         return None
 
     def permissions(self, names: Iterable[str]) -> Permissions | None:
-        """What all of these files allow, or None if none exists or files have no permissions."""
+        """Return the permissions that these files have in common, if they have any."""
         return None
-
-    def sole_writer(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Refuse a second writer of several files under this name, where locks exist."""
-        return contextlib.nullcontext()
-
-    def writers(self, name: str) -> set[str]:
-        """The IDs of the machines that are inside `sole_writer` for this name, or died there."""
-        return set()
 
 
 def machine_id() -> str:
-    """Processes with the same ID see each other's locks, even where locks are local to a node."""
+    """Return this machine's ID. Processes with the same ID always see each other's locks."""
     boot = b""  # containers on different machines may have the same host name
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
         boot = file.read()
@@ -306,7 +297,7 @@ def partial_name() -> str:
 
 
 def is_plain_name(name: object) -> bool:
-    """Whether a name that a stranger chose stays inside its folder, on every system."""
+    """Tell whether an untrusted name stays inside its folder, on every system."""
     return (
         isinstance(name, str)
         and name.isprintable()
@@ -318,10 +309,7 @@ def is_plain_name(name: object) -> bool:
 def as_text(location: Location) -> str:
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str) or not text or "\0" in text:
-        problem = f"expected a path or a URL, not this {show_type(type(location))}"
-        if isinstance(location, io.IOBase):
-            problem += "; for an open file, use tensorpost.write and tensorpost.read"
-        raise UsageError(problem)
+        raise UsageError(f"expected a path or a URL, not this {show_type(type(location))}")
     return text.removeprefix("file://")
 
 
@@ -330,7 +318,7 @@ def is_url(text: str) -> bool:
 
 
 def absolute(location: Location) -> str:
-    """The same place, whatever the working directory is later."""
+    """Make a path absolute, so that a later change of working directory does not affect it."""
     text = os.path.expanduser(as_text(location))
     # The working directory may have been deleted, so it is asked for only if it matters.
     if is_url(text) or os.path.isabs(text):
@@ -344,13 +332,13 @@ def is_web_url(text: str) -> bool:
 
 
 def split_query(text: str) -> tuple[str, str]:
-    """A web URL without its query, and the query with its `?`. Elsewhere, `?` is a letter."""
+    """Split a web URL before its `?`. In any other location, `?` is part of a name."""
     base, mark, query = text.partition("?") if is_web_url(text) else (text, "", "")
     return base, mark + query
 
 
 def split_location(location: Location) -> tuple[str, str]:
-    """The folder and the file's name, which is empty if the location can only be a folder."""
+    """Return the folder and the file's name, which is empty if the location must be a folder."""
     text = as_text(location)
     if HUB_REPOSITORY.fullmatch(text) or re.fullmatch("https?://[^/]+", text):
         return text, ""  # nothing above these is a folder
@@ -364,7 +352,7 @@ def split_location(location: Location) -> tuple[str, str]:
 
 
 def show_location(location: Location) -> str:
-    """Without a user, a password or a query, which may be secrets."""
+    """Format a location for an error. A URL loses its user, password and query."""
     text = as_text(location)
     return printable(re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if is_url(text) else text, 400)
 
@@ -378,7 +366,7 @@ class CallbackError(Exception):
 
 @contextlib.contextmanager
 def file_errors(doing: str, advice: str) -> Iterator[None]:
-    """File systems raise errors of many kinds; users get one, with no URL's secrets in it."""
+    """Turn any error of a file system into a `FileError`, with no URL's secrets in it."""
     try:
         yield
     except TensorpostError:

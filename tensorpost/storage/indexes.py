@@ -32,7 +32,7 @@ class Indexes(ABC):
 
     @abstractmethod
     def __str__(self) -> str:
-        """The name of the place, for errors."""
+        """Name the place, for errors."""
 
     @abstractmethod
     def read(

@@ -23,7 +23,7 @@ STALE_TRIES = 8
 
 
 def _despite_stale_handles(attempt: Callable[[], T]) -> T:
-    """NFS answers ESTALE for a file that it has cached and another machine has replaced."""
+    """Try again after ESTALE, with which NFS says that a file it had cached was replaced."""
     for _ in range(STALE_TRIES):
         try:
             return attempt()
@@ -38,7 +38,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _is_scarce(descriptor: int) -> bool:
-    """A new descriptor is the lowest free one, so its number says how many are in use."""
+    """Tell whether descriptors are running out. A new one's number is how many are in use."""
     if sys.platform == "win32":  # pragma: no cover - its limit is 8,192
         return descriptor > 2048
     import resource
@@ -91,7 +91,7 @@ class LocalReader(Reader):
         return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))
 
     def read_at(self, offset: int, buffer: memoryview) -> int:
-        """One read, which may be short. Several threads may call it at once."""
+        """Read once, perhaps fewer bytes than fit. Several threads may call this at once."""
         if not self._file.closed:
             try:
                 return self._read_from(self._file, offset, buffer)
@@ -132,7 +132,7 @@ class _Range:
         self._reader, self._offset, self._stop = reader, start, stop
 
     def wait_readable(self) -> None:
-        """A file always is. Having this method lets a download read it in place."""
+        """Return at once. Having this method lets a download read the file in place."""
 
     def readinto(self, buffer: memoryview, /) -> int:
         n = self._reader.read_at(self._offset, memoryview(buffer)[: self._stop - self._offset])

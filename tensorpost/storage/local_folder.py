@@ -15,11 +15,9 @@ import os
 import shutil
 import stat
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import FileError, printable
 from tensorpost.storage.folders import (
     CLAIM,
     PARTIAL,
@@ -31,14 +29,12 @@ from tensorpost.storage.folders import (
     absolute,
     machine_id,
     partial_name,
-    short_hash,
 )
 from tensorpost.storage.local_file import STALE_TRIES, LocalReader
 from tensorpost.storage.locks import try_lock
 from tensorpost.transfer.provider import conflict
 
 _WRITE_BEHIND = 16 << 20
-_LONGEST_SAVE = 24 * 3600  # seconds, after which a writer is taken to have died
 
 
 class LocalFolder(Folder):
@@ -158,34 +154,6 @@ class LocalFolder(Folder):
     def _names(self) -> list[str]:
         return os.listdir(self._root)
 
-    @contextlib.contextmanager
-    def sole_writer(self, name: str) -> Iterator[None]:
-        os.makedirs(self._root, exist_ok=True)
-        lock, marker = self.path(f".{name}.lock"), self.path(_marker_prefix(name) + machine_id())
-        with open(lock, "ab") as file:
-            # The holder removes the file, so a lock on one that is gone counts for nothing.
-            if try_lock(file.fileno()) is False or not os.fstat(file.fileno()).st_nlink:
-                raise FileError(
-                    f"another save to {printable(name)} is running; let one process save at a time"
-                )
-            try:
-                open(marker, "wb").close()  # for machines that do not see the lock
-                yield
-            finally:
-                for path in (marker, lock):
-                    with contextlib.suppress(OSError):
-                        os.remove(path)
-
-    def writers(self, name: str) -> set[str]:
-        prefix, machines = _marker_prefix(name), set()
-        for marker in (file for file in os.listdir(self._root) if file.startswith(prefix)):
-            with contextlib.suppress(OSError):
-                if os.stat(self.path(marker)).st_mtime > time.time() - _LONGEST_SAVE:
-                    machines.add(marker.removeprefix(prefix))
-                else:
-                    os.remove(self.path(marker))
-        return machines
-
     def sync(self) -> None:
         """Make renames and removals outlast a power cut, where the system can."""
         with contextlib.suppress(OSError):
@@ -252,12 +220,8 @@ def _create(partial: str, final: str) -> None:
     os.remove(partial)
 
 
-def _marker_prefix(name: str) -> str:
-    return f".tensorpost-{short_hash(name)}.saving-"
-
-
 def _set_permissions(path: str, permissions: Permissions) -> None:
-    """Some file systems refuse, since their files all have the same permissions."""
+    """Set a file's group and mode, unless the file system gives all files the same."""
     mode = permissions.mode
     if os.stat(path).st_gid != permissions.group:
         try:

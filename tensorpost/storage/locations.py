@@ -17,7 +17,7 @@ from tensorpost.transfer.source import Source
 def open_location(
     location: str | os.PathLike[str], timeout: float
 ) -> tuple[Source, Callable[[], None]]:
-    """A source, and a function that closes what was opened for it."""
+    """Return a source, and a function that closes what was opened for it."""
     if isinstance(location, str) and location.lower().startswith(("http://", "https://")):
         from tensorpost.transfer.http.client import Client
         from tensorpost.transfer.http.source import HttpSource

@@ -13,7 +13,7 @@ else:
 
 
 def try_lock(descriptor: int) -> bool | None:
-    """True if the lock was taken, False if another holds it, and None if there are no locks here.
+    """Take a lock. Return False if another holds it, and None if the file system has no locks.
 
     The descriptor must be open for writing, or NFS refuses.
     """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from tensorpost.errors import UsageError
 from tensorpost.options import DEFAULT_TIMEOUT
@@ -13,10 +12,10 @@ from tensorpost.storage.local_folder import LocalFolder
 
 def open_folder(
     location: Location,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Folder:
-    """`timeout` is for how long a remote folder tries again after faults that may pass."""
+    """Open a folder. A remote one retries temporary faults for `timeout` seconds."""
     text = as_text(location)
     if not isinstance(storage_options, Mapping | None):
         raise UsageError("storage_options must be a dict of the file system's options")
@@ -28,9 +27,9 @@ def open_folder(
 
 
 def open_parent(
-    location: Location, storage_options: Mapping[str, Any] | None = None
+    location: Location, storage_options: Mapping[str, object] | None = None
 ) -> tuple[Folder, str]:
-    """The folder and the name under which to write a file, so that a link to it stays a link."""
+    """Return the folder and the name to write to. A symbolic link is followed, so that it stays."""
     parent, name = split_location(location)
     folder = open_folder(parent, storage_options)
     target = folder.link_target(name)

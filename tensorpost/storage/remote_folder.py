@@ -60,7 +60,7 @@ class RemoteFolder(Folder):
 
     is_local = False
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any], timeout: float) -> None:
+    def __init__(self, url: str, storage_options: Mapping[str, object], timeout: float) -> None:
         self._url, self._query = split_query(url)
         self._options, self._timeout = dict(storage_options), timeout
         self._connect()
@@ -87,13 +87,13 @@ class RemoteFolder(Folder):
 
     @property
     def fs(self) -> Any:
-        """This process's own file system object: a forked one has no thread to run its loop."""
+        """The file system object. A forked process makes its own, as it lacks the loop's thread."""
         if self._pid != os.getpid():
             self._connect()
         return self._fs
 
     def pinned(self) -> Folder:
-        """A hub repository is read at one commit, so no read has to ask whether it has changed."""
+        """Pin a hub repository to one commit, so that no read has to ask if it has changed."""
         if not HUB_REPOSITORY.match(self._url) or self._url.startswith("hf://buckets/"):
             return self
         from huggingface_hub import HfApi
@@ -127,7 +127,7 @@ class RemoteFolder(Folder):
                 retry.pause(error)
 
     def info(self, name: str) -> dict[str, Any]:
-        """What the file system says now, not what it has cached."""
+        """Ask the file system about a file, bypassing its cache."""
         if not self.is_immutable:
             self.fs.invalidate_cache()
         return self.retried(lambda: dict(self.fs.info(self.path(name))))
@@ -231,7 +231,7 @@ class RemoteFolder(Folder):
             file.closed = True  # or its finalizer would publish a part of the file
 
     def _write_and_move(self, name: str, pieces: Iterable[Bytes], exclusive: bool) -> None:
-        """Leaving `with fs.open(...)` by an exception publishes the file, so use another name."""
+        """Use another name first, since an exception in `with fs.open()` publishes a file."""
         fs, partial = self.fs, partial_name()
         fs.makedirs(self._root, exist_ok=True)
         try:
@@ -335,7 +335,7 @@ class _RemoteReader(Reader):
         )
 
     def _pieces(self, start: int, stop: int) -> Iterator[Bytes]:
-        """Asking for the file's version costs a request, so it is done only where it tells."""
+        """Yield a range. The file's version costs a request, so it is checked only where needed."""
         if stop in self._stops:  # a second try, perhaps after bytes that failed their digest
             self._check_version()
         if self._is_watched and self._has_digests:
@@ -407,7 +407,7 @@ def _plain_faults() -> Iterator[None]:
 
 
 def _modified(info: dict[str, Any]) -> float:
-    """File systems name it differently. A file of unknown age is never old."""
+    """Return when a file was last written. One of unknown age never counts as old."""
     for key in ("LastModified", "mtime", "last_modified", "created"):
         if isinstance(when := info.get(key), (datetime, int, float)):
             return when.timestamp() if isinstance(when, datetime) else when

@@ -101,7 +101,7 @@ def _call_if(condition: dict[str, str], fs: Any, method: str, **arguments: objec
 
 
 def _cut(pieces: Iterable[Bytes], part_size: int) -> Iterator[bytearray]:
-    """Parts of one size, but for the last: Cloudflare R2 takes no others."""
+    """Cut into parts of one size, except for the last. Cloudflare R2 takes no others."""
     part, filled = bytearray(part_size), 0
     for piece in pieces:
         rest = memoryview(piece)
@@ -155,7 +155,7 @@ def _upload_parts(
 
 
 def abort_uploads(fs: Any, root: str, before: float) -> int:
-    """S3 keeps, and bills, the parts of a body whose upload was never completed."""
+    """Abort the bodies' uploads that have been idle since `before`. S3 bills for their parts."""
     bucket, _, prefix = f"{root}/".partition("/")
     aborted = 0
     markers = "KeyMarker", "UploadIdMarker"
@@ -175,7 +175,7 @@ def abort_uploads(fs: Any, root: str, before: float) -> int:
 def _listing(
     fs: Any, method: str, field: str, markers: Iterable[str], **query: Any
 ) -> Iterator[dict[str, Any]]:
-    """The items of every page."""
+    """Yield the items of every page of a listing."""
     while True:
         page = fs.call_s3(method, **query)
         yield from page.get(field, [])

@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import EncodeError, ExpiredError, UsageError
 from tensorpost.storage.folders import Location, file_errors, show_location
 from tensorpost.storage.opening import open_folder
@@ -43,7 +43,9 @@ class Store(Provider, Source):
         ```
     """
 
-    def __init__(self, url: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, url: Location, *, storage_options: Mapping[str, object] | None = None
+    ) -> None:
         self._folder = open_folder(url, storage_options)
         self._shown = show_location(url)
 
@@ -62,7 +64,7 @@ class Store(Provider, Source):
             self._folder.remove(_name(ref))
 
     def open(self, ref: str, start: int, stop: int) -> Stream:
-        """A stream of a body's bytes. `decode` calls this."""
+        """Return a stream of a body's bytes. `decode` calls this."""
         try:
             return self._folder.reader(_name(ref)).open(start, stop)
         except FileNotFoundError:
@@ -72,14 +74,14 @@ class Store(Provider, Source):
             ) from None
 
     def view(self, ref: str) -> memoryview | None:
-        """A body in a folder as copy-on-write memory. `decode(copy=False)` calls this."""
+        """Map a body on a disk as copy-on-write memory. `decode(copy=False)` calls this."""
         if not self._folder.is_local:
             return None
         with file_errors(f"read from {self._shown}", _ADVICE), suppress(FileNotFoundError):
             return self._folder.reader(_name(ref)).map()
         return None  # `open` says that it has expired
 
-    def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def wait(self, message: Bytes, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Return at once: `encode` has written a copy, so the arrays may change already."""
 
     def expire(self, older_than: float | timedelta) -> int:
@@ -104,7 +106,7 @@ class Store(Provider, Source):
             return len(old) + self._folder.drop_abandoned(before)
 
     def stats(self) -> dict[str, int]:
-        """The number of live `references`, and their `bytes`."""
+        """Return the number of live `references`, and their `bytes`."""
         with file_errors(f"list {self._shown}", _ADVICE):
             sizes = [file.size for file in self._folder.files() if is_ref(file.name)]
         return {"references": len(sizes), "bytes": sum(sizes)}

@@ -86,7 +86,7 @@ class Chunks:
         return start, min(start + self.body.chunk_size, self.body.size)
 
     def _touched(self, start: int, stop: int) -> tuple[list[Target], int]:
-        """The targets in a range, and how many of its bytes they take."""
+        """Return the targets in a range, and how many of its bytes they take."""
         first, last = bisect_right(self._stops, start), bisect_left(self._starts, stop)
         taken = sum(self._stops[first:last]) - sum(self._starts[first:last])
         taken -= max(0, start - self._starts[first]) + max(0, self._stops[last - 1] - stop)
@@ -109,7 +109,7 @@ class Chunks:
             self._spare.append((chunk, bytes(data)))
 
     def memory_for(self, chunk: int) -> list[memoryview]:
-        """The targets' memory, in order, if a stream should read the chunk straight into it."""
+        """Return the targets' memory, in order, if the chunk should be read straight into it."""
         start, stop = self.bounds(chunk)
         targets, taken = self._touched(start, stop)
         if taken != stop - start or len(targets) > 2 + taken // _READ_IN_PLACE:

@@ -77,7 +77,7 @@ QUIET = Controls()
 
 @contextlib.contextmanager
 def reporter(progress: Progress, total: int) -> Iterator[Callable[[int], object]]:
-    """A function to call with the number of bytes done so far."""
+    """Yield a function that takes the number of bytes done so far, and reports it."""
     if progress is True:
         tqdm = require("tqdm.auto", "progress", "progress=True").tqdm
         with tqdm(total=total, unit="B", unit_scale=True) as bar:
@@ -206,7 +206,7 @@ class _Download:
             worker.interrupt()
 
     def _tidy(self) -> None:
-        """A worker that is stuck in someone else's source is left behind, outside the fence."""
+        """Wait briefly for the workers. One that is stuck stays behind, outside the fence."""
         deadline = time.monotonic() + _CLOSING
         for thread in tuple(self._threads):
             thread.join(max(0, deadline - time.monotonic()))
@@ -245,7 +245,7 @@ class _Download:
             raise TransferError(f"the download failed: {show_error(error)}; try again") from error
 
     def _divide(self, first: Worker, wanted: list[int]) -> None:
-        """One request for each worker, all at once: no round trip is ever waited out idle."""
+        """Give each worker one contiguous share, so that it needs a single request."""
         count = self._worker_count(wanted)  # it may connect, so the caller's thread must not ask
         shares = [
             wanted[len(wanted) * i // count : len(wanted) * (i + 1) // count] for i in range(count)

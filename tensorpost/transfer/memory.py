@@ -8,7 +8,6 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
@@ -42,7 +41,7 @@ def expired(ref: str) -> ExpiredError:
 
 
 def index_tag(data: bytes | None) -> str:
-    """How a writer names the index that it expects to replace."""
+    """Return the tag by which a writer names the index that it expects to replace."""
     return "none" if data is None else digest(data).hex()
 
 
@@ -125,7 +124,7 @@ class MemoryProvider(Provider, Source):
                     self._changed.wait_for(lambda: not held.readers, _CLOSING)
                 self._end_if_served(ref, held)
 
-    def wait(self, message: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def wait(self, message: Bytes, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Return once the message's references have ended, and its arrays may change again.
 
         Raises:
@@ -142,7 +141,7 @@ class MemoryProvider(Provider, Source):
                     self._changed.wait(left)
 
     def stats(self) -> dict[str, int]:
-        """The number of live `references`, and their `bytes`."""
+        """Return the number of live `references`, and their `bytes`."""
         with self._changed:
             sizes = [held.body.size for held in tuple(self._held.values())]
         return {"references": len(sizes), "bytes": sum(sizes)}
@@ -222,7 +221,7 @@ def _reap(reference: weakref.ref[MemoryProvider], emptied: threading.Event) -> N
 
 
 def _after_fork() -> None:
-    """The parent's threads are gone, and may have held the locks."""
+    """Make new locks, since the parent's threads are gone and may have held the old ones."""
     for provider in tuple(_providers):
         provider._start_without_threads()
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import (
     ConflictError,
     TensorpostError,
@@ -29,12 +30,12 @@ KEPT = "76657273696f"  # how the references of a `Publisher` start
 
 
 def is_kept(ref: str) -> bool:
-    """Whether this is a file of a topic. It is a copy, and only its publisher ends it, not age."""
+    """Tell whether this is a file of a topic, which only its publisher removes, never its age."""
     return ref.startswith(KEPT) and is_ref(ref)
 
 
 def conflict(name: str) -> ConflictError:
-    """The error for the writer that has lost a race for this name."""
+    """Return the error for a writer that has lost the race for this name."""
     return ConflictError(
         f"another writer has written {printable(name)} meanwhile, so this write was not stored; "
         "let one process write at a time, or give each a name of its own"
@@ -82,14 +83,14 @@ class Provider(ABC):
     def withdraw(self, ref: str) -> None:
         """Forget `ref`. An unknown one is no error."""
 
-    def release(self, message: Any) -> None:
+    def release(self, message: Bytes) -> None:
         """End the references of `message`, as `encode` returned it, and so free its arrays."""
         for ref in open_message(message).table.refs():
             self.withdraw(ref)
 
     def relay(
         self,
-        message: Any,
+        message: Bytes,
         *,
         source: SourceLike,
         receivers: int | None = None,

@@ -6,7 +6,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tensorpost.errors import TensorpostError, TransferError, TransferTimeoutError, show_error
+from tensorpost.errors import (
+    ForbiddenError,
+    TensorpostError,
+    TransferError,
+    TransferTimeoutError,
+    show_error,
+)
 from tensorpost.options import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
 from tensorpost.transfer.log import log
 
@@ -71,8 +77,8 @@ class Retry:
                 if isinstance(error, PermissionError)
                 else "check that the other side is running, and the URL's scheme, host and port"
             )
-            timed_out = _may_pass(error, self._awaits_server)
-            raise (TransferTimeoutError if timed_out else TransferError)(
+            kind = ForbiddenError if isinstance(error, PermissionError) else TransferError
+            raise (TransferTimeoutError if _may_pass(error, self._awaits_server) else kind)(
                 f"{self._what} failed after {self.failures + 1} tries: {show_error(error)}; "
                 + advice
             ) from error

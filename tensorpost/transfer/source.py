@@ -73,14 +73,14 @@ class Source(ABC):
         """Learn that this receiver needs `ref` no more. It may say so more than once."""
 
     def view(self, ref: str) -> memoryview | None:
-        """The whole body as memory that `decode(copy=False)` may hand out, or None.
+        """Return the whole body as memory that `decode(copy=False)` may hand out, or None.
 
         Writing to it must not change the body: make it read-only, or copy-on-write.
         """
         return None
 
     def stream_count(self, nbytes: int) -> int:
-        """How many streams to read at once for a download of about `nbytes`. By default, one.
+        """Return how many streams to read at once for about `nbytes`. By default, it is one.
 
         With more, `open` is called from several threads, each for its own range.
         """

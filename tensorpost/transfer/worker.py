@@ -33,7 +33,7 @@ def is_local(origin: memoryview | Source) -> bool:
 
 
 def _defines(stream: object, method: str) -> bool:
-    """Not through `__getattr__`: a wrapper cannot keep the promises of the stream inside it."""
+    """Tell whether a stream has a method of its own. One that a wrapper forwards does not count."""
     return hasattr(type(stream), method) or method in getattr(stream, "__dict__", ())
 
 
@@ -92,7 +92,7 @@ class Worker:
                     retry.pause(self._judge(error))
 
     def _judge(self, error: Exception) -> Exception:
-        """The fault as `Retry` should see it: a `TensorpostError` is final."""
+        """Return the fault as `Retry` should see it. A `TensorpostError` is not retried."""
         self.retries += 1
         if isinstance(error, EncodeError):  # from a provider in this process
             raise CorruptError(f"the sender can no longer read its data: {error}") from error
@@ -176,7 +176,7 @@ class Worker:
 
 
 def _runs(chunks: list[int]) -> Iterator[tuple[int, int]]:
-    """The first and last of each run of consecutive numbers."""
+    """Yield the first and the last of each run of consecutive numbers."""
     start = 0
     for end in range(1, len(chunks) + 1):
         if end == len(chunks) or chunks[end] != chunks[end - 1] + 1:

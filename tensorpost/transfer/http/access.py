@@ -44,7 +44,7 @@ class Access:
         return route if _fingerprint(given) == _fingerprint(self.prefix) else None
 
     def identify(self, authorization: str, certificate: Any) -> str | None:
-        """The peer's name, or None if it may not enter."""
+        """Return the peer's name, or None if it may not enter."""
         name = ANONYMOUS
         if self._names is not None:
             scheme, _, token = authorization.partition(" ")

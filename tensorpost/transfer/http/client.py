@@ -146,7 +146,7 @@ class Client:
         _close_all(self._idle)
 
     def link(self, origin: Origin, timeout: float) -> Link:
-        """An idle connection to `origin`, or else a new one."""
+        """Return an idle connection to `origin`, or else a new one."""
         if self._pid != os.getpid():  # the parent of a fork still uses these sockets
             self._pid = os.getpid()
             self.close()
@@ -205,7 +205,7 @@ def _route(origin: Origin, proxy: Proxy | None) -> str:
 
 
 def _connect_error(error: OSError, origin: Origin, proxy: Proxy | None) -> OSError:
-    """`error`, in a class that tells `Retry` whether it may pass, and naming the proxy."""
+    """Give the error a class that tells `Retry` whether to try again, and name the proxy."""
     if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
         error = ConnectionError(f"the name server failed for now: {error}")
     return type(error)(f"cannot reach {_route(origin, proxy)}: {error}") if proxy else error
@@ -325,14 +325,14 @@ class Call:
         raise kind(text if reason or status not in _ADVICE else f"{text}: {_ADVICE[status]}")
 
     def reason(self) -> str:
-        """What a tensorpost server said with its refusal, made safe to show."""
+        """Return the reason that our server gave for a refusal, made safe to show."""
         if not self.header(PROTOCOL):
             return ""
         said = self._client.without_token(self.read(8 * _MAX_REASON).decode(errors="replace"))
         return printable(said, _MAX_REASON)
 
     def retry_after(self) -> float:
-        """The seconds that `Retry-After` asks for, be it a number or a date."""
+        """Return the seconds that `Retry-After` asks for, be it a number or a date."""
         text = self.header("Retry-After").strip()
         if text.isdecimal():
             return int(text[:9])
@@ -340,7 +340,7 @@ class Call:
         return max(0, until - (now or time.time())) if until else 0
 
     def read_all(self, most: int) -> bytes:
-        """The body, with or without a stated length. Reading stops once it has passed `most`."""
+        """Read the response's body, but stop once more than `most` bytes have come."""
         pieces, size = [], 0
         while size <= most and (piece := self.read(1 << 20)):
             pieces.append(piece)

@@ -182,14 +182,14 @@ def _shake_hands(sock: ssl.SSLSocket) -> None:
 
 @atexit.register
 def _close_all() -> None:
-    """A thread that is inside torch when the interpreter ends would abort the process."""
+    """Close all servers. A thread that is inside torch at exit would abort the process."""
     send_outstanding()  # some may be meant for these servers
     for listener in tuple(_listeners):
         listener.close()
 
 
 def _leave_to_parent() -> None:
-    """A forked child has the sockets and none of the threads. It must not keep the port open."""
+    """Close a forked child's copies of the sockets, so that it does not keep the ports open."""
     for listener in tuple(_listeners):
         listener.closed = True
         listener._changed = threading.Condition()

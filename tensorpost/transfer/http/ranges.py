@@ -49,7 +49,7 @@ def send_range(provider: MemoryProvider, request: Request, ref: str) -> None:
 def _remote_reader(
     provider: MemoryProvider, ref: str, start: int, stop: int
 ) -> Iterator[HeldStream]:
-    """A stream that counts as activity only while its bytes move."""
+    """Open a stream that keeps its reference alive only while its bytes move."""
     held = provider._find(ref)
     with contextlib.closing(provider.open(ref, start, stop)) as stream:
         with provider._changed:

@@ -81,7 +81,7 @@ class Request(BaseHTTPRequestHandler):
         return SERVER_NAME
 
     def log_message(self, format: str, *args: object) -> None:
-        """A request line could hold anything, so none is logged."""
+        """Log nothing, since a request line may hold the URL's secret."""
 
     def _serve(self) -> None:
         self._activity.touch()
@@ -99,7 +99,7 @@ class Request(BaseHTTPRequestHandler):
             self._discard_body()
 
     def _discard_body(self) -> None:
-        """Closing on unread data resets the connection, and a proxy would miss the reason."""
+        """Read the rest of a refused request. Closing on it would hide our answer from a proxy."""
         deadline = time.monotonic() + _LINGER
         with contextlib.suppress(OSError):
             while self.unread and (left := deadline - time.monotonic()) > 0:
@@ -149,7 +149,7 @@ class Request(BaseHTTPRequestHandler):
             view = view[n:]
 
     def read(self, size: int) -> bytes:
-        """Memory is taken as the bytes come, not as they are announced."""
+        """Read from the body. Memory is taken as the bytes come, not as they are announced."""
         pieces = []
         for offset in range(0, size, _STEP):
             pieces.append(bytearray(min(_STEP, size - offset)))

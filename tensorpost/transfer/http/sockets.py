@@ -25,7 +25,7 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 def is_loopback(host: str) -> bool:
-    """Whether a name or an address can only mean this machine."""
+    """Tell whether a name or an address can only mean this machine."""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
@@ -40,7 +40,7 @@ def abort(sock: socket.socket) -> None:
 
 
 def has_hung_up(sock: socket.socket) -> bool:
-    """Whether the connection has ended. This neither blocks nor consumes anything."""
+    """Tell whether the connection has ended. This neither blocks nor consumes anything."""
     try:
         with _Selector() as selector:
             selector.register(sock, selectors.EVENT_READ)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Any
 
 from tensorpost.buffers.threads import thread_count
 from tensorpost.errors import TransferError
@@ -62,7 +61,7 @@ class _RangeStream:
             self._call.close()
             self._response_stop = self._request(self._position, self._stop)
 
-    def readinto(self, buffer: Any, /) -> int:
+    def readinto(self, buffer: memoryview, /) -> int:
         if self._position == self._stop:
             return 0
         self.wait_readable()

@@ -111,7 +111,7 @@ class Uploads:
         return found.peer if found else None
 
     def active_at(self, task: str, peer: str | None) -> float:
-        """When data for this task last came from `peer`, or from anyone."""
+        """Return when data for this task last came from `peer`, or from anyone."""
         with self._lock:
             return max(
                 (
@@ -250,7 +250,7 @@ class Uploads:
                     self._drop(ref)
 
     def forget_idle(self, everything: bool = False) -> None:
-        """A finished upload is remembered for a while, so that a late retry is not a new one."""
+        """Drop idle uploads. An ended one is kept for a while, so that a late retry finds it."""
         horizon = time.monotonic() - self._patience
         with self._lock:
             for ref, found in tuple(self._uploads.items()):
