@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 import os
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import tensorpost as tp
 
 try:
     import torch
-    from lightning.pytorch import LightningDataModule
+    from lightning.pytorch import LightningDataModule, cli
+    from lightning.pytorch.plugins import CheckpointIO as AnyCheckpointIO
     from lightning.pytorch.plugins import TorchCheckpointIO
 except ImportError as error:
     raise ImportError('this module needs Lightning: pip install "tensorpost[lightning]"') from error
 
-__all__ = ["CheckpointIO"]
+__all__ = ["CheckpointIO", "LightningCLI"]
 
 Module = TypeVar("Module")
 Location = str | os.PathLike[str]
 
 # LightningCLI stores import paths under these names, and a checkpoint must not choose an import.
 _IMPORT_PATHS = ("_instantiator", "_class_path")
+_DOTTED_NAME = re.compile(r"(?<![\w./-])[^\W\d]\w*(?:\.\w+)+")
 
 
 class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
@@ -59,7 +64,14 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Write the checkpoint atomically. `storage_options` are fsspec's, for a URL."""
-        tp.save(checkpoint, path, storage_options=storage_options, **self._options)
+        if not os.path.islink(path):
+            tp.save(checkpoint, path, storage_options=storage_options, **self._options)
+            return
+        # `save` writes through a link. Here that is `last.ckpt`, and leads to a checkpoint that
+        # Lightning means to keep, so the link itself is replaced, as Lightning's own plugin does.
+        beside = f"{os.fspath(path)}.{os.urandom(8).hex()}.tmp"
+        tp.save(checkpoint, beside, **self._options)
+        os.replace(beside, path)
 
     def load_checkpoint(
         self, path: Location, map_location: Any = None, weights_only: bool | None = None
@@ -112,6 +124,70 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             module.to(map_location or "cpu")
         loaded: Module = module
         return loaded
+
+
+class LightningCLI(cli.LightningCLI):  # type: ignore[misc]
+    """Lightning's command line, for checkpoints that `CheckpointIO` wrote.
+
+    Lightning's own reads the hyperparameters of `--ckpt_path` with `torch.load`, whatever the
+    plugins are, and so fails. This one reads them with the plugin, and gives that to the trainer.
+
+    Args:
+        *args: The arguments of Lightning's `LightningCLI`.
+        checkpoint_io: The plugin. By default, `CheckpointIO()`.
+        **kwargs: The keyword arguments of Lightning's `LightningCLI`.
+
+    Example:
+        `LightningCLI(MyModel, MyDataModule)`, and then `python train.py fit --ckpt_path last.ckpt`
+    """
+
+    def __init__(
+        self, *args: object, checkpoint_io: CheckpointIO | None = None, **kwargs: object
+    ) -> None:
+        self._checkpoint_io = checkpoint_io or CheckpointIO()
+        super().__init__(*args, **kwargs)
+
+    def instantiate_trainer(self, **kwargs: object) -> object:
+        """Make the trainer, with the plugin unless its configuration names one for checkpoints."""
+        configured = self._get(self.config_init, "trainer", default={}).get("plugins")
+        given = kwargs.get("plugins", configured) or []
+        plugins = given if isinstance(given, list) else [given]
+        if not any(isinstance(plugin, AnyCheckpointIO) for plugin in plugins):
+            kwargs["plugins"] = [*plugins, self._checkpoint_io]
+        return super().instantiate_trainer(**kwargs)
+
+    def _parse_ckpt_path(self) -> None:
+        """Configure the model from the hyperparameters in `--ckpt_path`, if that is a file."""
+        command = self.config.get("subcommand")
+        path = command and self.config[command].get("ckpt_path")
+        if not path or not os.path.isfile(path):
+            return
+        outline = tp.load(path, lazy=True, **self._checkpoint_io._options)
+        saved = dict(tp.fetch(outline.get("hyper_parameters", {})))
+        saved.pop("_instantiator", None)
+        configured = set(_DOTTED_NAME.findall(self.parser.dump(self.config, skip_none=False)))
+        for name in sorted(set(_import_paths_in(saved)) - configured):
+            raise tp.UsageError(
+                f"the checkpoint's hyperparameters name {name!r}, and a checkpoint must not choose "
+                "what is imported; pass the run's own config.yaml as --config, or that argument"
+            )
+        model = saved
+        if "_class_path" in saved:
+            model = {"class_path": saved.pop("_class_path"), "dict_kwargs": saved}
+        if model:
+            self.config = self.parser.parse_object({command: {"model": model}}, self.config)
+
+
+def _import_paths_in(value: object) -> Iterator[str]:
+    """Yield the texts that the command line's parser could import. This imports nothing."""
+    if isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _import_paths_in(item)
+    elif isinstance(value, str):  # which the parser may read as YAML
+        for name in _DOTTED_NAME.findall(value):
+            package = name.partition(".")[0]
+            if package in sys.modules or importlib.util.find_spec(package):
+                yield name
 
 
 def _saved_arguments(

@@ -1,5 +1,7 @@
 import argparse
 import dataclasses
+import pickle
+import sys
 
 import pytest
 import safetensors.torch
@@ -12,10 +14,11 @@ from tests.support.frameworks import only_in_ci
 only_in_ci("Lightning")
 
 import lightning  # noqa: E402
+from lightning.pytorch import cli  # noqa: E402
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint  # noqa: E402
 from lightning.pytorch.plugins import AsyncCheckpointIO  # noqa: E402
 
-from tensorpost.integrations.lightning import CheckpointIO  # noqa: E402
+from tensorpost.integrations.lightning import CheckpointIO, LightningCLI  # noqa: E402
 
 
 class Model(lightning.LightningModule):
@@ -64,9 +67,9 @@ def _no_torch_pickles(monkeypatch):
     monkeypatch.delattr(torch, "load")
 
 
-def fit(folder, epochs, *, plugin=None, resume=None, seed=0, model=None):
+def fit(folder, epochs, *, plugin=None, resume=None, seed=0, model=None, **saving):
     torch.manual_seed(seed)
-    best = ModelCheckpoint(folder, monitor="loss", save_top_k=2, save_last=True)
+    best = ModelCheckpoint(folder, monitor="loss", **{"save_top_k": 2, "save_last": True} | saving)
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
@@ -204,3 +207,52 @@ def test_bad_files_and_options_are_refused(tmp_path):
         plugin.load_checkpoint(path)
     with pytest.raises(ValueError, match="key must be"):
         CheckpointIO(key="short")
+
+
+def test_a_save_to_the_last_link_leaves_its_target_alone(tmp_path):
+    worst = {"save_last": "link", "save_top_k": 1, "mode": "max"}  # so the first epoch stays
+    fit(tmp_path, 1, **worst)
+    assert (tmp_path / "last.ckpt").is_symlink()
+    saver = fit(tmp_path, 3, resume=tmp_path / "last.ckpt", **worst).checkpoint_callback
+    assert tp.load(saver.best_model_path)["epoch"] == 0 < tp.load(saver.last_model_path)["epoch"]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+class Typed(Model):
+    def __init__(self, width: int = 2, rate: float = 0.05, extra: str = "none"):
+        super().__init__(width, rate, extra)
+
+
+class TypedData(Data):
+    def __init__(self, batch_size: int = 8):
+        super().__init__(batch_size)
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_command_line_resumes_from_ckpt_path(tmp_path, monkeypatch, by_name):
+    monkeypatch.chdir(tmp_path)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+    def fit_for(epochs, *more, kind=LightningCLI):
+        args = ["fit", f"--trainer.max_epochs={epochs}", "--seed_everything=false"]
+        args += [f"--model={__name__}.Typed"] * by_name
+        options = {"trainer_defaults": quiet | {"accelerator": "cpu"}, "save_config_callback": None}
+        return kind(None if by_name else Typed, TypedData, args=[*args, *more], **options)
+
+    path = fit_for(1, "--model.width=5").trainer.checkpoint_callback.best_model_path
+    resumed = fit_for(2, f"--ckpt_path={path}")
+    assert (resumed.model.hparams.width, resumed.trainer.global_step) == (5, 8)
+    assert resumed.model.loaded_epoch == 0
+
+    path = resumed.trainer.checkpoint_callback.best_model_path
+    forged = tp.load(path)
+    forged["hyper_parameters"]["extra"] = {"class_path": "this.s"}
+    tp.save(forged, "forged.ckpt")
+    with pytest.raises(ValueError, match="must not choose"):
+        fit_for(3, "--ckpt_path=forged.ckpt")
+    assert "this" not in sys.modules
+
+    monkeypatch.setattr(torch, "load", torch.serialization.load, raising=False)
+    with pytest.raises((pickle.UnpicklingError, IndexError, KeyError, ValueError, RuntimeError)):
+        fit_for(3, f"--ckpt_path={path}", kind=cli.LightningCLI)
