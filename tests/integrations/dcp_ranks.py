@@ -51,7 +51,7 @@ class Job:
 
     def state_dict(self, **options):
         pair = get_state_dict(self.model, self.optimizer, options=StateDictOptions(**options))
-        return dict(zip(("model", "optim"), pair, strict=True))
+        return {"model": dict(pair[0]), "optim": pair[1]}
 
     def load_state_dict(self, state):
         set_state_dict(
@@ -134,6 +134,10 @@ def resume(rank, folder):
         assert_same(
             dict(alone.state_dict()["model"]), job.state_dict(full_state_dict=True)["model"]
         )
+
+    with failure(tp.DecodeError, "get_state_dict"):
+        load({"grid": None}, folder / "ckpt")
+    assert load({"grid": None}, folder / "ckpt", allow_partial_load=True) == {"grid": None}
 
     job = Job(1)
     tp.load(folder / "ckpt", select=("job", "model"), into=job.model)  # with no collective

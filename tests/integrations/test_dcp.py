@@ -1,8 +1,9 @@
 import dataclasses
+import os
 import shutil
 import signal
-import warnings
 from collections import Counter
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -11,11 +12,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tensorpost as tp
+from tensorpost.errors import ConflictError
 from tensorpost.integrations.dcp import LoadPlanner, Reader, SavePlanner, Writer
+from tensorpost.storage.opening import open_folder
 from tensorpost.testing import assert_same
 from tests.cli.test_commands import run, run_json
 from tests.integrations import dcp_ranks
 from tests.integrations.dcp_ranks import GRID, Job, failure, load, save
+from tests.integrations.test_dcp_values import Wrapped
 from tests.support.forge import flip
 from tests.support.frameworks import needs_recent_torch
 from tests.support.ranks import exit_codes, needs_gloo, run_ranks
@@ -46,7 +50,7 @@ def test_three_ranks_save_and_two_resume_exactly(saved):
 
 
 def test_each_rank_has_one_safetensors_file_and_nothing_is_pickled(saved):
-    *files, index = sorted((saved / "ckpt").iterdir())
+    _, *files, index = sorted((saved / "ckpt").iterdir())
     assert [file.name[:19] for file in files] == [f"rank-0000{r}-of-00003" for r in range(3)]
     assert safetensors.torch.load_file(index) == {}
     parts = [safetensors.torch.load_file(file)["grid"] for file in files]
@@ -62,7 +66,9 @@ def test_one_process_loads_whole_tensors(saved, way):
         assert torch.equal(tp.decode(tp.encode(got["grid"])), GRID)
     got = tp.fetch(got)
     assert_same(tp.load(saved / "expected"), got["job"])
-    assert got["job"]["model"]["head.weight"] is got["job"]["model"]["embed.weight"]
+    assert (
+        len({got["job"]["model"][f"{name}.weight"].data_ptr() for name in ("head", "embed")}) == 1
+    )
     assert got["own1"] == {"seen": [1, "files"]}
     with pytest.raises(tp.LimitError, match="max_bytes"):
         tp.load(saved / "ckpt", limits=tp.Limits(max_bytes=9000))
@@ -79,19 +85,20 @@ def test_replicas_are_saved_once_and_stay_tied(saved):
 
 def test_a_killed_save_leaves_the_old_checkpoint_and_the_next_cleans_up(saved, tmp_path):
     folder = shutil.copytree(saved / "killed", tmp_path / "killed")
-    assert len(list(folder.iterdir())) == 4 + 3 and run("verify", folder)[0] == 0
+    assert len(list(folder.iterdir())) == 5 + 3 and run("verify", folder)[0] == 0
     assert_same(tp.load(saved / "expected"), tp.load(folder, select="job"))
     (folder / "config.json").write_text("{}")
     save({"grid": GRID}, folder)
-    assert sorted(f.name[:6] for f in folder.iterdir()) == ["config", "rank-0", "ranks."]
-    (folder / "ranks.index").unlink()  # as if the first save had been killed
+    assert sorted(f.name[:6] for f in folder.iterdir()) == [".metad", "config", "rank-0", "ranks."]
+    for name in (".metadata", "ranks.index"):  # as if the first save had been killed
+        (folder / name).unlink()
     with pytest.raises(tp.DecodeError, match="without their index"):
         tp.load(folder)
 
 
 def test_a_flipped_bit_is_noticed_anywhere(copied):
     assert "in 3 files match" in run("verify", copied)[1]
-    for file in sorted(copied.iterdir())[2:]:
+    for file in sorted(copied.iterdir())[3:]:
         data = file.read_bytes()
         for position in (*range(0, len(data), len(data) // 25), -1):
             file.write_bytes(flip(data, position))
@@ -108,7 +115,7 @@ def test_a_flipped_bit_is_noticed_anywhere(copied):
 
 def test_a_file_of_another_save_or_none_is_noticed(saved, copied):
     (file,) = copied.glob("rank-00001-*")
-    shutil.copy(next((saved / "async").glob("rank-00001-*")), file)
+    shutil.copy(next((saved / "replicas").glob("rank-00001-*")), file)
     with pytest.raises(tp.CorruptError, match="another rank or save"):
         tp.load(copied)
     with failure(tp.CorruptError, "another rank or save"):
@@ -123,39 +130,64 @@ def test_a_file_of_another_save_or_none_is_noticed(saved, copied):
 @pytest.mark.parametrize(
     ("changes", "error"),
     [
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"files": ["../elsewhere"]}, "not followed"),
         ({"files": 1}, "does not describe"),
         ({"tree": {"a": "unknown"}}, "does not describe"),
         ({"tree": {"a": ("grid",)}}, "does not describe"),
-        ({"values": {"a": 1}}, "bytes-like"),
+        ({"values": {"a": 1}}, "does not describe"),
+        ({"sizes": []}, "does not describe"),
+        ({"tree": {"a": "grid", "b": "grid"}}, "does not describe"),
+        ({"tree": {"a": (ring := []), "b": ring}}, "does not describe"),
+        ({"tensors": []}, "does not describe"),
+        ({"tensors": {"grid": ["float32", [-1], b""]}}, "does not describe"),
+        ({"tensors": {"grid": ["float32", [5], b"short"]}}, "does not describe"),
+        (
+            {"tensors": {"grid": ["float32", [5], np.array([0, 3, 3]).tobytes()]}},
+            "does not describe",
+        ),
+        (
+            {"tensors": {"grid": ["float32", [5], np.array([3, 0, 5]).tobytes()]}},
+            "does not describe",
+        ),
+        ({"tensors": {"grid": ["float32", [1 << 25] * 2, b""]}}, "max_bytes"),
+        ({"values": dict.fromkeys(map(str, range(5000)), bytes(4000))}, "too long"),
+        ({"tree": {"a": reduce(lambda inner, _: [inner], range(205), "grid")}}, "200 deep"),
     ],
 )
 def test_a_wrong_index_is_refused(copied, changes, error):
     tp.save(tp.load(copied / "ranks.index") | changes, copied / "ranks.index")
     with pytest.raises(tp.DecodeError, match=error):
         tp.load(copied)
-    if error in ("upgrade", "not followed"):
-        with pytest.raises(tp.DecodeError, match=error):
-            Reader(copied).read_metadata()
+    with pytest.raises(tp.DecodeError, match=error):
+        Reader(copied).read_metadata()
+
+
+@pytest.mark.parametrize("forged", [{"a": "unknown"}, {"a": 1}, {"a": (ring := []), "b": ring}])
+def test_a_wrong_layout_is_refused(copied, forged):
+    index = tp.load(copied / "ranks.index") | {"layout": tp.encode(forged)}
+    tp.save(index, copied / "ranks.index")
+    with pytest.raises(tp.CorruptError, match="does not describe"):
+        tp.load(copied)
+    with failure(tp.DecodeError, ""):
+        load({"a": None}, copied)
 
 
 def test_verify_finds_a_gap(copied):
     index = tp.load(copied / "ranks.index")
-    tp.save(index | {"files": index["files"][:2], "tree": {"a": "grid"}}, copied / "ranks.index")
-    assert run("verify", copied) == (
-        1,
-        'tensorpost: no rank\'s file holds [0:5, 6:7] of obj["a"]; save on all ranks\n',
-    )
+    index |= {name: index[name][:2] for name in ("files", "sizes", "digests")}
+    index |= {"tree": {"a": "grid"}, "layout": None, "tensors": {"grid": ["float32", [5, 7], b""]}}
+    tp.save(index, copied / "ranks.index")
+    code, said = run("verify", copied)
+    assert code == 1 and 'no rank\'s file holds [0:5, 6:7] of obj["a"]; save on all ranks' in said
 
 
 def test_convert_consolidates(saved, copied, tmp_path):
     assert "grid: torch float32[5, 7], 140 B, in 3 tiles" in run("inspect", copied)[1]
     assert run("convert", copied, tmp_path / "all.safetensors")[0] == 0
     assert_same(tp.load(copied), tp.load(tmp_path / "all.safetensors"))
-    assert run("convert", copied, copied, "--select", "job", "--select", "model")[0] == 0
-    with pytest.warns(UserWarning, match="holds both model.safetensors and ranks.index"):
-        assert_same(tp.load(saved / "expected")["model"], tp.load(copied))
+    assert run("convert", copied, f"{tmp_path}/out/", "--select", "job.model")[0] == 0
+    assert_same(tp.load(saved / "expected")["model"], tp.load(tmp_path / "out"))
     torch.save({"model": {"grid": GRID}, "step": 1}, tmp_path / "old.pt")
     assert run("convert", tmp_path / "old.pt", tmp_path / "new.tp", "--select", "model")[0] == 0
     assert_same({"grid": GRID}, tp.load(tmp_path / "new.tp"))
@@ -197,11 +229,9 @@ def test_any_state_in_any_folder(tmp_path, monkeypatch, name, our_planners):
         dcp.save(varied(n), checkpoint_id=name, storage_writer=writer, planner=planner)
     planner = LoadPlanner() if our_planners else None
     dcp.load(got, checkpoint_id=name, storage_reader=Reader(), planner=planner)
-    if not our_planners:  # torch's own makes text of a key
-        got["by number"] = Counter({30: got["by number"]["30"]})
     assert_same(varied(2), got)
     assert_same(varied(2)["mixed"], tp.load(name, select="mixed"))
-    assert len(writer._rank_files()) == 1
+    assert len(open_folder(name).files()) == 3
 
 
 @pytest.mark.parametrize("planner", [SavePlanner, dcp.DefaultSavePlanner])
@@ -269,7 +299,7 @@ def test_a_signed_checkpoint_in_a_bucket(tmp_path):
         writer = Writer(url, storage_options=options, key=key)
         for n in (1, 2):
             dcp.async_save(varied(n), storage_writer=writer, planner=SavePlanner()).result()
-        assert len(writer._rank_files()) == 1
+        assert len(open_folder(url, options).files()) == 3
         reader = Reader(url, storage_options=options, key=key)
         dcp.load(got, storage_reader=reader, planner=LoadPlanner())
         assert_same(varied(2), got)
@@ -286,27 +316,105 @@ def test_a_missing_folder_is_explained(tmp_path):
     assert Writer.validate_checkpoint_id(tmp_path) and not Reader.validate_checkpoint_id("")
 
 
-def test_an_empty_dict_that_hides_saved_values_gives_a_warning(tmp_path):
-    model = torch.nn.Linear(2, 2, bias=False)
-    trained, new = (torch.optim.Adam(model.parameters()) for _ in range(2))
-    model.weight.sum().backward()
-    trained.step()
-    save({"optim": trained, "seen": [{"a": 1}], "none": {}, "other": 1}, tmp_path)
-    with pytest.warns(tp.MismatchWarning, match="get_state_dict") as caught:
-        load({"optim": new, "seen": [{}], "none": {}}, tmp_path)
-    moments = [f"optim.state.0.{name}" for name in ("step", "exp_avg", "exp_avg_sq")]
-    assert caught.pop(tp.MismatchWarning).message.unexpected == [*moments, "seen.0.a"]
-    assert tp.load(tmp_path, select="seen") == [{"a": 1}]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", tp.MismatchWarning)
-        load({"optim": trained, "none": {}}, tmp_path)
-        planner = LoadPlanner(allow_partial_load=True)
-        dcp.load({"optim": new}, storage_reader=Reader(tmp_path), planner=planner)
+def test_of_two_overlapping_saves_one_wins_whole_and_the_other_is_told(tmp_path):
+    class Overtaken(Writer):
+        def finish(self, metadata, results):
+            save({"w": GRID * 2}, tmp_path)
+            super().finish(metadata, results)
+
+    for _ in range(2):  # to an empty folder, and over a checkpoint
+        with failure(ConflictError, ""):
+            dcp.save({"w": GRID}, storage_writer=Overtaken(tmp_path), planner=SavePlanner())
+        assert torch.equal(tp.load(tmp_path)["w"], GRID * 2) and len(os.listdir(tmp_path)) == 3
 
 
-def test_a_checkpoint_of_torchs_writer_is_explained(tmp_path):
-    dcp.save({"grid": GRID}, checkpoint_id=tmp_path)
+def test_a_folder_never_gives_two_readers_two_checkpoints(tmp_path):
+    stock, single = tmp_path / "stock", tmp_path / "single"
+    dcp.save({"grid": GRID}, checkpoint_id=stock)
     with pytest.raises(FileNotFoundError, match="load it without Reader"):
-        Reader(tmp_path).read_metadata()
-    with pytest.raises(FileNotFoundError, match="own writer saved it, so use"):
-        tp.load(tmp_path)
+        Reader(stock).read_metadata()
+    save({"grid": GRID * 2}, stock)
+    assert not list(stock.glob("*.distcp")) and torch.equal(tp.load(stock)["grid"], GRID * 2)
+    with pytest.raises(Exception, match="tensorpost wrote this checkpoint"):
+        dcp.FileSystemReader(stock).read_metadata()
+    dcp.save({"grid": GRID * 3}, checkpoint_id=stock)
+    for read in (tp.load, lambda path: Reader(path).read_metadata()):
+        with pytest.raises(tp.DecodeError, match="torch's own writer has saved"):
+            read(stock)
+
+    tp.save({"grid": GRID}, f"{single}/")
+    with failure(ValueError, "another kind of checkpoint"):
+        save({"grid": GRID}, single)
+    save({"grid": GRID}, stock)
+    shutil.copy(single / "model.safetensors", stock)
+    with pytest.raises(tp.DecodeError, match="holds both"):
+        Reader(stock).read_metadata()
+
+
+def test_a_step_of_a_run_is_left_to_load(tmp_path):
+    tp.Checkpoints(tmp_path).save({"grid": GRID}, 1).result()
+    with pytest.raises(tp.DecodeError, match=r"tensorpost\.load"):
+        Reader(tmp_path / "step-00000001").read_metadata()
+
+
+def save_as_ranks(count, state, folder, planner=SavePlanner):
+    """The steps of `dcp.save` for ranks that all have this state, in one process."""
+    planner, writer = planner(), Writer(folder)
+    planner.set_up_planner(state, None, True)
+    plans, metadata = planner.create_global_plan([planner.create_local_plan()] * count)
+    plans = writer.prepare_global_plan(plans)
+    writer.finish(metadata, [writer.write_data(plan, planner).wait() for plan in plans])
+
+
+def test_a_load_holds_few_files_open_however_many_ranks_there_were(tmp_path, monkeypatch):
+    state, fetch, counts = {str(n): GRID * n for n in range(60)}, tp.fetch, []
+    save_as_ranks(60, state, tmp_path)
+
+    def counting(*arguments, **options):
+        counts.append(len(os.listdir("/proc/self/fd")))
+        return fetch(*arguments, **options)
+
+    monkeypatch.setattr(tp, "fetch", counting)
+    before = len(os.listdir("/proc/self/fd"))
+    assert_same(state, load(dict.fromkeys(state, GRID * 0), tmp_path))
+    assert max(counts) - before < 40
+
+
+@pytest.mark.parametrize("planner", [SavePlanner, dcp.DefaultSavePlanner])
+def test_small_replicas_cost_no_read_of_the_ranks_files(tmp_path, planner):
+    steps = {f"step {n}": torch.tensor(n) for n in range(6)}
+    state = {f"large {n}": torch.ones(20_000) for n in range(3)} | steps
+    save_as_ranks(3, state, tmp_path, planner)
+    assert_same(state, tp.load(tmp_path))
+    for file in tmp_path.glob("rank-*"):
+        file.unlink()
+    assert_same(steps, load({name: torch.tensor(-1) for name in steps}, tmp_path))
+
+
+def test_shards_that_are_no_dense_tensors_load_only_through_the_reader(tmp_path):
+    class InHalves(SavePlanner):
+        def create_local_plan(self):
+            plan = super().create_local_plan()
+            whole, other = plan.items
+            return dataclasses.replace(plan, items=[half(whole, 0), half(whole, 2), other])
+
+        def resolve_data(self, item):
+            if item.index.fqn != "w":
+                return super().resolve_data(item)
+            return Wrapped(GRID[item.index.offset[0] :][:2].clone())
+
+        def lookup_object(self, index):
+            return self.state_dict[index.fqn]
+
+    def half(item, start):
+        chunk = dcp.ChunkStorageMetadata(torch.Size([start, 0]), torch.Size([2, 7]))
+        index = dataclasses.replace(item.index, offset=chunk.offsets)
+        data = dataclasses.replace(item.tensor_data, chunk=chunk)
+        return dcp.WriteItem(index, type(item.type).SHARD, tensor_data=data)
+
+    state = {"w": GRID[:4], "step": 1}
+    dcp.save(state, storage_writer=Writer(tmp_path), planner=InHalves(allow_pickle=True))
+    got = load({"w": Wrapped(torch.zeros(4, 7))}, tmp_path, allow_pickle=True)
+    assert torch.equal(got["w"].inner, GRID[:4]) and tp.load(tmp_path, select="step") == 1
+    with pytest.raises(tp.DecodeError, match="only their own class can join"):
+        tp.load(tmp_path, allow_pickle=True)
