@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -19,7 +21,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import tensorpost as tp
 from benchmarks.collective import world
 from benchmarks.files import evict
-from benchmarks.harness import US, extra_memory, gpt2, hub_folder, race, standings, table
+from benchmarks.harness import US, Times, extra_memory, gpt2, hub_folder, race, standings, table
 from tensorpost.integrations.dcp import LoadPlanner, Reader, SavePlanner, Writer
 
 TRAINERS, WORKERS = 3, 4
@@ -107,6 +109,36 @@ class Rank:
     def load(self, folder: str, ours: bool) -> None:
         options = {"storage_reader": Reader(), "planner": LoadPlanner()} if ours else {}
         dcp.load(self.state, checkpoint_id=folder, **options)
+
+
+def pauses(weights: dict[str, torch.Tensor], folder: str, rounds: int = 7) -> Times:
+    """The time until a save returns. Each save ends before the next, and the first is untimed."""
+    run, steps = tp.Checkpoints(f"{folder}/run", keep=1), itertools.count()
+    spare = {name: weight.clone() for name, weight in weights.items()}
+
+    def copy() -> None:
+        for name, weight in weights.items():
+            spare[name].copy_(weight)
+
+    starts = {
+        f"{US}, `Checkpoints.save`": lambda: run.save(weights, next(steps)),
+        "`dcp.async_save`": lambda: dcp.async_save(weights, checkpoint_id=f"{folder}/dcp"),
+        "one bare copy, into memory that is already in use": copy,
+    }
+    times: Times = {name: [] for name in starts}
+    for _ in range(rounds + 1):
+        for name, start in starts.items():
+            began = time.perf_counter()
+            future = start()
+            times[name].append(time.perf_counter() - began)
+            if future is not None:
+                future.result()
+    return {name: runs[1:] for name, runs in times.items()}
+
+
+def runs() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield standings("a training loop's pause for a checkpoint of GPT-2", pauses(gpt2(), folder))
 
 
 def shards() -> Iterator[str]:

@@ -26,12 +26,17 @@ def _rank(function, rank, count, store, arguments):
     dist.destroy_process_group()
 
 
-def exit_codes(count, function, *arguments):
-    """Call `function(rank, *arguments)` on each rank, and wait for all of them to end."""
+def rank_context():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo", "pytest"]
     )
+    return context
+
+
+def exit_codes(count, function, *arguments):
+    """Call `function(rank, *arguments)` on each rank, and wait for all of them to end."""
+    context = rank_context()
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             context.Process(target=_rank, args=(function, rank, count, f"{folder}/s", arguments))
