@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tensorpost.arrays.lazy import Lazy
     from tensorpost.arrays.shards import Shard
     from tensorpost.checkpoint.loading import load
+    from tensorpost.checkpoint.runs import Checkpoints
     from tensorpost.checkpoint.saving import save, save_in_background
     from tensorpost.engine.reading.fetching import fetch, iter_fetch
     from tensorpost.engine.writing.hashing import digest
@@ -64,6 +65,7 @@ __all__ = [
     "ArrayBackend",
     "BaseMismatchError",
     "Buffer",
+    "Checkpoints",
     "ConflictError",
     "Connection",
     "CorruptError",
