@@ -26,7 +26,8 @@ from tensorpost.wire.message import Message
 from tensorpost.wire.outline import ArrayNode, read_outline
 from tensorpost.wire.paths import nodes
 from tensorpost.wire.scans import one_call
-from tensorpost.wire.tree_reader import SET_TYPES, NodeType, TreeReader
+from tensorpost.wire.node_type import SET_TYPES, NodeType
+from tensorpost.wire.tree_reader import TreeReader
 
 PARTLY_WRITTEN = "into= may be partly written: discard it, or decode into it again to complete it"
 NEEDS_OUTLINE = object()
