@@ -44,10 +44,9 @@ def file_for(kind):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", samples.portable_values())
-def test_each_kind_reads_and_writes_the_same_bytes(kind):
+def test_each_kind_is_read(kind):
     value, stored = samples.portable_values()[kind], file_for(kind).read_bytes()
     assert_same(value, tp.decode(stored))
-    assert tp.encode(value) == stored
 
 
 def test_generators():

@@ -207,6 +207,7 @@ class ArrayDecomposer(Decomposer[Any]):
     def __init__(self, backend: ArrayBackend[Any], name: str | None = None) -> None:
         self.backend, self.subclasses = backend, backend.subclasses
         self.name = name or f"array:{backend.name}"
+        self._is_array = True
 
     def __eq__(self, other: object) -> bool:
         """So that a backend may be registered twice."""

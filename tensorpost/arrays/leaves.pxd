@@ -6,6 +6,7 @@ cdef class Leaf(ByteReader):
     cdef public int flags
 
     cpdef object extent(self)
+    cpdef long long start(self) except? -1
     cpdef object address(self)
     cpdef dict attributes(self)
 

@@ -12,6 +12,8 @@ from tensorpost.errors import EncodeError, show_error, show_type
 from tensorpost.wire.boxes import Box
 from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
+_ANY_START = 1  # the same for all, so nothing is ruled out
+
 Extent = tuple[Hashable, int, tuple[int, ...]]  # an address space, an address, strides in bytes
 
 
@@ -27,6 +29,14 @@ class Leaf(ByteReader):
     def extent(self) -> Extent | None:
         """Where the array lies, if it may be a view of another array, or the parent of one."""
         return None
+
+    def start(self) -> int:
+        """The address of the first element that `extent` gives, negated unless the array is dense.
+
+        It is a quick way to rule out views. A leaf that has no extent gives 0.
+        """
+        extent = self.extent()
+        return 0 if extent is None else _ANY_START
 
     def address(self) -> int:
         """Where new bytes can simply be copied to, or 0 if the array needs its `writer`.

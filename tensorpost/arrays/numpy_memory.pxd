@@ -8,6 +8,7 @@ cdef object SMALL
 cdef class ArrayLeaf(Leaf):
     cdef object _array, _mask, _ordered
     cdef bint _is_direct
+    cdef long long _start
 
 
 cdef object _bytes_of(array)

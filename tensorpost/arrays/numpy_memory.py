@@ -48,7 +48,7 @@ def _as_opaque(array: Array) -> Array:
 class ArrayLeaf(Leaf):
     """A numpy array, read with its axes in this `order`: by default, as its memory lies."""
 
-    __slots__ = ("_array", "_is_direct", "_mask", "_ordered")
+    __slots__ = ("_array", "_is_direct", "_mask", "_ordered", "_start")
 
     def __init__(self, array: Array, order: Order | bool = True, kind: str = "numpy") -> None:
         dtype = array.dtype
@@ -59,9 +59,12 @@ class ArrayLeaf(Leaf):
         self.size = spec.nbytes
         self.flags = 0
         self.value = self._array = array
-        self.key = (
-            (array_address(array), spec.packed, dense or array.strides) if self.size else None
-        )
+        self.key, self._start = None, 0
+        if self.size:
+            address = array_address(array)
+            self.key = address, spec.packed, dense or array.strides
+            if self._mask is None:
+                self._start = address if dense else -address
         self._ordered: Any = None  # stays so if the bytes are few, and lie as they travel
         self._is_direct = order is True and dense and self._mask is None
         if not (self._is_direct and 0 < self.size < SMALL):
@@ -73,6 +76,9 @@ class ArrayLeaf(Leaf):
         if self._mask is not None or self.key is None:
             return None
         return self.spec.kind, array_address(self._array), self._array.strides
+
+    def start(self) -> int:
+        return self._start
 
     def address(self) -> int:
         is_direct = self._is_direct and self.key is not None and self.why_unfillable() is None

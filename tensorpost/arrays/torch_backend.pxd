@@ -4,4 +4,4 @@ from tensorpost.buffers.cursor cimport bytes_at, copy_to
 
 
 cdef class TensorLeaf(Leaf):
-    cdef object _end, _ready, _staged, _start, _storage
+    cdef object _end, _first, _ready, _staged, _start, _storage

@@ -76,7 +76,7 @@ def _paired(
 class TensorLeaf(Leaf):
     """A dense tensor, read with its axes in this `order`: by default, as its memory lies."""
 
-    __slots__ = ("_end", "_ready", "_staged", "_start", "_storage")
+    __slots__ = ("_end", "_first", "_ready", "_staged", "_start", "_storage")
 
     def __init__(self, tensor: torch.Tensor, order: Order | bool = True) -> None:
         strides = tensor.stride()
@@ -99,7 +99,7 @@ class TensorLeaf(Leaf):
         if not address or storage.nbytes() < self._end:
             raise _freed()
         conj, neg = tensor.is_conj(), tensor.is_neg()
-        self._staged = None
+        self._staged, self._first = None, (address + self._start) * (1 if direct else -1)
         if direct and tensor.is_cpu and not (conj or neg):
             self.key = address + self._start, spec.packed
             if order is True or order == spec.order:
@@ -121,6 +121,9 @@ class TensorLeaf(Leaf):
         if not self.size or tensor.is_conj() or tensor.is_neg():
             return None
         return tensor.device, tensor.data_ptr(), tuple([step * size for step in tensor.stride()])
+
+    def start(self) -> int:
+        return self._first if self.size else 0
 
     def address(self) -> int:
         if not self.size or self._staged is not None:

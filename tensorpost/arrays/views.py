@@ -18,6 +18,22 @@ from tensorpost.wire.specs import ArraySpec, dense_order
 from tensorpost.wire.views import View
 
 
+def may_hold_views(leaves: list[Leaf]) -> bool:
+    """Whether any array starts inside a dense one. It is far quicker than `find_views`."""
+    starts, stops = [], []
+    for leaf in leaves:
+        start = leaf.start()
+        if start:
+            starts.append(abs(start))
+            stops.append(start + leaf.size if start > 0 else 1 - start)
+    starts.sort()
+    stops.sort()
+    for position in range(1, len(starts)):  # noqa: SIM110 - compiled, a generator would be slow
+        if starts[position] < stops[position - 1]:
+            return True
+    return False
+
+
 def find_views(leaves: Sequence[Leaf], apart: Container[int]) -> dict[int, View]:
     """By the index of each leaf that has a parent, where it lies. Those `apart` are left alone."""
     spaces: dict[Hashable, list[tuple[int, int, tuple[int, ...]]]] = {}

@@ -11,7 +11,6 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import cloudpickle
@@ -38,30 +37,23 @@ _IMMUTABLE = frozenset(
 )
 
 
-def was_pickled(name: str, value: Any) -> bool:
-    """Whether the first release pickled this value of a built-in type, and lost nothing by that.
-
-    With `allow_pickle=True` it is still pickled, since that release has no other way to read it.
-    """
-    if not name.startswith("tensorpost.") or name.startswith("tensorpost.nested."):
-        return False
-    if isinstance(value, BaseException):
-        return value.__cause__ is None
-    return type(value) is not memoryview
-
-
-def is_pickled_by_name(value: Any) -> bool:
-    """Whether any two pickles of it give the same object."""
-    if isinstance(value, (type, types.ModuleType, enum.Enum, np.ufunc)):
+def is_pickled_by_name(value: object) -> bool:
+    """Whether any two pickles of it give the same object, and hold nothing of its own."""
+    if isinstance(value, (types.ModuleType, np.ufunc)):
         return True
+    if isinstance(value, enum.Enum):
+        return is_pickled_by_name(type(value))
     if isinstance(value, types.BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, (type, types.ModuleType))
-    if not isinstance(value, types.FunctionType) or value.__module__ == "__main__":
+    if not isinstance(value, (type, types.FunctionType)) or value.__module__ == "__main__":
         return False
-    found: Any = sys.modules.get(value.__module__)
+    if value.__module__ == "builtins":
+        return True
+    found: object = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is value
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return found is value and not any(f"{value.__module__}.".startswith(f"{m}.") for m in by_value)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -70,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         torch = sys.modules.get("torch")
         self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
         self._positions: dict[int, int] = {}
-        self.arrays: list[Any] = []
+        self.arrays: list[object] = []
 
     def persistent_id(self, value: Any) -> Any:
         """The array's position, and at its first mention the attributes that it was given."""
@@ -87,27 +79,35 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _Survey(_Pickler):
     """Pickles only to learn which objects a value holds, and whether an earlier one held any."""
 
-    def __init__(self, owners: dict[int, Any], registry: Registry, shared: bool) -> None:
+    def __init__(
+        self,
+        owners: dict[int, tuple[object, _Survey]],
+        scopes: dict[int, object],
+        registry: Registry,
+    ) -> None:
         super().__init__(io.BytesIO())
-        self._owners, self._registry, self._shared = owners, registry, shared
-        self._constants: set[int] = set()  # the classes that were met, and their attributes
+        self._owners, self._registry = owners, registry
+        # cloudpickle gives the functions of one script one dict of globals, which they thus share.
+        self.globals_ref = scopes
+        self._classes: set[type] = set()
+        self._constants: set[int] = set()  # the attributes of those classes
         self.overlaps = False
 
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
-        if cls in _IMMUTABLE and not (self._shared and cls in (tuple, frozenset) and value):
+        if cls in _IMMUTABLE:
             return None
         if is_pickled_by_name(value) or id(value) in self._constants:
             return 0
-        if id(cls) not in self._constants:
-            attributes = (item for base in cls.__mro__ for item in vars(base).values())
-            self._constants.update(map(id, (cls, *attributes)))
+        if cls not in self._classes:
+            self._classes.add(cls)
+            for base in filter(is_pickled_by_name, cls.__mro__):
+                self._constants.update(map(id, vars(base).values()))
         if (array := super().persistent_id(value)) is not None:
             return array
         binding = self._registry._for_type(type(value))
-        is_plain = binding is not None and binding.built_in and not binding.identity
-        if is_plain and isinstance(value, Hashable):
-            return None  # such as a dtype or a date, whose copies are as good as itself
+        if isinstance(value, np.dtype) or (binding is not None and binding.decomposer._by_value):
+            return None  # its copies are as good as itself
         if self._owners.setdefault(id(value), (value, self))[1] is self:
             return None
         self.overlaps = True
@@ -115,7 +115,7 @@ class _Survey(_Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: bytes, arrays: list[Any]) -> None:
+    def __init__(self, stream: bytes, arrays: list[object]) -> None:
         super().__init__(io.BytesIO(stream))
         self._arrays = arrays
 
@@ -129,23 +129,24 @@ class _Unpickler(pickle.Unpickler):
 class _Joint:
     """The objects that one pickle holds. It arrives as the list of them."""
 
-    def __init__(self, items: list[Any]) -> None:
+    def __init__(self, items: list[object]) -> None:
         self.items = items
 
 
 def joint_items(
-    unknown: list[Any], outside: list[Any], registry: Registry, shared: bool
-) -> dict[int, Any] | None:
+    unknown: list[object], outside: list[object], registry: Registry
+) -> dict[int, tuple[object, int]] | None:
     """By id, what stands for each object of `outside` that must be an item of a joint pickle.
 
     `outside` has every object that the encoder met, and `unknown` those that it must pickle.
     """
     if len(outside) == 1:
         return None
-    owners: dict[int, tuple[Any, _Survey]] = {}
+    owners: dict[int, tuple[object, _Survey]] = {}
+    scopes: dict[int, object] = {}
     overlaps = False
     for value in unknown:
-        survey = _Survey(owners, registry, shared)
+        survey = _Survey(owners, scopes, registry)
         try:
             survey.dump(value)
         except Exception:  # pickled alone, it fails again, with its path
@@ -154,7 +155,7 @@ def joint_items(
     joint = _Joint([value for value in outside if id(value) in owners])
     if not overlaps and len(joint.items) <= len(unknown):
         return None
-    return {id(value): ([joint, k], ITEM_BINDING) for k, value in enumerate(joint.items)}
+    return {id(value): (joint, k) for k, value in enumerate(joint.items)}
 
 
 def _decompose(value: Any) -> Any:

@@ -17,8 +17,8 @@ from tensorpost.errors import (
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.derived import Derived
-from tensorpost.wire.budget import follow
-from tensorpost.wire.columns import Column
+from tensorpost.wire.budget import current_budget, follow
+from tensorpost.wire.columns import Column, has_large_atom
 from tensorpost.wire.message import Message
 from tensorpost.wire.node_type import NodeType
 from tensorpost.wire.outline import TypedNode, read_outline
@@ -80,6 +80,9 @@ class BoundType(NodeType):
     def make_many(self, columns: list[Column], position: int) -> list[Any]:
         """The decomposer is asked once for all, unless each value needs a step of its own."""
         is_plain = type(self) is BoundType and self._upgrade is None
+        budget = current_budget()
+        if is_plain and not self.binding.container and budget is not None and budget.shares:
+            is_plain = not has_large_atom(columns)  # the shape's check charges each reading of one
         if is_plain and len(columns) == (2 if self.binding.container else 1):
             try:
                 values = self._decomposer._recompose_many(columns)

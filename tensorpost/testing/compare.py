@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorpost.arrays.attributes import attributes_of
 from tensorpost.arrays.libraries import is_tensor
 from tensorpost.errors import Aside, Attribute, Path, printable, show_path, show_type
 
@@ -31,8 +32,12 @@ _PER_CHANNEL = "q_per_channel_scales", "q_per_channel_zero_points", "q_per_chann
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ATOMS = (type(None), bool, int, str, bytes, bytearray, type, enum.Enum)
 
+_Pair = tuple[object, object, Path]  # two parts that are still to be compared
 
-def differences(sent: Any, got: Any, *, ties: bool = False, shared: bool = False) -> Iterator[str]:
+
+def differences(
+    sent: object, got: object, *, ties: bool = False, shared: bool = False
+) -> Iterator[str]:
     """Each way in which `got` is not a copy of `sent`, with its path. See `assert_same`."""
     return _Comparison(ties or shared, shared).run(sent, got, ())
 
@@ -44,19 +49,27 @@ class _Comparison:
         self._ties, self._shared = ties, shared
         # One dict, so that a trial can be undone. It keeps temporaries, and so their ids, alive.
         self._seen: dict[Hashable, tuple[Any, Any]] = {}
-        self._sets: list[tuple[Any, Any, Path]] = []
+        self._sets: list[_Pair] = []
 
-    def run(self, sent: Any, got: Any, path: Path) -> Generator[str, None, None]:
+    def run(self, sent: object, got: object, path: Path) -> Generator[str, None, None]:
         # Sets come last, when the rest of the value has told apart members that look alike.
         outer, self._sets = self._sets, []
         try:
-            yield from self._compare(sent, got, path)
+            stack = [self._compare(sent, got, path)]
+            while stack:
+                found = next(stack[-1], None)
+                if found is None:
+                    stack.pop()
+                elif isinstance(found, str):
+                    yield found
+                else:
+                    stack.append(self._compare(*found))
             while self._sets:
                 yield from self._members(*self._sets.pop())
         finally:
             self._sets = outer
 
-    def _compare(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+    def _compare(self, sent: Any, got: Any, path: Path) -> Iterator[str | _Pair]:
         if type(sent) is not type(got):
             yield f"{show_path(path)}: a {show_type(type(sent))} became a {show_type(type(got))}"
             return
@@ -69,21 +82,22 @@ class _Comparison:
             self._sets.append((sent, got, path))
         elif (ours := _facts(sent)) is not None and (theirs := _facts(got)) is not None:
             for (step, a), (_, b) in zip(ours, theirs, strict=False):
-                yield from self._compare(a, b, (*path, step))
+                yield a, b, (*path, step)
         else:
             yield from self._opaque(sent, got, path)
             return
         if _adds_attributes(type(sent)):
-            added = _attributes(sent), _attributes(got)
-            yield from self._compare(*added, (*path, Aside("attributes")))
+            yield _attributes(sent), _attributes(got), (*path, Aside("attributes"))
+        elif self._shared and is_tensor(sent):
+            yield attributes_of(sent), attributes_of(got), (*path, Aside("attributes"))
 
-    def _identities(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+    def _identities(self, sent: object, got: object, path: Path) -> Iterator[str]:
         if self._ties and (ours := _memory(sent)) and (theirs := _memory(got)):
-            keys, relation = (ours, theirs), "tied to"
-        elif self._shared and _has_identity(sent):
-            keys, relation = (id(sent), id(got)), "the same object as"
-        else:
-            return
+            yield from self._related((ours, theirs), "tied to", path)
+        if self._shared and _has_identity(sent):
+            yield from self._related((id(sent), id(got)), "the same object as", path)
+
+    def _related(self, keys: tuple[Hashable, Hashable], relation: str, path: Path) -> Iterator[str]:
         for side, when in enumerate(("no longer", "now")):
             partner, first = self._seen.setdefault((when, keys[side]), (keys[1 - side], path))
             if partner != keys[1 - side]:
@@ -100,7 +114,7 @@ class _Comparison:
         if left or len(sent) != len(got):
             yield _changed(path, sent, got)
 
-    def _fits(self, sent: Any, got: Any, path: Path) -> bool:
+    def _fits(self, sent: object, got: object, path: Path) -> bool:
         size = len(self._seen)
         with closing(self.run(sent, got, (*path, Aside("member")))) as trial:
             differs = any(trial)
@@ -108,7 +122,7 @@ class _Comparison:
             self._seen.popitem()
         return not differs
 
-    def _opaque(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+    def _opaque(self, sent: object, got: object, path: Path) -> Iterator[str | _Pair]:
         if not _equal(sent, got):
             yield from self._by_state(sent, got, path)
         elif sent is not got:
@@ -118,9 +132,9 @@ class _Comparison:
                 is_array = is_tensor(item) or isinstance(item, np.ndarray)
                 is_followed = is_array or (self._ties and not name.startswith("_"))
                 if is_followed and name in theirs:
-                    yield from self._compare(item, theirs[name], (*path, Attribute(name)))
+                    yield item, theirs[name], (*path, Attribute(name))
 
-    def _by_state(self, sent: Any, got: Any, path: Path) -> Iterator[str]:
+    def _by_state(self, sent: object, got: object, path: Path) -> Iterator[str | _Pair]:
         """For what has no usable `==`: compare what pickle would save."""
         try:
             if isinstance(sent, _ATOMS):
@@ -134,26 +148,25 @@ class _Comparison:
         except Exception:
             yield _changed(path, sent, got)
         else:
-            yield from self._compare(states[0], states[1], (*path, Aside("state")))
+            yield states[0], states[1], (*path, Aside("state"))
 
 
-def _comparable(part: Any, value: Any) -> Any:
+def _comparable(part: object, value: object) -> object:
     """A part of a reduction. The order of an object's attributes does not count."""
     if type(part) is dict and part.keys() <= getattr(value, "__dict__", {}).keys():
         return {name: part[name] for name in sorted(part, key=str)}
     return list(part) if isinstance(part, Iterator) else part
 
 
-def _has_identity(value: Any) -> bool:
-    """Whether its sharing counts. That of numbers, dates and the like does not."""
+def _has_identity(value: object) -> bool:
+    """Whether its sharing counts. That of numbers, tuples, dates and the like does not."""
     if isinstance(value, (tuple, frozenset)):
-        return len(value) > 0
+        return type(value) not in (tuple, frozenset)
     if isinstance(value, (type, enum.Enum, np.generic, dt.tzinfo)):
         return False
-    hash_: Any = type(value).__hash__
-    is_array = is_tensor(value) or isinstance(value, np.ndarray)
+    hash_: object = type(value).__hash__
     has_state = hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
-    return not is_array and (hash_ is None or hash_ is object.__hash__ or has_state)
+    return hash_ is None or hash_ is object.__hash__ or has_state
 
 
 def _memory(value: Any) -> Hashable:
@@ -174,7 +187,7 @@ def _adds_attributes(cls: type) -> bool:
     return is_subclass and library not in ("builtins", "collections", "numpy", "torch")
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, object]:
     slots = [
         name
         for base in type(value).__mro__
@@ -185,7 +198,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots}}
 
 
-def _changed(path: Path, sent: Any, got: Any) -> str:
+def _changed(path: Path, sent: object, got: object) -> str:
     return f"{show_path(path)}: {printable(repr(sent), 80)} became {printable(repr(got), 80)}"
 
 
@@ -196,11 +209,11 @@ def _equal(sent: Any, got: Any) -> bool:
         return False
 
 
-def _named(**facts: Any) -> list[tuple[Any, Any]]:
+def _named(**facts: object) -> list[tuple[object, object]]:
     return [(Aside(name), fact) for name, fact in facts.items()]
 
 
-def _facts(value: Any) -> list[tuple[Any, Any]] | None:
+def _facts(value: Any) -> list[tuple[object, object]] | None:
     """What must be the same, with the step to each. A length comes before what it counts."""
     if is_tensor(value):
         return _tensor_facts(value)
@@ -239,7 +252,7 @@ def _facts(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _array_facts(array: np.ndarray[Any, Any]) -> list[tuple[Any, Any]]:
+def _array_facts(array: np.ndarray[Any, Any]) -> list[tuple[object, object]]:
     facts = _named(dtype=array.dtype, shape=array.shape)
     if array.dtype.names is not None:
         return facts + [(name, array[name].copy()) for name in array.dtype.names]
@@ -250,7 +263,7 @@ def _array_facts(array: np.ndarray[Any, Any]) -> list[tuple[Any, Any]]:
     return facts + _named(bits=array.tobytes())
 
 
-def _tensor_facts(tensor: Any) -> list[tuple[Any, Any]]:
+def _tensor_facts(tensor: Any) -> list[tuple[object, object]]:
     import torch
 
     if tensor.is_nested:

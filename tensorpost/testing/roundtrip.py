@@ -11,7 +11,7 @@ from tensorpost.testing.compare import differences
 from tensorpost.transfer.memory import MemoryProvider
 
 
-def assert_same(sent: Any, got: Any, *, ties: bool = False, shared: bool = False) -> None:
+def assert_same(sent: object, got: object, *, ties: bool = False, shared: bool = False) -> None:
     """Fail unless `got` has the types, dtypes, shapes and bits of `sent`. Either may have cycles.
 
     Args:
@@ -19,8 +19,8 @@ def assert_same(sent: Any, got: Any, *, ties: bool = False, shared: bool = False
         got: Its copy.
         ties: Also require that arrays are tied (the same view of the same memory) in `got` exactly
             where they are in `sent`.
-        shared: Also require that, and that a container or an object is met twice in `got` exactly
-            where it is in `sent`.
+        shared: Also require that, and that a mutable container, an array or an instance is met
+            twice in `got` exactly where it is in `sent`, and that tensors have their attributes.
 
     Raises:
         AssertionError: With the path of the first difference.
@@ -30,7 +30,7 @@ def assert_same(sent: Any, got: Any, *, ties: bool = False, shared: bool = False
 
 
 def assert_roundtrip(
-    value: Any,
+    value: object,
     *,
     registry: Registry | None = None,
     allow_pickle: bool = False,
@@ -44,22 +44,21 @@ def assert_roundtrip(
         registry: The registry of both sides.
         allow_pickle: Let what has no decomposer travel as a pickle.
         ties: Check ties too, as `assert_same` does.
-        shared: Encode with `shared=True`, and check ties and sharing too.
+        shared: Check ties and sharing too, as `assert_same` does.
 
     Raises:
         AssertionError: With the path of the first difference, and the way that it was sent.
     """
     options: dict[str, Any] = {"registry": registry, "allow_pickle": allow_pickle}
     provider = MemoryProvider()
-    sending = {**options, "shared": True} if shared else options
-    attached = encode(value, **sending)
+    attached = encode(value, **options)
     odd_chunks = len(attached) // 7 % 100_003 + 13  # so that borders fall inside elements
     messages = {
         "attached": attached,
         "by reference": encode(
-            value, provider=provider, inline_limit=0, chunk_size=odd_chunks, **sending
+            value, provider=provider, inline_limit=0, chunk_size=odd_chunks, **options
         ),
-        "in frames": encode_frames(value, **sending),
+        "in frames": encode_frames(value, **options),
     }
     try:
         for way, message in messages.items():

@@ -164,6 +164,8 @@ def once(question: Hashable, parts: Iterable[object], work: Callable[[], T]) -> 
 def is_large(part: object) -> bool:
     """Whether reading a built-in container, text or number is worth counting."""
     cls = type(part)
+    if cls is str or cls is bytes:
+        return len(part) > _SMALL  # type: ignore[arg-type]
     for base in _SIZED:
         if issubclass(cls, base):  # a subclass's own `__sizeof__` is code that must not run here
             return bool(base.__sizeof__(part) > _SMALL)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 cimport cython
 
-from tensorpost.buffers.cursor cimport set_attribute
+from tensorpost.buffers.cursor cimport fits_word, set_attribute
+from tensorpost.wire.budget cimport is_large
 
 cdef object _new_object
 
@@ -24,6 +25,8 @@ cpdef list rows_of(column)
 cpdef list fields_of(column, kind, form)
 @cython.locals(items=list)
 cpdef bint all_are(column, cls) except -1
+@cython.locals(items=list, is_sized=bint)
+cpdef bint has_large_atom(list columns) except -1
 cpdef list attribute_column(list values, name)
 @cython.locals(items=list, position=Py_ssize_t)
 cpdef object set_attribute_column(list values, name, column)

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorpost.buffers.cursor import set_attribute
+from tensorpost.buffers.cursor import fits_word, set_attribute
+from tensorpost.wire.budget import is_large
 
 _new_object = object.__new__
 
@@ -94,6 +95,22 @@ def all_are(column: Column, cls: type) -> bool:
         if type(item) is not cls:
             return False
     return True
+
+
+def has_large_atom(columns: list[Column]) -> bool:
+    """Whether any field holds long text or a huge int, which many rows could be sharing."""
+    for column in columns:
+        if isinstance(column, Columns):
+            if has_large_atom(column.columns):
+                return True
+            continue
+        items = column
+        for item in items:
+            cls = type(item)
+            is_sized = cls is str or cls is bytes or (cls is int and not fits_word(item))
+            if is_sized and is_large(item):
+                return True
+    return False
 
 
 def attribute_column(values: list[Any], name: str) -> list[Any]:

@@ -1,7 +1,7 @@
 cimport cython
 
 from tensorpost.buffers.cursor cimport Input, picked
-from tensorpost.wire.budget cimport Budget, current_budget
+from tensorpost.wire.budget cimport Budget, current_budget, is_large
 from tensorpost.wire.columns cimport Columns, all_are, common_length, rows_of
 from tensorpost.wire.node_type cimport NodeType
 from tensorpost.wire.tree cimport add_keys, add_range, are_plain_keys

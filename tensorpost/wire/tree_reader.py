@@ -21,7 +21,7 @@ from typing import Any
 from tensorpost.buffers.cursor import Input, picked
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, TensorpostError, printable
-from tensorpost.wire.budget import Budget, current_budget
+from tensorpost.wire.budget import Budget, current_budget, is_large
 from tensorpost.wire.columns import Columns, all_are, common_length, rows_of
 from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_CHAIN
 from tensorpost.wire.node_type import SET_TYPES, NodeType
@@ -425,7 +425,8 @@ class TreeReader(Input):
         if type(indices) is not bytes:
             raise ValueError
         for choice in choices:
-            if not (choice is None or type(choice) is bool or type(choice) is str):
+            is_text = type(choice) is str
+            if is_large(choice) if is_text else not (choice is None or type(choice) is bool):
                 self._note_sharing()
                 break
         return self.picked(choices, indices)

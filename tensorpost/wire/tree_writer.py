@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from tensorpost.buffers.cursor import Output
-from tensorpost.wire.tree import ANCHOR, BIG_INT
+from typing import Any
 
+from tensorpost.buffers.cursor import Output, fits_word, packed_numbers
+from tensorpost.wire.tree import ANCHOR, BIG_INT, ENTRY, NUMBERS, TUPLE
+
+_LONG_TEXT = 256  # text or bytes of this length is looked up, and written once
 _FIXED_EXTENSIONS = {1: 0xD4, 2: 0xD5, 4: 0xD6, 8: 0xD7, 16: 0xD8}
 
 
@@ -12,6 +15,56 @@ class TreeWriter(Output):
     """Writes one node after another. A list's or a map's items follow its head."""
 
     __slots__ = ()
+
+    def atom(self, value: Any) -> bool:
+        """Write None, a number, or short text or bytes, and return True. Else write nothing."""
+        cls = type(value)
+        if cls is str:
+            if len(value) >= _LONG_TEXT:
+                return False
+            self.text(value)
+        elif cls is int:
+            self.integer(value)
+        elif cls is float:
+            self.real(value)
+        elif value is None or cls is bool:
+            self.constant(value)
+        elif cls is bytes and len(value) < _LONG_TEXT:
+            self.binary(value)
+        else:
+            return False
+        return True
+
+    def plain(self, value: Any) -> bool:
+        """Write an atom, or shallow lists and tuples of them. Return False midway for any other."""
+        if type(value) is not list and type(value) is not tuple:
+            return self.atom(value)
+        self.list_head(len(value) + (type(value) is tuple))
+        if type(value) is tuple:
+            self.marker(TUPLE)
+        for item in value:  # noqa: SIM110 - a generator would be slow in the compiled build
+            if not self.plain(item):
+                return False
+        return True
+
+    def numbers(self, items: list[Any]) -> bool:
+        """Write a list of only floats, or only small ints, as one node. Else return False."""
+        if type(items[0]) is not float and type(items[0]) is not int:
+            return False
+        packed = packed_numbers(items)
+        if packed is None or len(packed) > 0xFFFF_FFFF:
+            return False
+        self._extension(NUMBERS, packed)
+        return True
+
+    def mention(self, index: int, flags: int, alias: int) -> None:
+        """An entry of the table, as the object with this number among those over its memory."""
+        if alias:
+            self._tagged(0xD7, ENTRY + flags, 1)
+            self.put_little(index, 4)
+            self.put_little(alias, 4)
+        else:
+            self.indexed(ENTRY + flags, index)
 
     def constant(self, value: bool | None) -> None:
         self.put_byte(0xC0 if value is None else 0xC3 if value else 0xC2)
@@ -21,18 +74,21 @@ class TreeWriter(Output):
         self.put_double(value)
 
     def integer(self, value: int) -> None:
-        if -0x8000_0000_0000_0000 <= value <= 0x7FFF_FFFF_FFFF_FFFF:
+        if fits_word(value):
             self._machine_integer(value)
         elif 0 < value <= 0xFFFF_FFFF_FFFF_FFFF:
             self._tagged(0xCF, value - (1 << 64), 8)
         else:
             size = (value + (value < 0)).bit_length() // 8 + 1
-            if size in _FIXED_EXTENSIONS:
-                self.put_byte(_FIXED_EXTENSIONS[size])
-            else:
-                self._sized(0xC7, size)
-            self.put_byte(BIG_INT)
-            self.put_bytes(value.to_bytes(size, "little", signed=True))
+            self._extension(BIG_INT, value.to_bytes(size, "little", signed=True))
+
+    def _extension(self, code: int, data: bytes) -> None:
+        if len(data) in _FIXED_EXTENSIONS:
+            self.put_byte(_FIXED_EXTENSIONS[len(data)])
+        else:
+            self._sized(0xC7, len(data))
+        self.put_byte(code)
+        self.put_bytes(data)
 
     def _machine_integer(self, number: int) -> None:
         if -32 <= number < 128:
@@ -77,15 +133,24 @@ class TreeWriter(Output):
         self._tagged(0xD6, code, 1)
         self.put_little(index, 4)
 
-    def insert_anchors(self, anchors: list[tuple[int, int]]) -> None:
-        """Wrap the node at each of these offsets in an anchor of this number."""
+    def insert_anchors(self, anchors: list[tuple[int, int]], members: dict[int, list[int]]) -> None:
+        """Add the anchors, which are known only once the whole tree has been written.
+
+        Args:
+            anchors: The offset of each node to wrap in an anchor, and that anchor's number.
+            members: By the offset of the nil in a run, the positions and numbers to put there.
+        """
         tree, done = self.since(0), 0
         self.truncate(0)
-        for offset, number in sorted(anchors):
+        for offset, number in sorted([*anchors, *[(offset, -1) for offset in members]]):
             self.put_bytes(tree[done:offset])
-            self.list_head(2)
-            self.indexed(ANCHOR, number)
-            done = offset
+            if number < 0:
+                self.numbers(members[offset])
+                done = offset + 1
+            else:
+                self.list_head(2)
+                self.indexed(ANCHOR, number)
+                done = offset
         self.put_bytes(tree[done:])
 
     def _head(self, short_tag: int, long_tag: int, count: int) -> None:

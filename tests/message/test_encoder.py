@@ -158,27 +158,18 @@ def test_a_storage_that_is_freed_after_encode_is_never_read(server, over_http):
         tp.decode(message, source=server.url if over_http else server)
 
 
-def test_a_cycle_is_refused_with_both_ends():
+def test_a_cycle_in_a_plain_tree_is_refused_with_both_ends():
     value = {"opt": {"state": [1]}}
     value["opt"]["state"].append({(1, 2): value["opt"]})
     expected = r'obj\["opt"\]\["state"\]\[1\]\[\(1, 2\)\]: it is obj\["opt"\] again'
     with pytest.raises(tp.EncodeError, match=expected):
-        tp.encode(value)
-
-
-@pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: {"k": v}, lambda v: slice(v)])
-def test_whatever_is_encoded_is_within_the_default_depth(wrap):
-    value = 1j
-    with pytest.raises(tp.EncodeError, match="deep"):
-        for _ in range(300):
-            value = wrap(value)
-            tp.decode(tp.encode(value))
+        tp.encode(value, shared=False)
 
 
 def test_an_explosion_of_shared_containers_is_refused():
     value = functools.reduce(lambda inner, _: [inner, inner], range(60), 0)
     with pytest.raises(tp.EncodeError, match="shared containers"):
-        tp.encode(value)
+        tp.encode(value, shared=False)
 
 
 def test_paths_name_keys_and_members_and_stay_printable():

@@ -102,7 +102,7 @@ def graph(seed):
 
 
 def send(value, **options):
-    return tp.encode(value, shared=True, registry=REGISTRY, **options)
+    return tp.encode(value, registry=REGISTRY, **options)
 
 
 def receive(message, **options):
@@ -124,20 +124,14 @@ def into_a_copy(value, _):
 
 
 def through_a_file(value, folder):
-    tp.save(value, folder / "graph.safetensors", shared=True, registry=REGISTRY)
+    tp.save(value, folder / "graph.safetensors", registry=REGISTRY)
     return tp.load(folder / "graph.safetensors", registry=REGISTRY)
-
-
-def held_by_an_object(value, _):
-    holder = Plain()
-    holder.value = value
-    return receive(tp.encode(holder, registry=REGISTRY)).value
 
 
 def half_pickled(value, _):
     options = {"registry": tp.Registry(), "allow_pickle": True}
     options["registry"].register(CLASSES[::2])
-    return tp.decode(tp.encode(value, shared=True, **options), **options)
+    return tp.decode(tp.encode(value, **options), **options)
 
 
 WAYS = {
@@ -147,7 +141,6 @@ WAYS = {
     "delta": lambda value, _: receive(send(value, base=value), base=value),
     "into": into_a_copy,
     "file": through_a_file,
-    "unasked": held_by_an_object,
     "half pickled": half_pickled,
 }
 
@@ -164,14 +157,6 @@ def test_a_random_graph_has_the_identities_that_pickle_gives_it(way, tmp_path):
         assert_same(expected, WAYS[way](value, tmp_path), shared=True)
         compared += 1
     assert compared > 0.8 * len(seeds)
-
-
-def test_an_object_keeps_the_identity_of_all_that_it_holds_without_being_asked():
-    held, loose, holder = [1], [2], Plain()
-    holder.held, holder.me = held, holder
-    message = tp.encode([held, holder, holder, loose, loose], registry=REGISTRY)
-    got = tp.decode(message, registry=REGISTRY)
-    assert got[0] is got[1].held and got[1] is got[2] is got[1].me and got[3] is not got[4]
 
 
 def test_a_cycle_comes_back_by_reference_and_in_frames():

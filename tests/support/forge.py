@@ -7,6 +7,7 @@ import msgpack
 import xxhash
 
 TUPLE, SET, FROZENSET, PAIRS = (msgpack.ExtType(code, b"") for code in (16, 17, 18, 19))
+KINDS = list, tuple, dict, set, frozenset
 
 
 def entry(index, role=1):
@@ -27,6 +28,38 @@ def repeat(number):
 
 def constructed(index, arguments, items, extra):
     return [msgpack.ExtType(22, struct.pack("<I", index)), arguments, items, extra]
+
+
+def marker(code, index):
+    return msgpack.ExtType(code, struct.pack("<I", index))
+
+
+def numbers(code, *items):
+    return msgpack.ExtType(8, code.encode() + struct.pack(f"<{len(items)}{code}", *items))
+
+
+def attributed(array, attributes):
+    return [msgpack.ExtType(23, b""), array, attributes]
+
+
+def picked(indices, choices):
+    return [msgpack.ExtType(24, b""), indices, choices]
+
+
+def whole(kind, *columns):
+    return [marker(25, KINDS.index(kind)), *columns]
+
+
+def rows(kind, *columns, anchors=None):
+    return [marker(26, KINDS.index(kind)), anchors, *columns]
+
+
+def groups(kind, lengths, *columns, anchors=None):
+    return [marker(27, KINDS.index(kind)), anchors, lengths, *columns]
+
+
+def many(index, *columns, anchors=None):
+    return [marker(28, index), anchors, *columns]
 
 
 def form(dtype, shape, kind="numpy", order=None):

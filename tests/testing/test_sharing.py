@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 from types import SimpleNamespace
 
@@ -10,6 +11,9 @@ from tensorpost.testing import assert_roundtrip, assert_same
 
 class Node:
     pass
+
+
+Pair = collections.namedtuple("Pair", "a b")
 
 
 @dataclasses.dataclass
@@ -30,7 +34,7 @@ def test_ties_are_checked_on_request(make):
 
 
 @pytest.mark.parametrize(
-    "make", [list, dict, set, Node, SimpleNamespace, lambda: Point(1), lambda: ([],)]
+    "make", [list, dict, set, Node, SimpleNamespace, lambda: Point(1), lambda: Pair(1, 2)]
 )
 def test_sharing_is_checked_on_request(make):
     once, twice = [make()] * 2, [make(), make()]

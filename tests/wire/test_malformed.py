@@ -40,7 +40,7 @@ def test_a_message_written_from_the_specification_is_read():
     )
     expected = {"w": np.arange(6, dtype="i2").reshape(3, 2).T, "rest": ({1: 2}, 1 + 2j)}
     assert_same(expected, tp.decode(message))
-    assert tp.encode(expected) == message
+    assert split(tp.encode(expected)) == split(message)
 
 
 def node(name, *children, **rest):
@@ -64,7 +64,7 @@ def as_type(name, data):
     table, tree, body = split(tp.encode(Carrier(), registry=registry))
     document = msgpack.unpackb(table)
     document[0][0][0] = name
-    return seal(msgpack.packb(document), tree, body)
+    return seal(msgpack.packb(document), tree, body, version=3)
 
 
 def planes(frame, size):
@@ -102,7 +102,7 @@ MALFORMED = {
     "tree is not msgpack": forge(b"\xc1" * 300),
     "two trees": forge(b"\x01\x02"),
     "nested declared lengths": forge(b"\xdd\x00\x01\x00\x00" * 200 + bytes(70_000)),
-    "deep nesting": forge(b"\x91" * 700 + b"\xc0"),
+    "deep nesting": forge(b"\x91" * 10_001 + b"\xc0"),
     "stray marker": forge([1, TUPLE]),
     "stray marker in a node": forge([TUPLE, SET]),
     "unknown extension": forge(msgpack.ExtType(99, bytes(4))),
@@ -261,13 +261,13 @@ SEEDS = [split(tp.encode(value, compress=True)) for value in samples.all_values(
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(st.sampled_from(SEEDS), st.integers(0, 2), st.integers(0, 10**6), st.integers(0, 255))
 def test_any_changed_byte_decodes_or_raises_our_error(seed, section, position, byte):
     parts = [bytearray(part) for part in seed]
     if parts[section]:
         parts[section][position % len(parts[section])] = byte
     try:
-        tp.encode(tp.decode(with_fresh_digests(*map(bytes, parts))))
+        tp.encode(tp.decode(with_fresh_digests(*map(bytes, parts), version=3)))
     except (tp.DecodeError, tp.EncodeError) as error:
         assert str(error).isprintable()

@@ -18,10 +18,10 @@ from tensorpost.arrays.state_dicts import with_state_dicts
 from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.memory import Bytes
 from tensorpost.buffers.threads import map_threads
-from tensorpost.engine.writing.flatten import Flattened, flatten, registry_of
+from tensorpost.engine.options import EncodeConfig
+from tensorpost.engine.writing.flatten import Flattened, flatten
 from tensorpost.engine.writing.forwarding import settle_lazies
 from tensorpost.engine.writing.layout import located
-from tensorpost.options import EncodeOptions, encode_options
 from tensorpost.registry.registry import Registry
 from tensorpost.wire.boxes import whole
 from tensorpost.wire.encodings import BLOCK_SIZE, blocks_of
@@ -54,7 +54,7 @@ def digest(
         EncodeError: a part of `obj` cannot be encoded. The error gives its path.
     """
     options = {"dtype": dtype, "registry": registry, "allow_pickle": allow_pickle, "shared": True}
-    flat = flatten_state(obj, encode_options(options))
+    flat = flatten_state(obj, EncodeConfig.of(options), for_digest=True)
     try:
         readers = [leaf.in_order(None) for leaf in flat.leaves]
         contents = hash_blocks(readers, lambda data: hashlib.sha256(data).digest())
@@ -63,9 +63,9 @@ def digest(
     return _Hasher(contents).hash(flat.outline()).hex()
 
 
-def flatten_state(value: Any, options: EncodeOptions) -> Flattened:
+def flatten_state(value: object, config: EncodeConfig, for_digest: bool = False) -> Flattened:
     """`flatten`, with modules as their state dicts and with `Lazy` values fetched."""
-    flat = flatten(with_state_dicts(value, registry_of(options)), options)
+    flat = flatten(with_state_dicts(value, config.registry), config, for_digest=for_digest)
     return flat.with_leaves(settle_lazies(flat.leaves, None, False)[0])
 
 

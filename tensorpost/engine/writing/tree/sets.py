@@ -1,0 +1,67 @@
+"""The order of a set's members. Their hashes differ between processes, so they are sorted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tensorpost.arrays.deferred import ProducedLeaf
+from tensorpost.arrays.leaves import Leaf
+from tensorpost.buffers.body import CHUNK_SIZE, JoinedBody, chunk_digests
+from tensorpost.buffers.cursor import fits_word
+from tensorpost.buffers.digests import XXH3
+from tensorpost.engine.writing.tree.equality import is_large
+from tensorpost.wire.tree_writer import TreeWriter
+
+# The start of a member's tree, its type names and its leaves, given the member and its depth.
+Sketcher = Callable[[object, int], tuple[bytes, list[tuple[str, int]], list[Leaf]]]
+
+
+def sorted_plainly(value: Any) -> list[Any] | None:
+    """The members in rising order, if all are text or all are small ints. Else None."""
+    members = [member for member in value]  # noqa: C416 - compiled, this is faster than list()
+    are_texts = bool(members) and type(members[0]) is str
+    for member in members:
+        if not (type(member) is str if are_texts else type(member) is int and fits_word(member)):
+            return None
+    members.sort()
+    return members
+
+
+class SetOrders:
+    """Sorts other members by their encodings. One object serves a walk and all that it starts."""
+
+    def __init__(self) -> None:
+        self._orders: dict[int, tuple[object, list[Any]]] = {}
+        self._contents: dict[Hashable, tuple[Leaf, bytes]] = {}
+
+    def sorted(self, value: Any, depth: int, sketch: Sketcher, again: bool) -> list[Any]:
+        """The members. An order that is known, or is being worked out, is used unless `again`."""
+        if id(value) in self._orders and not again:
+            return self._orders[id(value)][1]
+        members = list(value)
+        self._orders[id(value)] = value, members
+        if len(members) > 1:
+            writer = TreeWriter()
+            keys = [self._key(member, depth, sketch, writer) for member in members]
+            members = [members[at] for at in sorted(range(len(members)), key=keys.__getitem__)]
+            self._orders[id(value)] = value, members
+        return members
+
+    def _key(
+        self, member: object, depth: int, sketch: Sketcher, writer: TreeWriter
+    ) -> tuple[object, ...]:
+        writer.truncate(0)
+        is_small = type(member) is not tuple or not is_large(member)
+        if is_small and writer.plain(member):
+            return (writer.since(0),)
+        tree, types, leaves = sketch(member, depth)
+        return tree, types, [(leaf.spec.packed, self._content(leaf)) for leaf in leaves]
+
+    def _content(self, leaf: Leaf) -> bytes:
+        if isinstance(leaf, ProducedLeaf):  # reading it would download or compute it
+            return b""
+        key = id(leaf.value) if leaf.key is None else leaf.key
+        if key not in self._contents:
+            self._contents[key] = leaf, chunk_digests(JoinedBody([leaf]), CHUNK_SIZE, XXH3)
+        return self._contents[key][1]
