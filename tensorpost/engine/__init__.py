@@ -44,26 +44,40 @@ from tensorpost.engine.reader import (
     read_flat,
     refused,
 )
+from tensorpost.engine.reading.chains.container import Chains, Contents
+from tensorpost.engine.reading.chains.copies import Copy, checksums_of
+from tensorpost.engine.reading.chains.follower import Follower
+from tensorpost.engine.reading.chains.routes import NO_BASE, SUM_SIZE, File, Link
+from tensorpost.engine.reading.chains.stored import head_algorithm
+from tensorpost.engine.reading.items import set_items
 from tensorpost.engine.reading.joining import joined, merged
 from tensorpost.engine.reading.plan import damaged_paths
 from tensorpost.engine.reading.tiling import cover
 from tensorpost.engine.writer import write
 from tensorpost.engine.writing.flatten import Flattened, flatten
 from tensorpost.engine.writing.hashing import digest, flatten_state, hash_blocks
-from tensorpost.engine.writing.layout import Layout, new_ref
+from tensorpost.engine.writing.layout import Layout, located, new_ref
 from tensorpost.engine.writing.shrink import KnownBases
 
 __all__ = [
     "DEFAULT_DECODE",
     "DEFAULT_ENCODE",
+    "NO_BASE",
+    "SUM_SIZE",
     "Bodies",
+    "Chains",
+    "Contents",
+    "Copy",
     "DecodeConfig",
     "DecodeOptions",
     "EncodeConfig",
     "EncodeOptions",
+    "File",
     "Flattened",
+    "Follower",
     "KnownBases",
     "Layout",
+    "Link",
     "Messages",
     "Option",
     "PathlessOptions",
@@ -79,14 +93,17 @@ __all__ = [
     "TrustOptions",
     "ValueOptions",
     "WriteContainer",
+    "checksums_of",
     "cover",
     "damaged_paths",
     "digest",
     "flatten",
     "flatten_state",
     "hash_blocks",
+    "head_algorithm",
     "joined",
     "lists_options",
+    "located",
     "merged",
     "new_ref",
     "outline_of",
@@ -94,5 +111,6 @@ __all__ = [
     "read",
     "read_flat",
     "refused",
+    "set_items",
     "write",
 ]

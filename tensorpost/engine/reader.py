@@ -17,6 +17,7 @@ from tensorpost.engine.reading.bases import match_base, set_aside
 from tensorpost.engine.reading.build import NEEDS_OUTLINE, build_outlined, check_source, read_whole
 from tensorpost.engine.reading.editing import edited
 from tensorpost.engine.reading.into import Placement, place
+from tensorpost.engine.reading.items import set_items
 from tensorpost.engine.reading.joining import Merger
 from tensorpost.engine.reading.lazy import read_lazily
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
@@ -182,7 +183,10 @@ class _Reading:
                 self._container.deliver(plan, self._config.controls)
                 arrays.plan = []
                 arrays.run(QUIET)
-            return build_outlined(plan.root, placement, arrays)
+            value, config = build_outlined(plan.root, placement, arrays), self._config
+            if config.into is not None and config.strict and self._container.sets_items:
+                set_items(config.into, value, config.registry, placement.filled)
+            return value
         except TensorpostError as error:
             if self._config.into is not None and self._container.holds_entries:
                 restate(error, f"{error}. {PARTLY_WRITTEN}")

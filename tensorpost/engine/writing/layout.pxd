@@ -21,4 +21,4 @@ cpdef Layout lay_out(Flattened flat, groups, stored, chunk_size, key, forwards=*
 @cython.locals(flat=Flattened)
 cpdef bytes head_of(Layout layout)
 @cython.locals(info=BodyInfo, part=ByteReader)
-cpdef bytes to_bytes(Layout layout)
+cpdef bytes message_of(Layout layout)

@@ -56,7 +56,7 @@ class Layout:
 
     def to_bytes(self) -> bytes:
         """Return the whole message."""
-        return to_bytes(self)
+        return message_of(self)
 
     def pieces(self, whole_arrays: bool = False, snapshot: bool = False) -> Iterator[Bytes]:
         """Yield the message in order, cut at chunk borders unless `whole_arrays`."""
@@ -133,7 +133,7 @@ def head_of(layout: Layout) -> bytes:
     return pack_head(pack_table(layout.table, others), flat.tree, layout.key, flat.version)
 
 
-def to_bytes(layout: Layout) -> bytes:
+def message_of(layout: Layout) -> bytes:
     if not layout.table.attached_size():
         return head_of(layout)
     info = layout.table.bodies[0]
@@ -160,10 +160,13 @@ def to_pieces(
     The attached body is read twice, since its digests come first. A `snapshot` is one copy.
     """
     if snapshot or not layout.table.attached_size():
-        yield to_bytes(layout)
+        yield message_of(layout)
         return
     body = take_digests(layout, 0)
     yield head_of(layout)
     step = _LARGEST_FRAME if whole_arrays else layout.table.bodies[0].chunk_size
     for start in range(0, body.size, step):
         yield from body.views(start, min(start + step, body.size), step)
+
+
+to_bytes = message_of

@@ -66,7 +66,10 @@ def prepare_flat(flat: Flattened, config: EncodeConfig) -> tuple[Layout, dict[st
             tensors = _on_device(flat, stored, device, config.snapshot)
             local = [index for index in local if index not in tensors]
         inline = _smallest(flat, stored, local, config.inline_limit)
-        groups = [(None, sorted(inline)), (new_ref(), [i for i in local if i not in inline])]
+        groups = [
+            (None, sorted(inline)),
+            (provider.new_ref(), [i for i in local if i not in inline]),
+        ]
     viewed = provider is None or getattr(type(provider), "view", Source.view) is not Source.view
     groups = [(ref, _ordered(flat, stored, at, ref is None or viewed)) for ref, at in groups if at]
     if tensors:
