@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import importlib
+import re
 import reprlib
 import sys
 import warnings
@@ -129,7 +130,9 @@ class Aside:
 
 
 def printable(text: str, limit: int = 200) -> str:
-    """Make foreign text safe for a log or a terminal."""
+    """Make foreign text safe for a log or a terminal, and mask the secret in a server's URL."""
+    if "/secret-" in text:
+        text = re.sub(r"(?<=/secret-)[0-9a-f]{16,}", "...", text)
     if len(text) > limit:
         text = text[:limit] + "..."
     if text.isprintable():

@@ -1,172 +1,257 @@
-"""What to tell a user about types that are not registered: all of them at once, with a way out."""
+"""Words the errors for what is not registered: all of it at once, with a way out that is safe.
+
+Where registering helps, the last line of the error runs as it is pasted. No other last line holds
+a call of `register`. The line never offers what `hazards` warns of, and the line of an
+`UnknownTypeError` offers only presets, since the sender chose the names in that error.
+"""
 
 from __future__ import annotations
 
+import json
 import sys
-from collections.abc import Iterable, MappingView
-from types import GeneratorType
-from typing import Any
+from collections.abc import Iterable, Iterator, MappingView
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorpost.errors import EncodeError, UnknownTypeError, printable, show_error, show_type
 from tensorpost.registry.automatic import derive
-from tensorpost.registry.binding import label_of
 from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.derived import derive_value_type
-from tensorpost.registry.functions import is_bound_method, is_function, needs_name
+from tensorpost.registry.functions import (
+    Constructor,
+    function_of,
+    is_bound_method,
+    is_function,
+    needs_name,
+)
+from tensorpost.registry.names import CALLED, LOCAL, is_importable, label_of, library_of, owner_class, spell
+from tensorpost.registry.reduced import constructor_of, reduction_of
 from tensorpost.registry.registry import Registry, default_registry
+from tensorpost.registry.safeguards import LIBRARIES
 
-_OR_PICKLE = "pass allow_pickle=True on both sides, if they trust each other"
+_ARRAYS = ("numpy", "torch")
 _MOST_NAMES = 1000  # a message may list any number
+_OR_PICKLE = "or pass allow_pickle=True on both sides, if they trust each other"
+_HAZARD = "can evaluate text, import, look up attributes or reach the system"
 
 
-def provisional_children(value: Any) -> Iterable[Any]:
-    """What an unregistered value would hold if its class were registered. Never raises."""
+class _Finding(NamedTuple):
+    """What is wrong with one value, and what it would help to register, if anything."""
+
+    problem: str
+    target: object = None
+    is_constructor: bool = False
+
+
+def is_named(value: object) -> bool:
+    """Whether it is registered one by one, as a class or a function is, and not by its type."""
+    cls = type(value)
+    if isinstance(value, type) or cls is Constructor:
+        return True
+    # A callable object may merely have a name among its attributes.
+    return is_function(value) and (
+        cls.__module__ in ("builtins", "numpy")
+        or hasattr(cls, "__get__")  # as Cython's functions have
+        or (hasattr(value, "__wrapped__") and is_importable(value))
+    )
+
+
+def provisional_children(value: object) -> Iterable[object]:
+    """Return what an unregistered value would hold if it were registered. It never raises."""
     try:
-        if isinstance(value, type) or _is_registered_by_name(value):
-            return []
+        if is_named(value):
+            is_method = is_bound_method(value) and owner_class(value) is None
+            return [vars(type(value))["__self__"].__get__(value)] if is_method else []
         decomposer = derive(type(value))
         data = decomposer.decompose(value)
     except Exception:  # `unregistered_error` says why
         return []
     if isinstance(data, Constructed):
-        return [*data.arguments, data.items, data.extra]
+        # The finding for the value itself is about its constructor.
+        arguments = [part for part in data.arguments if type(part) is not Constructor]
+        return [*arguments, data.items, data.extra]
     return list(data) if decomposer.container else [data]
 
 
-def unregistered_error(found: list[tuple[Any, str]], registry: Registry) -> EncodeError:
+def unregistered_error(found: list[tuple[object, str]], registry: Registry) -> EncodeError:
     """`found` holds a sample, with its path, of each unregistered type, class and function."""
-    call = "tensorpost.register" if registry is default_registry else "registry.register"
-    lines, targets = [], {}
+    lines: list[str] = []
+    labels: dict[str, str] = {}  # by the name that `register` takes: the name in a message
     for value, path in found:
-        problem, target = _diagnose(value, registry, call)
+        problem, target, is_constructor = _diagnose(value, registry)
         lines.append(f"cannot encode {path}: {problem}")
-        if target is not None:
-            targets[id(target)] = target
-    if not targets:
-        return EncodeError("\n".join(lines) + f"; or {_OR_PICKLE}")
-    spelled = [_spell(target) for target in targets.values()]
-    modules = {module for module, _ in spelled if module}
-    modules |= {"tensorpost"} if registry is default_registry else set()
-    imports = f"import {', '.join(sorted(modules))}; " if modules else ""
-    lines.append(f"Either {_OR_PICKLE}, or run this on both sides:")
-    lines.append(f"{imports}{call}([{', '.join(code for _, code in spelled)}])")
-    return EncodeError("\n".join(lines))
+        name = None if target is None else spell(target)
+        if name is not None:
+            mark = CALLED if is_constructor else ""
+            labels[name + mark] = label_of(target) + mark
+    presets = _presets_with(labels.values())
+    names = {name: presets[label] if CALLED not in label else None for name, label in labels.items()}
+    if any(LOCAL in name for name in names):
+        lines.append(f"A name with {LOCAL} works only here; the receiver must pass the object.")
+    if names:
+        others = [name for name, preset in names.items() if preset is None]
+        lines += ["Run this on both sides:", _line(names.values(), others, registry)]
+    return EncodeError("\n".join(lines), missing=names)
 
 
-def unknown_types_error(names: list[str]) -> UnknownTypeError:
-    """The names come from a message, so they are never worded as code to paste."""
-    shown = [printable(name) for name in dict.fromkeys(names)]
-    if len(shown) == 1:
-        return UnknownTypeError(
-            f"the type {shown[0]} is not registered here; register it with "
-            f'tensorpost.register, adding aliases=["{shown[0]}"] if it has another name here'
+def unknown_types_error(
+    names: Iterable[str], path: str = "obj", registry: Registry = default_registry
+) -> UnknownTypeError:
+    """The names come from a message, so they are quoted, and never part of the line to paste."""
+    from tensorpost.registry.hazards import is_hazardous_name
+
+    names = list(dict.fromkeys(names))
+    hazards = {name for name in names if is_hazardous_name(name)}
+    presets = _presets_with(names)
+    hazards -= {name for name, preset in presets.items() if preset}
+    is_one = len(names) == 1
+    lines = [
+        f"cannot decode {path}: {_quoted(names)} {'is' if is_one else 'are'} not registered here"
+    ]
+    if hazards:
+        lines.append(
+            f"{_quoted(sorted(hazards))} {_HAZARD}, so error.missing leaves that out. "
+            "Do not register it unless you would run the sender's code."
         )
-    more = f" and {len(shown) - _MOST_NAMES:,} more" if len(shown) > _MOST_NAMES else ""
-    return UnknownTypeError(
-        f"the types {', '.join(shown[:_MOST_NAMES])}{more} are not registered here; register "
-        "those that you trust with tensorpost.register([...]), and one that has another name "
-        "here with aliases=[...]"
-    )
+    if any(preset is None and name not in hazards for name, preset in presets.items()):
+        lines.append(
+            "The sender chose these names. Pass those that you trust, from error.missing, to "
+            "tensorpost.register, with aliases= for one that has another name here. That imports "
+            "them, and trusts their restore code, and each constructor that ends in (), with the "
+            "sender's data."
+        )
+    if any(presets.values()):
+        covered = "them" if all(presets.values()) else _quoted([n for n in names if presets[n]])
+        lines += [f"A preset covers {covered}:", _line(presets.values(), [], registry)]
+    missing = [name for name in names if name not in hazards]
+    return UnknownTypeError("\n".join(lines), missing=missing)
 
 
-def _is_registered_by_name(value: Any) -> bool:
-    """A function, unlike a callable object that merely has a name among its attributes."""
-    cls = type(value)
-    return is_function(value) and (
-        cls.__module__ in ("builtins", "numpy")
-        or hasattr(cls, "__get__")  # as Cython's functions have
-        or (hasattr(value, "__wrapped__") and _spell(value)[0] is not None)
-    )
+def _quoted(names: list[str]) -> str:
+    # With a space before its parenthesis, a name cannot pass for the line to paste.
+    shown = [
+        repr(printable(name)).replace("register(", "register (") for name in names[:_MOST_NAMES]
+    ]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more else "")
 
 
-def _diagnose(value: Any, registry: Registry, call: str) -> tuple[str, Any]:
-    """What is wrong, and the class or function that it would help to register, if any."""
+def _line(presets: Iterable[str | None], names: list[str], registry: Registry) -> str:
+    call = "tensorpost.register" if registry is default_registry else "registry.register"
+    steps = ["import tensorpost"]
+    for preset in sorted(set(filter(None, presets))):
+        steps.append(f'{call}(tensorpost.preset("{preset}"))')
+    plain = [name for name in names if not name.endswith(CALLED)]
+    constructors = [name.removesuffix(CALLED) for name in names if name.endswith(CALLED)]
+    if plain:
+        steps.append(f"{call}({json.dumps(plain)})")
+    if constructors:
+        steps.append(f"{call}({json.dumps(constructors)}, constructor=True)")
+    return "; ".join(steps)
+
+
+def _presets_with(names: Iterable[str]) -> dict[str, str | None]:
+    """Find a preset for each name. One that is needed anyway may have other libraries' members."""
+    found = {name: _preset_with(name.removesuffix(CALLED)) for name in names}
+    for preset in sorted(set(filter(None, found.values())) & sys.modules.keys()):
+        found |= {name: preset for name in found if name in LIBRARIES[preset].names()}
+    return found
+
+
+def _preset_with(name: str) -> str | None:
+    """Return the preset that has this default name. No library is imported to find out."""
+    for preset, library in LIBRARIES.items():
+        if not f"{name}.".startswith(tuple(f"{module}." for module in library.modules)):
+            continue
+        if preset in sys.modules:
+            if name in library.names():
+                return preset
+        elif name.rpartition(".")[2].lstrip("_")[:1].isupper():
+            return preset  # it has nearly all the classes of its modules
+    return None
+
+
+def _diagnose(value: object, registry: Registry) -> _Finding:
+    if type(value) is Constructor:
+        return _diagnose_constructor(value.function, value.cls)
     if isinstance(value, type):
-        return f"the class {show_type(value)} is not registered", value
-    if _is_registered_by_name(value):
-        return _diagnose_function(value, call)
-    cls = type(value)
-    name = show_type(cls)
-    if any(label_of(known.cls) == label_of(cls) for known in registry._state[0].values()):
-        return (
+        return _diagnose_class(value, f"the class {show_type(value)}")
+    return _diagnose_function(value) if is_named(value) else _diagnose_instance(value, registry)
+
+
+def _diagnose_class(cls: type, name: str) -> _Finding:
+    from tensorpost.registry.hazards import is_hazardous_class
+
+    if is_hazardous_class(cls) and not _preset_with(label_of(cls)):
+        return _Finding(
+            f"{name} is not registered, and it {_HAZARD}; register a "
+            f"tensorpost.Decomposer[{printable(cls.__name__)}] that sends plain data and checks it"
+        )
+    return _Finding(f"{name} is not registered", cls)
+
+
+def _diagnose_instance(value: object, registry: Registry) -> _Finding:
+    cls, name = type(value), show_type(type(value))
+    if registry._has_newer(cls):
+        return _Finding(
             f"{name} has been defined and registered again since this value was made; "
             "make the value again, or register each class with a name= of its own"
-        ), None
-    instead = _plainer_value(value)
-    instead = f"send {instead} instead, or " if instead else ""
+        )
+    function = None if cls.__module__ == "builtins" else constructor_of(value)
+    # The decomposers of array subclasses do without their libraries' functions.
+    if function is not None and not (_is_array(value) and library_of(function) in _ARRAYS):
+        return _diagnose_constructor(function, cls)
     try:
+        if isinstance(value, (MappingView, Iterator)) and cls.__module__ == "builtins":
+            raise EncodeError("it only leads to other data")
         derive(cls).decompose(value)
     except Exception as error:
-        return (
-            f"{name} is not registered, and needs more than that; {instead}register a "
-            f"tensorpost.Decomposer[{cls.__name__}] with @tensorpost.register ({show_error(error)})"
-        ), None
-    if derive_value_type(cls) is not None:
-        # Nobody can name a class that a library made on the fly, as for `DataFrame.itertuples`.
-        is_users = cls.__module__ in ("__main__", "__mp_main__") or "<locals>" in name
-        instead = instead if _spell(cls)[0] is None and not is_users else ""
-        return f"{name} is not registered; {instead}call {call}({cls.__name__}) on both sides", cls
-    return f"{name} is not registered" + (f"; {instead}register it" if instead else ""), cls
+        instead = "send list(value) in its place, or " if isinstance(value, MappingView) else ""
+        or_pickle = f", {_OR_PICKLE}" if _pickle_takes(value) else ""
+        return _Finding(
+            f"{name} is not registered, and needs more than that ({show_error(error)}); "
+            f"{instead}register a tensorpost.Decomposer[{printable(cls.__name__)}]{or_pickle}"
+        )
+    return _diagnose_class(cls, name)
 
 
-def _diagnose_function(function: Any, call: str) -> tuple[str, Any]:
-    name = printable(label_of(function))
-    if is_bound_method(function):
-        return f"{name} is a bound method; send its object, or send a name for it", None
-    problem = f"the function {name} is not registered; send a name for it, or"
-    if needs_name(function) or "<locals>" in name:
-        return f'{problem} call {call}(function, name="...") on both sides', None
-    return f"{problem} register it", function
+def _diagnose_constructor(function: object, cls: type | None) -> _Finding:
+    from tensorpost.registry.hazards import is_offered_constructor
+
+    cls = cls or object
+    problem = f"{show_type(cls)} is rebuilt by {printable(label_of(function))}"
+    if is_offered_constructor(function, cls) and not needs_name(function):
+        return _Finding(f"{problem}, which is not registered as a constructor", function, True)
+    return _Finding(
+        f"{problem}, which may do more than build it; "
+        f"register a tensorpost.Decomposer[{printable(cls.__name__)}], {_OR_PICKLE}"
+    )
 
 
-def _plainer_value(value: Any) -> str | None:
-    """Code for something that travels as it is, and holds the data of `value`."""
+def _diagnose_function(value: object) -> _Finding:
+    from tensorpost.registry.hazards import is_hazardous_function
+
+    is_method = is_bound_method(value) and owner_class(value) is None
+    function = function_of(value) if is_method else value
+    name = printable(label_of(function or value))
+    problem = f"the {'method' if is_method else 'function'} {name} is not registered"
+    if function is None or needs_name(function):
+        return _Finding(
+            f"{problem}; pass it to register with a name= of your choice, on both sides"
+        )
+    if is_hazardous_function(function) and not _preset_with(label_of(function)):
+        return _Finding(f"{problem}, and it {_HAZARD}; send a name that the receiver maps to it")
+    return _Finding(problem, function)
+
+
+def _is_array(value: object) -> bool:
     torch = sys.modules.get("torch")
-    if callable(getattr(type(value), "state_dict", None)):
-        return "its state_dict()"
-    if torch is not None and isinstance(value, torch.Tensor):
-        if value.is_nested:
-            return "list(value.unbind())"
-        if hasattr(type(value), "full_tensor"):
-            return "value.full_tensor()"
-        # With a dispatch of its own, a subclass is a wrapper that has no data to view.
-        is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        return None if is_wrapper else "value.as_subclass(torch.Tensor)"
-    if isinstance(value, np.ndarray):
-        return "numpy.asarray(value)"
-    if isinstance(value, memoryview):
-        return "bytes(value)"
-    if isinstance(value, (MappingView, GeneratorType, map, filter, zip)):
-        return "list(value)"
-    bases = (dict, list, tuple, set, str, int, float)
-    return next((f"{base.__name__}(value)" for base in bases if isinstance(value, base)), None)
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
 
 
-def _spell(target: Any) -> tuple[str | None, str]:
-    """The module to import, and an expression for a class or a function: the shortest found."""
-    label = label_of(target)
-    home = getattr(target, "__module__", None) or type(target).__module__
-    name = label.removeprefix("__main__." if home == "__mp_main__" else f"{home}.")
-    if home in ("__main__", "__mp_main__", "builtins") or "<locals>" in name:
-        return None, printable(name.split("<locals>.")[-1])
-    # A compiled module may call itself by its last word alone.
-    home = getattr(getattr(sys.modules.get(home), "__spec__", None), "name", home)
-    words = home.split(".")
-    for length in range(1, len(words) + 1):
-        module = ".".join(words[:length])
-        if _lookup(sys.modules.get(words[0]), [*words[1:length], *name.split(".")]) is target:
-            return module, f"{module}.{name}"
-    if _lookup(sys.modules.get(home), name.split(".")) is target:  # its package hides the module
-        return "importlib", f'importlib.import_module("{home}").{name}'
-    return None, printable(name)  # made at run time: only its maker knows where it is kept
-
-
-def _lookup(namespace: Any, names: list[str]) -> Any:
-    for name in names:
-        try:
-            namespace = getattr(namespace, name)
-        except Exception:  # a lazy module imports here, and may fail in any way
-            return None
-    return namespace
+def _pickle_takes(value: object) -> bool:
+    """Pickle drops the attributes of some array subclasses, so it is never offered for those."""
+    try:
+        return not _is_array(value) and reduction_of(value) is not None
+    except Exception:
+        return False

@@ -1,55 +1,52 @@
-"""Reading and writing an instance's attributes without running its class's code.
+"""Reads and writes an instance's attributes without running its class's code.
 
 A message may add data to an instance, but may not replace its behaviour. An entry in `__dict__`
-wins over a method of the same name, so every name that a message supplies is checked first.
+wins over a method of the same name, so each name is checked first, by one rule on both sides.
 """
 
 from __future__ import annotations
 
-import functools
-import types
-from typing import Any
+import re
+from collections.abc import Mapping
+from types import GetSetDescriptorType, MemberDescriptorType
 
-from tensorpost.errors import DecodeError, EncodeError, printable
-from tensorpost.wire.scans import copied
+from tensorpost.errors import DecodeError, EncodeError, brief
+from tensorpost.wire.budget import copied
 
-_METHODS = (
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-    classmethod,
-    staticmethod,
-    functools.partialmethod,
-    functools.singledispatchmethod,
-)
+Items = dict[str, object]
+Slot = MemberDescriptorType | GetSetDescriptorType
+
+# Python gives these a meaning of its own, and libraries take the interfaces for memory addresses.
+_RESERVED = re.compile(r"__(class|dict|weakref|array_struct|\w*array_interface)__")
+# Other special names hold protocols that libraries call, such as `__deepcopy__`. These do not.
+_MAY_BE_CALLABLE = frozenset({"__wrapped__", "__origin__"})
+# A descriptor with such a name computes a value. Any other may stand for a method.
+_COMPUTES_VALUE = re.compile("cache|lazy|memo|property|reify", re.IGNORECASE)
 _MOST_SAFE_NAMES = 1024
 _LONGEST_SAFE_NAME = 256
 
 
-def is_dunder(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
-
-
 def owner_of(cls: type, name: str) -> type | None:
-    """The class from which instances of `cls` get `name`."""
-    return next((base for base in cls.__mro__ if name in vars(base)), None)
+    """Return the class from which instances of `cls` get `name`."""
+    for base in cls.__mro__:
+        if name in vars(base):
+            return base
+    return None
 
 
-def slots_of(cls: type) -> dict[str, Any]:
-    """The descriptors of the `__slots__` of `cls` and its bases, by their mangled names."""
+def slots_of(cls: type) -> dict[str, Slot]:
+    """Return the descriptors of the `__slots__` of `cls` and its bases, by their mangled names."""
     return {
         name: member
         for base in reversed(cls.__mro__)
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType and member.__objclass__ is base
+        if type(member) is MemberDescriptorType and member.__objclass__ is base
     }
 
 
-def without_hint(items: dict[str, Any]) -> dict[str, Any]:
-    """`Box[int]()` leaves that alias on the instance. It is a type hint, and no state."""
+def without_hint(items: Items) -> Items:
+    """Drop the alias that `Box[int]()` leaves on the instance, which is a type hint."""
     if "__orig_class__" not in items:
         return items
     return {name: item for name, item in items.items() if name != "__orig_class__"}
@@ -62,48 +59,55 @@ class Attributes:
         self.cls = cls
         self.slots = slots_of(cls)
         self.has_dict = cls.__dictoffset__ != 0
-        self.safe_names: set[str] = set()  # those found harmless whatever their value
+        # These names are harmless whatever their value. A field may have a function as its default.
+        self.safe_names: set[str] = set(getattr(cls, "__dataclass_fields__", ()))
 
-    def read(self, value: Any) -> dict[str, Any]:
-        """This may be the instance's own `__dict__`. Raises EncodeError if `write` would fail."""
+    def read(self, value: object) -> Items:
+        """Return the attributes, perhaps as the instance's own `__dict__`.
+
+        Raises EncodeError if `write` would refuse them.
+        """
         items = without_hint(self.dict_of(value))
         if self.slots:
             items = dict(items)
             for name, slot in self.slots.items():
                 try:
                     items[name] = slot.__get__(value)
-                except AttributeError:  # never assigned
+                except AttributeError:  # it was never assigned
                     continue
         self.check_sent(items)
         return items
 
-    def write(self, value: Any, items: Any) -> None:
-        """Store `items` as they are: no `__setattr__` or property runs."""
-        self.check_received(items)
+    def write(self, value: object, items: object) -> None:
+        """Store `items` as they are, so that no `__setattr__` or property runs."""
         stored = self.dict_of(value)
-        for name, item in items.items():
+        for name, item in self.check_received(items).items():
             if name in self.slots:
                 self.slots[name].__set__(value, item)
             elif self.has_dict:
                 stored[name] = item
             else:
                 raise DecodeError(
-                    f"the message has an attribute {printable(repr(name))} that has no slot here; "
+                    f"the message has an attribute {brief(name)} that has no slot here; "
                     "add the slot, or drop it in an upgrade"
                 )
 
-    def dict_of(self, value: Any) -> Any:
-        return object.__getattribute__(value, "__dict__") if self.has_dict else {}
+    def dict_of(self, value: object) -> Items:
+        """Return the instance's own `__dict__`, or an empty dict if it has none."""
+        stored: Items = object.__getattribute__(value, "__dict__") if self.has_dict else {}
+        return stored
 
-    def check_sent(self, items: dict[Any, Any]) -> None:
+    def check_sent(self, items: Mapping[str, object]) -> None:
+        """Raise EncodeError for an attribute that a receiver would refuse."""
         for name, item in items.items():
             if not self.may_set(name, item):
                 raise EncodeError(
-                    f"its attribute {printable(repr(name))} hides a method or is no plain name; "
-                    "delete that attribute, or register a tensorpost.Decomposer for the class"
+                    f"its attribute {brief(name)} hides a method or has a reserved name, which a "
+                    "message may not do; register a tensorpost.Decomposer that sets it again"
                 )
 
-    def check_received(self, items: Any) -> None:
+    def check_received(self, items: object) -> Items:
+        """Return a message's attributes, or raise DecodeError."""
         if type(items) is not dict:
             raise DecodeError("its attributes are not a dict")
         copied(items)
@@ -111,25 +115,31 @@ class Attributes:
             if type(name) is not str:
                 raise DecodeError("the name of one of its attributes is not a string")
             if not self.may_set(name, item):
-                raise DecodeError(f"the attribute {printable(name)!r} would hide a method")
+                raise DecodeError(f"the attribute {brief(name)} would hide a method")
+        return items
 
-    def may_set(self, name: Any, item: Any) -> bool:
+    def may_set(self, name: object, item: object) -> bool:
+        """Whether a message may give an instance this attribute."""
         if type(name) is not str:
             return False
         if name in self.safe_names or name in self.slots:
             return True
+        if name.startswith("__") and name.endswith("__"):
+            is_data = not callable(item) or name in _MAY_BE_CALLABLE
+            return is_data and not _RESERVED.fullmatch(name)
         owner = owner_of(self.cls, name)
         member = None if owner is None else vars(owner)[name]
-        is_behaviour = callable(member) or hasattr(type(member), "__get__")
-        if is_dunder(name):
-            # Libraries look for protocols on the instance: `__array_interface__` names memory.
-            return not is_behaviour and type(item) in (str, int, float, type(None))
-        if isinstance(member, _METHODS):
-            return False
         if isinstance(member, type):  # a default, such as `dtype = numpy.float32`
-            return isinstance(item, type) or not callable(item)
-        if is_behaviour:  # such as a cached property
+            return issubclass(type(item), type) or not callable(item)
+        if callable(member) or _may_give_method(type(member)):
             return not callable(item)
         if len(self.safe_names) < _MOST_SAFE_NAMES and len(name) <= _LONGEST_SAFE_NAME:
             self.safe_names.add(name)
         return True
+
+
+def _may_give_method(descriptor: type) -> bool:
+    # One with `__set__` wins over the instance's `__dict__`, so nothing can hide it.
+    if not hasattr(descriptor, "__get__") or hasattr(descriptor, "__set__"):
+        return False
+    return not _COMPUTES_VALUE.search(descriptor.__name__)

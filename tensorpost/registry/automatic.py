@@ -1,47 +1,63 @@
-"""Which decomposer a class gets when it is registered without one."""
+"""Chooses the decomposer for a class that is registered without one."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
+import enum
 import sys
 from typing import Any
 
 import numpy as np
 
-from tensorpost.errors import UsageError
-from tensorpost.registry.array_subclasses import NumpySubclassDecomposer, TensorSubclassDecomposer
-from tensorpost.registry.decomposer import Decomposer
-from tensorpost.registry.derived import derive_value_type
+from tensorpost.registry.array_subclasses import (
+    NumpySubclassDecomposer,
+    TensorSubclassDecomposer,
+    WrapperTensorDecomposer,
+)
+from tensorpost.registry.derived import Derived
 from tensorpost.registry.exceptions import ExceptionDecomposer, ReducedExceptionDecomposer
-from tensorpost.registry.instances import InstanceDecomposer, hook_owner
-from tensorpost.registry.models import derive_model
-from tensorpost.registry.reduced import ReduceDecomposer, reduces
+from tensorpost.registry.hooks import compiled_base, reduces
+from tensorpost.registry.instances import InstanceDecomposer
+from tensorpost.registry.models import model_decomposer
+from tensorpost.registry.records import (
+    EnumDecomposer,
+    HookedRecordDecomposer,
+    NamedTupleDecomposer,
+    RecordDecomposer,
+    dataclass_has_hooks,
+)
+from tensorpost.registry.reduced import ReduceDecomposer
 from tensorpost.registry.torch_modules import ModuleDecomposer
 
 
-def derive(cls: type) -> Decomposer[Any]:
-    """Any class gets one, so that it can travel as a value. It may refuse the instances."""
-    found = derive_value_type(cls) or derive_model(cls)
-    if found is not None:
-        return found
+def derive(cls: type, trusted: bool = False) -> Derived:
+    """Every class gets one, so that it can travel as a value. It may refuse the instances."""
+    return (record_decomposer(cls) or model_decomposer(cls) or _other_decomposer(cls))(cls, trusted)
+
+
+def record_decomposer(cls: type) -> type[Derived] | None:
+    """Return the decomposer for an enum, a named tuple or a dataclass, or None."""
+    if issubclass(cls, enum.Enum):
+        return EnumDecomposer
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return NamedTupleDecomposer
+    # A base such as dict or Exception has state that no field shows.
+    if dataclasses.is_dataclass(cls) and compiled_base(cls) is object:
+        return HookedRecordDecomposer if dataclass_has_hooks(cls) else RecordDecomposer
+    return None
+
+
+def _other_decomposer(cls: Any) -> type[Derived]:
     torch = sys.modules.get("torch")
     if issubclass(cls, np.ndarray):
-        return NumpySubclassDecomposer(cls)
+        return NumpySubclassDecomposer
     if torch is not None and issubclass(cls, torch.Tensor):
-        return TensorSubclassDecomposer(cls)
+        is_wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return WrapperTensorDecomposer if is_wrapper else TensorSubclassDecomposer
     if issubclass(cls, BaseException):
-        return _exception(cls)
+        return ReducedExceptionDecomposer if reduces(cls) else ExceptionDecomposer
     if reduces(cls):
-        return ReduceDecomposer(cls)
+        return ReduceDecomposer
     if torch is not None and issubclass(cls, torch.nn.Module):
-        return ModuleDecomposer(cls)
-    return InstanceDecomposer(cls)
-
-
-def _exception(cls: Any) -> Decomposer[Any]:
-    owner = hook_owner(cls, "__reduce_ex__", "__reduce__")
-    is_group = hasattr(cls, "subgroup")
-    if is_group or (owner is not None and owner.__module__ == "builtins"):
-        with contextlib.suppress(UsageError):  # it has hidden state, which a reduction may reach
-            return ExceptionDecomposer(cls)
-    return ReducedExceptionDecomposer(cls)
+        return ModuleDecomposer
+    return InstanceDecomposer

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import BuiltinFunctionType
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Final
 
 from tensorpost.errors import UsageError, check_count, show_type
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.derived import Derived
-from tensorpost.registry.exceptions import ExceptionDecomposer
+from tensorpost.registry.names import label_of
 
 Upgrade = Callable[[Any, int], Any]
 
@@ -48,8 +48,11 @@ class Binding:
         # does. Then the items still give paths, but the value waits for its arrays.
         self.holds_lazies: Final = self.container and not decomposer.reads_items
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Binding, (self.decomposer, self.cls, *self._settings(), self.upgrade, self.built_in)
+
     def repeats(self, other: Binding) -> bool:
-        """The same registration, or the same definition run again, as in a notebook."""
+        """Whether it is the same registration, or the same definition run again in a notebook."""
         ours, theirs = self.decomposer, other.decomposer
         if self.cls is not other.cls or type(ours) is not type(theirs):
             return label_of(self.cls) == label_of(other.cls) and (
@@ -57,7 +60,7 @@ class Binding:
             )
         return self._settings() == other._settings() and (ours is theirs or _alike(ours, theirs))
 
-    def _settings(self) -> tuple[Any, ...]:
+    def _settings(self) -> tuple[object, ...]:
         return self.name, self.aliases, self.version, self.subclasses
 
 
@@ -68,17 +71,10 @@ def _alike(ours: object, theirs: object) -> bool:
         return False
 
 
-def label_of(target: Any) -> str:
-    """The default name of a class or a function."""
-    # A ufunc may have no module, and torch's functions are qualified by a private class.
-    module = getattr(target, "__module__", None) or type(target).__module__
-    is_builtin = isinstance(target, BuiltinFunctionType)
-    name = target.__name__ if is_builtin else getattr(target, "__qualname__", target.__name__)
-    # multiprocessing's spawn runs the main script under another name.
-    return f"{'__main__' if module == '__mp_main__' else module}.{name}"
-
-
-def checked_names(target: Any, name: Any, aliases: Any) -> tuple[str, tuple[str, ...]]:
+def checked_names(
+    target: object, name: str | None, aliases: Iterable[str]
+) -> tuple[str, tuple[str, ...]]:
+    """Return the name, by default the target's own, and the aliases. Raises UsageError."""
     name = label_of(target) if name is None else name
     aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
     if not all(type(text) is str and text for text in (name, *aliases)):
@@ -89,14 +85,14 @@ def checked_names(target: Any, name: Any, aliases: Any) -> tuple[str, tuple[str,
 def bind(
     decomposer: Decomposer[Any],
     name: str | None = None,
-    aliases: Any = None,
+    aliases: Iterable[str] | None = None,
     version: int | None = None,
     subclasses: bool | None = None,
     upgrade: Upgrade | None = None,
     *,
     built_in: bool = False,
 ) -> Binding:
-    """Arguments that are given win over the decomposer's attributes."""
+    """Bind a decomposer to its settings. Those given here win over the decomposer's attributes."""
     cls = decomposer.supported_type()
     if not isinstance(cls, type):
         raise UsageError(f"{show_type(type(decomposer))}.supported_type() must return a class")
@@ -108,7 +104,7 @@ def bind(
     version = decomposer.version if version is None else version
     check_count("version", version, 1, 2**32)
     subclasses = decomposer.subclasses if subclasses is None else subclasses
-    if subclasses and isinstance(decomposer, (Derived, ExceptionDecomposer)):
+    if subclasses and isinstance(decomposer, Derived):
         raise UsageError(
             f"subclasses=True would flatten the subclasses of {show_type(cls)}: "
             "register each, or write a Decomposer that tells them apart"
@@ -116,9 +112,9 @@ def bind(
     if upgrade is None and type(decomposer).upgrade is not Decomposer.upgrade:
         upgrade = decomposer.upgrade
     elif upgrade is not None and decomposer.container:
-        upgrade = _on_items(upgrade)
+        upgrade = partial(_on_items, upgrade)
     return Binding(decomposer, cls, name, aliases, version, subclasses, upgrade, built_in)
 
 
-def _on_items(upgrade: Upgrade) -> Upgrade:
-    return lambda data, version: (upgrade(data[0], version), data[1])
+def _on_items(upgrade: Upgrade, data: tuple[object, object], version: int) -> object:
+    return upgrade(data[0], version), data[1]

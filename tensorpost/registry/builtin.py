@@ -71,4 +71,12 @@ def find(key: type | str) -> Binding | None:
     return None
 
 
+def find_if_installed(key: type | str) -> Binding | None:
+    """Do as `find` does, but return None if the library is missing."""
+    try:
+        return find(key)
+    except ImportError:
+        return None
+
+
 fallback = find

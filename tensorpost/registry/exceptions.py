@@ -1,186 +1,193 @@
-"""The decomposer for exceptions, built-in or a user's.
+"""The decomposers for exceptions, built-in or a user's.
 
 An exception is restored as it was, without running `__init__`: its arguments, attributes, notes,
-cause and context. A traceback cannot travel, so its text is added as a last note, which Python
-prints when the exception is raised again.
+cause and context. Its traceback stays behind, since that holds the sender's paths and source lines.
 """
 
 from __future__ import annotations
 
 import builtins
 from collections.abc import Iterator
-from types import BuiltinFunctionType, MemberDescriptorType
+from types import MemberDescriptorType
 from typing import Any
 
-from tensorpost.errors import DecodeError, EncodeError, UsageError, brief, show_type
-from tensorpost.registry.decomposer import Constructed, Decomposer
-from tensorpost.registry.instances import extra_of
+from tensorpost.errors import DecodeError, EncodeError
+from tensorpost.registry.attributes import Items, Slot
+from tensorpost.registry.decomposer import Constructed
+from tensorpost.registry.derived import Data, Derived, extra_of
 from tensorpost.registry.reduced import ReduceDecomposer
-from tensorpost.wire.scans import copied
+from tensorpost.registry.shapes import ANY, DictOf, Instance, ListOf, Maybe, OneOf, shape_of
 
-_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11 on
-_BASE = vars(BaseException)  # its descriptors, which a subclass cannot intercept
-_UNICODE_OBJECTS = {UnicodeDecodeError: bytes, UnicodeEncodeError: str, UnicodeTranslateError: str}
+_GROUP = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11 on
+# A subclass cannot intercept the descriptors of the base class.
+_ARGS, _CAUSE, _CONTEXT, _SUPPRESS = (
+    vars(BaseException)[name]
+    for name in ("args", "__cause__", "__context__", "__suppress_context__")
+)
+_OTHER_ERROR = OneOf(None, Instance(BaseException))
+_HISTORY = {
+    "notes": OneOf(None, list),
+    "cause": _OTHER_ERROR,
+    "context": _OTHER_ERROR,
+    "suppress_context": bool,
+}
+_HISTORY_SHAPE = shape_of(_HISTORY)
+_EXTRA = {"args": ListOf(ANY), "fields": DictOf(str, ANY), **_HISTORY, "state": Maybe(ANY)}
+_SHAPE = shape_of((DictOf(str, ANY), _EXTRA))
+_GROUP_ARGUMENTS = shape_of((str, ListOf(Instance(BaseException))))
+_NEW_ARGUMENTS = shape_of((ListOf(ANY),))
 
 
-class ExceptionDecomposer(Decomposer[Any]):
+class ExceptionDecomposer(Derived):
     """Takes the instances of one exception class.
 
     Its data is `(attributes, {args, fields, notes, cause, context, suppress_context})`, where
-    `fields` holds slots and built-in fields such as `errno`.
-
-    Raises UsageError if a compiled base of `cls` keeps state that Python cannot see.
+    `fields` holds slots and built-in fields such as `errno`. If the class has a `__getstate__` or
+    a `__setstate__`, its `state` in the extra takes the place of the attributes and the slots.
     """
 
-    container = True
-    identity = True
+    _shape = _SHAPE
 
-    def __init__(self, cls: type[BaseException]) -> None:
-        self.cls = cls
-        base: Any = cls
-        while not isinstance(vars(base).get("__new__"), BuiltinFunctionType):
-            base = base.__base__
-        if base.__module__ != "builtins":
-            raise UsageError(
-                f"{show_type(cls)} keeps hidden state in {show_type(base)}; "
-                "register a tensorpost.Decomposer for it"
-            )
-        self._base = base
+    def __init__(self, cls: type[BaseException], trusted: bool = False) -> None:
+        super().__init__(cls, trusted)
+        self._is_group = issubclass(cls, _GROUP)
+        self._has_hooks = self.restorer.gets_state or self.restorer.sets_state
         self._fields = dict(_fields_of(cls))
 
-    def supported_type(self) -> type[BaseException]:
-        return self.cls
-
-    def decompose(self, value: Any) -> Any:
-        attributes = {name: item for name, item in vars(value).items() if name != "__notes__"}
-        for name in attributes:
-            if not self._may_set(name):
-                raise EncodeError(f"its attribute {name!r} hides a method; delete that attribute")
-        fields = dict(self._read_fields(value))
-        if not self._are_safe(fields):
-            raise EncodeError("its object, start or end is not valid; send str(error)")
-        extra = {"args": list(_BASE["args"].__get__(value)), "fields": fields, **_history(value)}
-        if isinstance(value, _GROUP):
+    def decompose(self, value: Any) -> Data | Constructed:
+        restorer = self.restorer
+        restorer.check_visible(EncodeError)
+        attributes = _without_notes(value.__dict__)
+        fields = self._read_fields(value) if self._fields else {}
+        args = list(_ARGS.__get__(value))
+        extra = {"args": args, "fields": fields, **_history(value)}
+        if restorer.gets_state:
+            extra["fields"] = {
+                k: v for k, v in fields.items() if k not in restorer.attributes.slots
+            }
+            state = self.cls.__getstate__(value)
+            extra["state"] = restorer.checked_state(value, _without_notes(state))
+            attributes = {}
+        elif self._has_hooks:
+            extra["state"], attributes = restorer.checked_state(value, attributes or None), {}
+        elif attributes or restorer.needs_finish:
+            attributes = restorer.checked_state(value, attributes)
+        if self._is_group:
             return Constructed((value.message, list(value.exceptions)), attributes, extra)
+        if restorer.has_own_new and args:
+            return Constructed((list(args),), attributes, extra)
         return attributes, extra
 
-    def create(self, *arguments: Any) -> Any:
-        expected = [str, list] if issubclass(self.cls, _GROUP) else []
-        if [type(argument) for argument in arguments] != expected:
-            raise DecodeError("its constructor's arguments are not valid")
-        copied(*arguments)
-        return self._base.__new__(self.cls, *arguments)
-
-    def fill(self, value: Any, data: Any) -> None:
-        attributes, extra = data
-        args, fields = extra["args"], extra["fields"]
-        if (type(attributes), type(fields), type(args)) != (dict, dict, list) or not self._are_safe(
-            fields
-        ):
-            raise DecodeError("its data is not that of an exception")
-        copied(args, fields)
-        for name in attributes:
-            if not self._may_set(name):
-                raise DecodeError(f"the attribute {brief(name)} would hide a method")
-        vars(value).update(attributes)
-        _BASE["args"].__set__(value, args)
-        for name, item in fields.items():
-            if name in self._fields:
-                self._fields[name].__set__(value, item)
-            elif self._may_set(name):  # a field of another Python version or platform
-                vars(value)[name] = item
-        _set_history(value, extra)
-
-    def recompose(self, data: Any) -> Any:
-        value = self.create()
-        self.fill(value, data)
-        return value
-
-    def _may_set(self, name: object) -> bool:
-        """A message may add data to an instance, but may not replace its behaviour."""
-        if type(name) is not str or (name.startswith("__") and name.endswith("__")):
-            return False
-        return not callable(getattr(self.cls, name, None))
-
-    def _read_fields(self, value: Any) -> Iterator[tuple[str, Any]]:
+    def _read_fields(self, value: object) -> Items:
+        fields = {}
         for name, field in self._fields.items():
             try:
                 item = field.__get__(value)
-            except AttributeError:  # an empty slot
+            except AttributeError:  # it was never assigned
                 continue
             # A built-in field that was never set reads as None, but prints unlike None.
             if item is not None or field.__objclass__.__module__ != "builtins":
-                yield name, item
+                fields[name] = item
+        return fields
 
-    def _are_safe(self, fields: dict[str, Any]) -> bool:
-        """Python prints a Unicode error by indexing its object, with no check of either."""
-        for base, holds in _UNICODE_OBJECTS.items():
-            if issubclass(self.cls, base):
-                start, end = fields.get("start"), fields.get("end")
-                are_positions = type(start) is type(end) is int and min(start, end) >= 0
-                return are_positions and type(fields.get("object", holds())) is holds
-        return True
+    def create(self, *arguments: Any) -> object:
+        restorer = self.restorer
+        restorer.check_visible(DecodeError)
+        if self._is_group:
+            _GROUP_ARGUMENTS.check(arguments)
+            return restorer.compiled_base.__new__(self.cls, *arguments)
+        if not arguments:
+            return restorer.new()
+        if not restorer.has_own_new:
+            raise DecodeError("it takes no constructor arguments here")
+        _NEW_ARGUMENTS.check(arguments)
+        return restorer.new(*arguments[0])
+
+    def fill(self, value: Any, data: Data) -> None:
+        attributes, extra = data
+        restorer = self.restorer
+        _ARGS.__set__(value, extra["args"])
+        for name, item in extra["fields"].items():
+            if name in self._fields:
+                self._fields[name].__set__(value, item)
+            elif restorer.attributes.may_set(name, item):  # a field of another Python or platform
+                value.__dict__[name] = item
+        if attributes:
+            restorer.attributes.write(value, attributes)
+        if "state" in extra or restorer.needs_finish:
+            restorer.set_state(value, extra.get("state"))
+        _set_history(value, extra)
 
 
 class ReducedExceptionDecomposer(ReduceDecomposer):
-    """For an exception with a `__reduce__` of its own, which may leave out what cannot travel.
+    """For an exception with a `__reduce__` of its own. The extra also has its notes and causes.
 
-    Where that names a function, the exception is taken apart like any other.
+    It also reads the data of an `ExceptionDecomposer`, which a sender without that hook writes.
     """
 
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls)
-        try:
-            self._plain: ExceptionDecomposer | None = ExceptionDecomposer(cls)
-        except UsageError:
-            self._plain = None
+    def __init__(self, cls: Any, trusted: bool = False) -> None:
+        super().__init__(cls, trusted)
+        self._plain = ExceptionDecomposer(cls, trusted)
 
-    def decompose(self, value: Any) -> Any:
-        try:
-            data = super().decompose(value)
-        except EncodeError:
-            if self._plain is None:
-                raise
-            return self._plain.decompose(value)
-        data = Constructed((), *data) if type(data) is tuple else data
-        data.extra = {**(data.extra or {}), **_history(value)}
-        return data
+    def decompose(self, value: Any) -> Data | Constructed:
+        data = super().decompose(value)
+        found = data if isinstance(data, Constructed) else Constructed((), *data)
+        extra = {**(found.extra or {}), **_history(value)}
+        items = found.items if "contents" in extra else _without_notes(found.items)
+        return Constructed(found.arguments, items, extra)
 
-    def _checked(self, value: Any, state: Any) -> Any:
-        if type(state) is dict:
-            state = {name: item for name, item in state.items() if name != "__notes__"}
-        return super()._checked(value, state)
+    def create(self, *arguments: object) -> object:
+        if len(arguments) == 2:  # those of a group
+            return self._plain.create(*arguments)
+        if arguments or self.restorer.hidden:
+            return super().create(*arguments)
+        return self.restorer.new()
 
-    def fill(self, value: Any, data: Any) -> None:
-        if self._plain is not None and "args" in extra_of(data):
+    def fill(self, value: object, data: Data) -> None:
+        extra = extra_of(data)
+        if "args" in extra and type(value) is self.cls:
+            _SHAPE.check(data)
             self._plain.fill(value, data)
-        else:
-            super().fill(value, data)
-            _set_history(value, data[1])
+            return
+        history = {name: extra.get(name) for name in _HISTORY}
+        _HISTORY_SHAPE.check(history)
+        super().fill(value, data)
+        if isinstance(value, BaseException):  # a constructor may return anything
+            _set_history(value, history)
 
 
-def _history(error: BaseException) -> dict[str, Any]:
-    # `raise ... from` hides the context, and what was hidden stays behind.
-    hidden = error.__suppress_context__ and error.__context__ is not error.__cause__
+def _without_notes(state: Any) -> Any:
+    if type(state) is not dict or "__notes__" not in state:
+        return state
+    return {name: item for name, item in state.items() if name != "__notes__"}
+
+
+def _history(error: BaseException) -> Items:
+    cause, context, suppress = (
+        _CAUSE.__get__(error),
+        _CONTEXT.__get__(error),
+        _SUPPRESS.__get__(error),
+    )
+    notes = error.__dict__.get("__notes__")
     return {
-        "notes": _notes(error),
-        "cause": error.__cause__,
-        "context": None if hidden else error.__context__,
-        "suppress_context": error.__suppress_context__,
+        "notes": None if notes is None else list(notes),
+        "cause": cause,
+        # `raise ... from` hides the context, and what was hidden stays behind.
+        "context": None if suppress and context is not cause else context,
+        "suppress_context": suppress,
     }
 
 
-def _set_history(error: BaseException, history: dict[str, Any]) -> None:
-    if type(history["notes"]) is list:
-        vars(error)["__notes__"] = history["notes"]
-    elif history["notes"] is not None:
-        raise DecodeError("its data is not that of an exception")
-    for name in ("cause", "context", "suppress_context"):  # the first also sets the last
-        _BASE[f"__{name}__"].__set__(error, history[name])
+def _set_history(error: BaseException, history: Items) -> None:
+    if history["notes"] is not None:
+        error.__dict__["__notes__"] = history["notes"]
+    _CAUSE.__set__(error, history["cause"])  # this also sets `__suppress_context__`
+    _CONTEXT.__set__(error, history["context"])
+    _SUPPRESS.__set__(error, history["suppress_context"])
 
 
-def _fields_of(cls: type) -> Iterator[tuple[str, Any]]:
-    """The descriptors of what an instance holds outside its `args` and its `__dict__`."""
+def _fields_of(cls: type) -> Iterator[tuple[str, Slot]]:
+    """Yield the descriptors of what an instance holds outside its `args` and its `__dict__`."""
     for base in reversed(cls.__mro__):
         if base is OSError:
             yield "characters_written", vars(base)["characters_written"]
@@ -190,13 +197,3 @@ def _fields_of(cls: type) -> Iterator[tuple[str, Any]]:
             skipped = base is _GROUP or (base is AttributeError and name == "obj")
             if type(member) is MemberDescriptorType and not name.endswith("__") and not skipped:
                 yield name, member
-
-
-def _notes(error: BaseException) -> list[Any] | None:
-    notes = vars(error).get("__notes__")
-    if error.__traceback__ is None:
-        return None if notes is None else list(notes)
-    import traceback
-
-    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    return [*(notes or ()), f"Traceback on the sender (most recent call last):\n{frames}"]

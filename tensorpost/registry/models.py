@@ -6,54 +6,65 @@ Their fields are steps of a path, and come and go as a dataclass's do.
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any
 
 from tensorpost.errors import DecodeError
-from tensorpost.registry.attributes import Attributes
-from tensorpost.registry.derived import Derived, Field, RecordDecomposer, has_no_builtin_base
-from tensorpost.registry.instances import hook_owner
-from tensorpost.wire.scans import copied
+from tensorpost.registry.derived import Data, Derived
+from tensorpost.registry.hooks import compiled_base, has_own_hooks
+from tensorpost.registry.names import library_of
+from tensorpost.registry.records import Field, RecordDecomposer, check_fields, missing_field
+from tensorpost.registry.shapes import ListOf, OneOf, shape_of
 
 _ATTRS_HASH = "_attrs_cached_hash"
+_ATTRS_HOOKS = ("slots_getstate", "slots_setstate")
 
 
-def derive_model(cls: Any) -> Derived | None:
-    """None too for a class that has pickle hooks of its own, which know better."""
-    names = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
-    hooks = [(owner, vars(owner)[name]) for name in names if (owner := hook_owner(cls, name))]
-    if hasattr(cls, "__attrs_attrs__") and has_no_builtin_base(cls):
-        generated = ("slots_getstate", "slots_setstate")
-        if all(getattr(hook, "__name__", None) in generated for _, hook in hooks):
-            return AttrsDecomposer(cls)
-    elif hasattr(cls, "__pydantic_fields_set__"):
-        if all(owner.__module__.startswith("pydantic.") for owner, _ in hooks):
-            return PydanticDecomposer(cls)
-    elif hasattr(cls, "__struct_fields__") and all(
-        owner.__module__.startswith("msgspec") for owner, _ in hooks
+def model_decomposer(cls: type) -> type[Derived] | None:
+    """Return the decomposer for a model class, or None if it has pickle hooks of its own."""
+    if hasattr(cls, "__attrs_attrs__") and compiled_base(cls) is object:
+        has_hooks = has_own_hooks(
+            cls, lambda _, hook: getattr(hook, "__name__", "") in _ATTRS_HOOKS
+        )
+        return None if has_hooks else AttrsDecomposer
+    for mark, library, decomposer in (
+        ("__pydantic_fields_set__", "pydantic", PydanticDecomposer),
+        ("__struct_fields__", "msgspec", StructDecomposer),
     ):
-        return StructDecomposer(cls)
+        if hasattr(cls, mark):
+            return None if has_own_hooks(cls, partial(_is_of, library)) else decomposer
     return None
+
+
+def _is_of(library: str, owner: type, _: object) -> bool:
+    return library_of(owner) == library
 
 
 class AttrsDecomposer(RecordDecomposer):
     """Validators and converters do not run again."""
 
-    identity = True
-    ignored = (*RecordDecomposer.ignored, _ATTRS_HASH)
+    ignored = (_ATTRS_HASH,)
 
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls, {field.name: _attrs_field(field) for field in cls.__attrs_attrs__})
+    def __init__(self, cls: Any, trusted: bool = False) -> None:
+        super().__init__(cls, trusted)
         code = getattr(cls.__hash__, "__code__", None)
         self._caches_hash = code is not None and _ATTRS_HASH in code.co_names
+        self._is_plain &= not self._caches_hash
+        self._is_its_dict &= not self._caches_hash
 
-    def create(self, *arguments: Any) -> Any:
+    def _declared_fields(self) -> dict[str, Field]:
+        return {field.name: _attrs_field(field) for field in self.cls.__attrs_attrs__}
+
+    def create(self, *arguments: object) -> object:
         value = super().create(*arguments)
         if self._caches_hash:  # the sender's hash is of no use in another process
             object.__setattr__(value, _ATTRS_HASH, None)
         return value
 
-    def _may_set(self, name: str) -> bool:
-        return name != _ATTRS_HASH and super()._may_set(name)
+    def fill(self, value: object, data: Data) -> None:
+        if type(data[1]) is dict and _ATTRS_HASH in data[1]:
+            raise DecodeError("a message may not set its hash")
+        super().fill(value, data)
 
 
 def _attrs_field(field: Any) -> Field:
@@ -66,83 +77,74 @@ def _attrs_field(field: Any) -> Field:
 
 
 class PydanticDecomposer(Derived):
-    """Its data is `(fields, [names that were set, extra fields, private attributes])`.
+    """Its data is `(fields, [names that were set, extra fields, private attributes, others])`.
 
-    As with pickle, validators do not run again: they need not accept their own results.
+    As with pickle, validators do not run again, since they need not accept their own results.
     """
 
-    container = True
-    identity = True
+    _EXTRA = shape_of([ListOf(str), OneOf(None, dict), OneOf(None, dict), OneOf(None, dict)])
 
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls)
-        self._attributes = Attributes(cls)
+    def __init__(self, cls: Any, trusted: bool = False) -> None:
+        super().__init__(cls, trusted)
+        self.reads_items = self.restorer.needs_finish
 
-    def decompose(self, value: Any) -> Any:
-        fields = self.cls.model_fields  # the rest of `__dict__` is the cache of cached properties
-        items = {name: item for name, item in vars(value).items() if name in fields}
-        others = {name: item for name, item in vars(value).items() if name not in fields}
-        others = {name: item for name, item in others.items() if not hasattr(self.cls, name)}
-        self._attributes.check_sent(others)
+    def decompose(self, value: Any) -> Data:
+        fields, stored = self.cls.model_fields, vars(value)
+        items = {name: item for name, item in stored.items() if name in fields}
+        others = {name: item for name, item in stored.items() if name not in fields}
+        self.restorer.attributes.check_sent(others)
         extra = getattr(value, "__pydantic_extra__", None)
         private = getattr(value, "__pydantic_private__", None)
         return items, [sorted(value.__pydantic_fields_set__), extra, private, others or None]
 
-    def create(self, *arguments: Any) -> Any:
+    def create(self, *arguments: object) -> object:
         if arguments:
             raise DecodeError("it takes no constructor arguments here")
-        return object.__new__(self.cls)
+        return self.restorer.new()
 
-    def fill(self, value: Any, data: Any) -> None:
-        items, (names, extra, private, others) = data
-        self._check_fields(items, self.cls.model_fields)
-        copied(names)
-        has_form = type(names) is list and all(type(name) is str for name in names)
-        if not has_form or not {type(extra), type(private)} <= {dict, type(None)}:
-            raise DecodeError("its data is not that of a pydantic model")
-        stored = vars(value)
-        for name, field in self.cls.model_fields.items():
+    def fill(self, value: object, data: Data) -> None:
+        fields, stored = self.cls.model_fields, vars(value)
+        items = check_fields(self.cls, data[0], fields)
+        self._EXTRA.check(data[1])
+        names, extra, private, others = data[1]
+        for name, field in fields.items():
             if name in items:
                 stored[name] = items[name]
             elif field.is_required():
-                raise self._missing(name)
+                raise missing_field(self.cls, name)
             else:
                 stored[name] = field.get_default(call_default_factory=True, validated_data=stored)
-        self._attributes.check_received(others or {})
-        stored.update(others or {})
+        if others:
+            stored.update(self.restorer.attributes.check_received(others))
         object.__setattr__(value, "__pydantic_fields_set__", set(names))
-        if not self.cls.__pydantic_root_model__:  # whose other two are None on the class
+        if not self.cls.__pydantic_root_model__:  # a root model has the other two on its class
             object.__setattr__(value, "__pydantic_extra__", extra)
         if private is not None or not self.cls.__pydantic_root_model__:
             object.__setattr__(value, "__pydantic_private__", private)
-
-    def recompose(self, data: Any) -> Any:
-        value = self.create()
-        self.fill(value, data)
-        return value
+        self.restorer.finish(value)
 
 
 class StructDecomposer(Derived):
     """msgspec makes no instance without its constructor, so `__post_init__` runs again."""
 
-    container = True
-    identity = True
+    def __init__(self, cls: Any, trusted: bool = False) -> None:
+        super().__init__(cls, trusted)
+        self._has_post_init = hasattr(cls, "__post_init__")
+        self.reads_items |= self._has_post_init
 
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls)
-        self.reads_items = hasattr(cls, "__post_init__")
-        self._attributes = Attributes(cls)
-
-    def decompose(self, value: Any) -> Any:
-        others = self._attributes.dict_of(value)
-        self._attributes.check_sent(others)
+    def decompose(self, value: object) -> Data:
+        others = self.restorer.attributes.dict_of(value)
+        self.restorer.attributes.check_sent(others)
         return {name: getattr(value, name) for name in self.cls.__struct_fields__}, others or None
 
-    def recompose(self, data: Any) -> Any:
-        items, others = data
-        self._check_fields(items, self.cls.__struct_fields__)
-        value = self.cls(**items)
-        if self.reads_items:  # undo what `__post_init__` has now done twice
-            self._attributes.write(value, items)
-        self._attributes.write(value, others or {})
+    def recompose(self, data: Data) -> object:
+        items = check_fields(self.cls, data[0], self.cls.__struct_fields__)
+        if self._has_post_init:
+            value = self.restorer.run(partial(self.cls, **items))
+            self.restorer.attributes.write(value, items)  # undo what it has now done twice
+        else:
+            value = self.cls(**items)
+        if data[1] is not None:
+            self.restorer.attributes.write(value, data[1])
+        self.restorer.finish(value)
         return value

@@ -1,144 +1,286 @@
-"""Instances of classes that define `__reduce__` or `__reduce_ex__`, or are known to `copyreg`.
+"""Instances that travel as pickle's own record of them, which is called a reduction.
 
-Pickle calls whichever function a reduction names. Here that function never travels. The sender
-only recognises it as one of three ways to make the registered class, and the receiver makes its
-own class in that way:
+Pickle calls whichever function a reduction names. Here the sender first tries to recognise that
+function as one of the `Restorer`'s ways to make the class, and then it does not travel. Any other
+function must be registered as a constructor on both sides.
 
-- "call": `cls(*arguments)`;
-- "new": `cls.__new__(cls, *arguments, **keywords)`;
-- "base": as a copy of a value of its built-in base, as `copyreg._reconstructor` does.
+`ReduceDecomposer` writes the record under the name of a registered class that has a `__reduce__`.
+`AnyReduction` takes it for a class that only a constructor knows, and for each class in a pickle
+that another tool wrote.
 """
 
 from __future__ import annotations
 
 import copyreg
+import enum
+import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-from tensorpost.errors import DecodeError, EncodeError, printable, show_type
-from tensorpost.registry.attributes import Attributes
-from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.instances import (
-    StateDecomposer,
-    builtin_base,
-    extra_of,
-    hidden_state_in,
-    hook_owner,
-)
-from tensorpost.wire.scans import copied
+from tensorpost.errors import DecodeError, EncodeError, brief, show_type
+from tensorpost.registry import builtin
+from tensorpost.registry.attributes import Attributes, Items
+from tensorpost.registry.decomposer import Constructed, Decomposer
+from tensorpost.registry.derived import Data, Derived, extra_of, pack, state_in
+from tensorpost.registry.functions import Constructor
+from tensorpost.registry.guard import guarded
+from tensorpost.registry.hooks import REDUCE, hook_owner
+from tensorpost.registry.names import label_of, library_of
+from tensorpost.registry.restorer import Arguments, Restorer
+from tensorpost.registry.shapes import ANY, ListOf, OneOf, shape_of
+from tensorpost.wire.budget import copied
 
-_COPYREG: Any = copyreg
+REDUCTION = "tensorpost.reduction"
+
 _PROTOCOL = 4  # with 5, a reduction may hold a `PickleBuffer`
+_PAIRS = shape_of(OneOf(dict, ListOf((ANY, ANY))))
+_SHARED_BY_ALL = (type, ModuleType, FunctionType, BuiltinFunctionType, enum.Enum)
 
 
-def reduces(cls: type) -> bool:
-    # A Counter's own reduction forgets attributes, and assumes the constructor's signature.
-    owner = hook_owner(cls, "__reduce_ex__", "__reduce__")
-    is_counter = owner is not None and show_type(owner) == "collections.Counter"
-    return cls in copyreg.dispatch_table or (owner is not None and not is_counter)
+class Making(NamedTuple):
+    """How a value is made. `way` is one of the `Restorer`'s, or "global", or a `Constructor`."""
+
+    way: object
+    arguments: Arguments
+    keywords: Items
 
 
-class ReduceDecomposer(StateDecomposer):
-    """Its `create` takes the way to make the value, and the arguments and keywords for that."""
+PLAIN_NEW = Making("new", (), {})
 
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls)
-        self.reads_items = True
-        self._reducer = copyreg.dispatch_table.get(cls)
-        owner = None if self._reducer else hook_owner(cls, "__reduce_ex__", "__reduce__")
-        # The reductions of `datetime`, `Decimal` and the like forget what a subclass adds.
-        self._added = None
-        if owner not in (None, cls) and owner.__module__.split(".")[0] in sys.stdlib_module_names:
-            self._added = Attributes(cls)
-            for name, slot in list(self._added.slots.items()):
-                if slot.__objclass__.__module__.split(".")[0] in sys.stdlib_module_names:
-                    del self._added.slots[name]
 
-    def decompose(self, value: Any) -> Any:
-        reduction = self._reducer(value) if self._reducer else value.__reduce_ex__(_PROTOCOL)
-        if type(reduction) is not tuple:
-            raise _unsupported("only names a global")
-        padded: list[Any] = [*reduction, None, None, None, None]
-        function, arguments, state, appended, pairs, setter = padded[:6]
-        if setter is not None:
-            raise _unsupported("sets its state with a function")
-        if getattr(function, "__name__", "").startswith("__pyx_unpickle_") and state is None:
-            state = arguments[2]  # Cython passes a state that holds no objects as an argument
-        way = self._way(function, tuple(arguments))
-        extra: dict[str, Any] = {}
-        if self._added is not None and state is None and (added := self._added.read(value)):
-            extra["attributes"] = added
-        contents: Any = None
-        if pairs is not None:
-            contents = dict(pairs)
-            if appended is not None:
-                extra["appended"] = list(appended)
-        elif appended is not None:
-            contents = list(appended)
-        if contents is not None:
-            extra["contents"] = True
-        items, rest = self._pack(self._checked(value, state), contents, extra)
-        return (items, rest) if way == ("new", (), {}) else Constructed(way, items, rest)
+def is_plain_new(name: str) -> bool:
+    """Whether the function of this dotted name only calls `__new__` of its first argument."""
+    last = name.rpartition(".")[2]
+    return last.startswith("__pyx_unpickle_") or (last == "newObj" and name.startswith("sklearn."))
 
-    def _way(self, function: Any, arguments: tuple[Any, ...]) -> tuple[str, Any, Any]:
-        if function is self.cls:
-            return "call", arguments, {}
-        name = getattr(function, "__name__", type(function).__name__)
-        if arguments and arguments[0] is self.cls:
-            if function is _COPYREG.__newobj__ or function is self.cls.__new__:
-                return "new", arguments[1:], {}
-            if function is _COPYREG.__newobj_ex__:
-                return "new", tuple(arguments[1]), dict(arguments[2])
-            if function is _COPYREG._reconstructor and arguments[1] is builtin_base(self.cls):
-                return ("new", (), {}) if arguments[1] is object else ("base", arguments[2:], {})
-            # These two do nothing but `cls.__new__(cls)`: Cython's own, and scikit-learn's.
-            is_sklearn = name == "newObj" and function.__module__.startswith("sklearn.")
-            if name.startswith("__pyx_unpickle_") or is_sklearn:
-                return "new", (), {}
-        raise _unsupported(f"rebuilds it with {printable(name)}, which decoding will not call")
 
-    def create(self, *arguments: Any) -> Any:
-        way, positional, keywords = arguments or ("new", (), {})
-        if (type(way), type(positional), type(keywords)) != (str, tuple, dict):
-            raise DecodeError("its constructor's arguments have the wrong form")
-        copied(positional, keywords)
-        if way == "new":
-            return self._made(self.cls.__new__(self.cls, *positional, **keywords))
-        if way == "call" and not keywords:
-            return self._made(self.cls(*positional))
-        base = builtin_base(self.cls)
-        is_copy = way == "base" and [type(argument) for argument in positional] == [base]
-        if not is_copy or hidden_state_in(self.cls, base):
-            raise DecodeError("its constructor's arguments have the wrong form")
-        copied(*positional)
-        value = base.__new__(self.cls, *positional)
-        if base.__init__ is not object.__init__:
-            base.__init__(value, *positional)
-        return value
+def reduction_of(value: object) -> Any:
+    """Return what pickle would get from the value's hooks."""
+    reducer = copyreg.dispatch_table.get(type(value))
+    return reducer(value) if reducer else type(value).__reduce_ex__(value, _PROTOCOL)
 
-    def fill(self, value: Any, data: Any) -> None:
-        extra = extra_of(data)
-        state, contents = self._unpack(data, "contents" in extra)
-        appended = contents if type(contents) is list else extra.get("appended", [])
-        if type(appended) is not list:
-            raise DecodeError("its items are not a list")
-        copied(appended)
-        # Methods are looked up on the class, where a message can put nothing.
-        if appended and hasattr(self.cls, "extend"):
-            self.cls.extend(value, appended)
+
+def take_apart(restorer: Restorer, value: object, reduction: Any) -> tuple[Making, Data]:
+    """Turn a reduction into the way to make the value, and the data to fill it with."""
+    if isinstance(reduction, str):
+        place = str(value.__module__), reduction
+        if _global(restorer, place) is not value:
+            raise EncodeError(
+                f"its __reduce__ gives the name {brief(reduction)}, but it is not that"
+            )
+        return Making("global", place, {}), ({}, None)
+    function, arguments, state, appended, pairs, setter = (*reduction, None, None, None, None)[:6]
+    if label_of(function).rpartition(".")[2].startswith("__pyx_unpickle_") and state is None:
+        state = arguments[2]  # Cython passes a state that holds no objects as an argument
+    extra: Items = {}
+    if (
+        state is None
+        and (added := _added_attributes(restorer.cls))
+        and (items := added.read(value))
+    ):
+        extra["attributes"] = items
+    contents: object = None if appended is None else list(appended)
+    if pairs is not None:
+        listed = [(key, item) for key, item in pairs]
+        mapping = _as_dict(listed)
+        if mapping is None:
+            extra["pairs"] = listed
         else:
-            for item in appended:
-                self.cls.append(value, item)
-        if type(contents) is dict:
-            for key, item in contents.items():
-                value[key] = item
-        if self._added is not None and "attributes" in extra:
-            self._added.write(value, extra["attributes"])
-        self._restore(value, state)
+            extra |= {} if contents is None else {"appended": contents}
+            contents = mapping
+    if contents is not None:
+        extra["contents"] = True
+    if setter is not None and state is not None:
+        extra["setter"] = Constructor(setter, restorer.cls)
+    else:
+        state = restorer.checked_state(value, state)
+    return _making(restorer, function, tuple(arguments)), pack(state, contents, extra)
 
 
-def _unsupported(what: str) -> EncodeError:
-    return EncodeError(
-        f"its __reduce__ {what}; register a tensorpost.Decomposer for it, "
-        "or let __reduce__ return the class itself"
-    )
+def _as_dict(pairs: list[tuple[object, object]]) -> dict[object, object] | None:
+    """Return None if the keys repeat or have no hash, as in a multi-dict."""
+    try:
+        mapping = dict(pairs)
+    except TypeError:
+        return None
+    return mapping if len(mapping) == len(pairs) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _added_attributes(cls: type) -> Attributes | None:
+    """The reductions of `datetime`, `Decimal` and the like forget what a subclass adds."""
+    owner = None if cls in copyreg.dispatch_table else hook_owner(cls, *REDUCE)
+    if owner in (None, cls) or library_of(owner) not in sys.stdlib_module_names:
+        return None
+    added = Attributes(cls)
+    for name, slot in list(added.slots.items()):
+        if library_of(slot.__objclass__) in sys.stdlib_module_names:
+            del added.slots[name]
+    return added
+
+
+def _making(restorer: Restorer, function: object, arguments: tuple[Any, ...]) -> Making:
+    cls, helpers = restorer.cls, vars(copyreg)
+    if function is cls:
+        return Making("call", arguments, {})
+    if arguments and arguments[0] is cls:
+        if function is helpers["__newobj__"] or function is cls.__new__:
+            return Making("new", arguments[1:], {})
+        if function is helpers["__newobj_ex__"]:
+            return Making("new", tuple(arguments[1]), dict(arguments[2]))
+        if function is helpers["_reconstructor"] and arguments[1] is restorer.base:
+            return Making("base", () if restorer.base is object else arguments[2:], {})
+        if function is object.__new__ and len(arguments) == 1:
+            return Making("base", (), {})
+        if is_plain_new(label_of(function)):
+            return PLAIN_NEW
+    # The layers of transformers hold modules that this function finds by an import, and then calls.
+    if library_of(function) == "kernels" and label_of(function).endswith("._rebuild_kernel_func"):
+        return Making("call", (), {})
+    return Making(Constructor(function, cls), arguments, {})
+
+
+def make(restorer: Restorer, way: object, arguments: object, keywords: object) -> object:
+    """Make a value of a registered class, as a message's `Making` says."""
+    if type(way) is Constructor and restorer.reduces:
+        return _construct(way, arguments, keywords)
+    if type(way) is str and way == "global" and restorer.reduces:
+        found = _global(restorer, arguments)
+        if found is None:
+            raise DecodeError(f"there is no such global here: {brief(arguments)}")
+        return found
+    return restorer.make(way, arguments, keywords)
+
+
+def _construct(constructor: Constructor, arguments: object, keywords: object) -> object:
+    if type(arguments) is not tuple or type(keywords) is not dict or keywords:
+        raise DecodeError("its constructor's arguments have the wrong form")
+    copied(arguments)
+    function = constructor.function
+    return function(*arguments) if constructor.trusted else guarded(function, function, *arguments)
+
+
+def _global(restorer: Restorer, place: object) -> object:
+    """Find the instance of the class that reduces to this module and name. Nothing is imported."""
+    if type(place) is not tuple or [type(part) for part in place] != [str, str]:
+        return None
+    found: object = sys.modules.get(place[0])
+    for word in place[1].split("."):
+        found = vars(found).get(word) if isinstance(found, (ModuleType, type)) else None
+    return found if type(found) is restorer.cls and reduction_of(found) == place[1] else None
+
+
+def fill(restorer: Restorer, value: object, data: Data) -> None:
+    """Give a value its items and then its state, in pickle's order."""
+    if type(value) is not restorer.cls:  # a constructor may return anything
+        restorer = restorer_of(type(value))
+    extra = extra_of(data)
+    has_contents = "contents" in extra
+    state = extra.get("state") if has_contents else state_in(data)
+    appended = data[0] if has_contents and type(data[0]) is list else extra.get("appended", [])
+    pairs = data[0] if has_contents and type(data[0]) is dict else extra.get("pairs", [])
+    if type(appended) is not list or _PAIRS.mismatch(pairs) is not None:
+        raise DecodeError("its items have the wrong form")
+    if appended or pairs or state is not None:
+        _check_changeable(restorer, state)
+        copied(appended, pairs)
+    if appended or pairs:
+        restorer.add_items(value, appended, pairs.items() if type(pairs) is dict else pairs)
+    if "attributes" in extra and (added := _added_attributes(restorer.cls)):
+        added.write(value, extra["attributes"])
+    if "setter" in extra:
+        if type(extra["setter"]) is not Constructor:
+            raise DecodeError("the function that sets its state is not a registered constructor")
+        _construct(extra["setter"], (value, state), {})
+        state = None
+    restorer.set_state(value, state)
+
+
+def _check_changeable(restorer: Restorer, state: object) -> None:
+    cls = restorer.cls
+    # A built-in type's `__setstate__` would get data that its codec has not checked.
+    is_unchecked = state is not None and restorer.sets_state and builtin.find(cls) is not None
+    if issubclass(cls, _SHARED_BY_ALL) or is_unchecked:
+        raise DecodeError(f"a message may not set the state of a {show_type(cls)}")
+
+
+@functools.lru_cache(maxsize=256)
+def restorer_of(cls: type) -> Restorer:
+    """Return the restorer of a class that is not registered, and so is not trusted."""
+    return Restorer(cls)
+
+
+class ReduceDecomposer(Derived):
+    """For a class with a `__reduce__` of its own. The arguments of `create` are a `Making`."""
+
+    def __init__(self, cls: Any, trusted: bool = False) -> None:
+        super().__init__(cls, trusted)
+        self.reads_items = True
+
+    def decompose(self, value: object) -> Data | Constructed:
+        making, data = take_apart(self.restorer, value, reduction_of(value))
+        is_plain = making.way == "new" and not (making.arguments or making.keywords)
+        return data if is_plain else Constructed(tuple(making), *data)
+
+    def create(self, *arguments: object) -> object:
+        if len(arguments) not in (0, 3):
+            raise DecodeError("its constructor's arguments have the wrong form")
+        return make(self.restorer, *(arguments or PLAIN_NEW))
+
+    def fill(self, value: object, data: Data) -> None:
+        fill(self.restorer, value, data)
+
+
+class AnyReduction(Decomposer[object]):
+    """The arguments of `create` are a registered class or a `Constructor`, and then a `Making`."""
+
+    name = REDUCTION
+    container = True
+    identity = True
+    reads_items = True
+
+    def __init__(self, registered: Callable[[type], Restorer | None]) -> None:
+        self._registered = registered
+
+    def supported_type(self) -> type:
+        return object
+
+    def decompose(self, value: object) -> Constructed:
+        making, data = take_apart(restorer_of(type(value)), value, reduction_of(value))
+        if type(making.way) is Constructor:
+            return Constructed((making.way, "call", making.arguments, {}), *data)
+        return Constructed((type(value), *making), *data)
+
+    def create(self, *parts: Any) -> object:
+        if len(parts) != 4:
+            raise DecodeError("its constructor's arguments have the wrong form")
+        target, way, arguments, keywords = parts
+        if type(target) is Constructor:
+            return _construct(target, arguments, keywords)
+        if not issubclass(type(target), type):
+            raise DecodeError("it names neither a registered class nor a constructor")
+        restorer = self._registered(target)
+        if restorer is None:
+            raise DecodeError(
+                f"{show_type(target)} has a codec or a Decomposer here, which cannot take pickle's "
+                "record of it; read it with a Registry in which the class itself is registered"
+            )
+        return make(restorer, way, arguments, keywords)
+
+    def fill(self, value: object, data: Data) -> None:
+        fill(self._registered(type(value)) or restorer_of(type(value)), value, data)
+
+    def recompose(self, data: Data) -> object:
+        raise DecodeError("it does not say how to make the value")
+
+
+def constructor_of(value: object) -> object:
+    """Return the function that the value's reduction needs as a constructor, or None."""
+    try:
+        reduction = reduction_of(value)
+        way = _making(restorer_of(type(value)), reduction[0], tuple(reduction[1])).way
+    except Exception:  # the error for the value says why
+        return None
+    return way.function if type(way) is Constructor and type(reduction) is tuple else None

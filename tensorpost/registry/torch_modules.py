@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorpost.errors import DecodeError
-from tensorpost.registry.instances import InstanceDecomposer, extra_of
-from tensorpost.wire.scans import copied
+from tensorpost.registry.attributes import Items
+from tensorpost.registry.derived import Data, extra_of, pack, state_in
+from tensorpost.registry.instances import InstanceDecomposer
+from tensorpost.registry.shapes import ListOf, shape_of
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+_MEMBERS = shape_of([ListOf(str)] * len(_TABLES))
 
 
 class ModuleDecomposer(InstanceDecomposer):
@@ -16,27 +17,23 @@ class ModuleDecomposer(InstanceDecomposer):
     weight's path is `model.encoder.weight`. `extra["members"]` lists the names in each dict.
     """
 
-    def _pack(self, state: Any, contents: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
+    def _pack(self, state: object, contents: object, extra: Items) -> Data:
         if contents is None and type(state) is dict:
-            tables: list[Any] = [state.get(name) for name in _TABLES]
-            if all(type(table) is dict for table in tables):
-                items = {name: item for table in tables for name, item in table.items()}
-                items.update((name, item) for name, item in state.items() if name not in _TABLES)
-                if len(items) == sum(map(len, tables)) + len(state) - len(_TABLES):  # no clash
-                    return items, {"members": [list(table) for table in tables]}
-        return super()._pack(state, contents, extra)
+            others = dict(state)
+            tables = [others.pop(name, None) for name in _TABLES]
+            if type(tables[0]) is type(tables[1]) is type(tables[2]) is dict:
+                items = {**tables[0], **tables[1], **tables[2], **others}
+                if len(items) == sum(map(len, tables)) + len(others):  # no two names clash
+                    return items, {"members": list(map(list, tables))}
+        return pack(state, contents, extra)
 
-    def _unpack(self, data: Any, has_contents: bool) -> tuple[Any, Any]:
-        members = extra_of(data).get("members")
-        if members is None or has_contents:
-            return super()._unpack(data, has_contents)
-        is_listed = type(members) is list and [type(names) for names in members[:4]] == [list] * 3
-        if is_listed:
-            copied(*members)
-            is_listed = all(type(name) is str for names in members for name in names)
-        if type(data[0]) is not dict or not is_listed:
+    def _state_in(self, data: Data) -> object:
+        if "members" not in extra_of(data):
+            return state_in(data)
+        members = data[1]["members"]
+        if type(data[0]) is not dict or _MEMBERS.mismatch(members) is not None:
             raise DecodeError("its data is not that of a module")
         state = dict(data[0])
         tables = [{name: state.pop(name) for name in names} for names in members]
         state.update(zip(_TABLES, tables, strict=True))
-        return state, None
+        return state

@@ -17,10 +17,13 @@ from typing import Any
 
 from tensorpost.errors import DecodeError, printable
 from tensorpost.registry.attributes import slots_of
-from tensorpost.registry.binding import Binding, label_of
+from tensorpost.registry.binding import Binding
+from tensorpost.registry.functions import is_function
+from tensorpost.registry.methods import METHOD
+from tensorpost.registry.names import label_of
 from tensorpost.registry.node_types import BoundType, NamedType
+from tensorpost.wire.budget import current_budget, once
 from tensorpost.wire.message import Message
-from tensorpost.wire.scans import current_call, once
 from tensorpost.wire.table import PICKLE, PICKLED_ITEM
 from tensorpost.wire.tree_reader import NodeType
 
@@ -30,16 +33,20 @@ _FACTORY = vars(defaultdict)["default_factory"]
 class WithholdingType(BoundType):
     """A type in a message that names the `functions` with these ids, or has partials."""
 
-    __slots__ = ("functions",)
+    __slots__ = ("_methods", "functions")
 
     def __init__(
-        self, binding: Binding, version: int, message: Message | None, functions: Collection[int]
+        self, binding: Binding, version: int, message: Message | None, functions: set[int]
     ) -> None:
         super().__init__(binding, version, message)
         self.functions = functions
+        self._methods: list[object] = []
 
     def make(self, children: list[Any], position: int) -> Any:
         value = BoundType.make(self, children, position)
+        if self.name == METHOD and callable(value):
+            self.functions.add(id(value))
+            self._methods.append(value)  # so that no other object gets its id
         withhold(value, self.functions)
         return value
 
@@ -53,8 +60,8 @@ def withholding(types: list[NodeType], message: Message) -> list[NodeType]:
     functions, has_partials = set(), False
     for kind in types:
         if type(kind) is BoundType:
-            has_partials |= issubclass(kind.binding.cls, partial)
-        elif type(kind) is NamedType and not isinstance(kind.itself(), type):
+            has_partials |= issubclass(kind.binding.cls, partial) or kind.name == METHOD
+        elif type(kind) is NamedType and is_function(kind.itself()):
             functions.add(id(kind.itself()))
     if not (functions or has_partials):
         return types
@@ -72,10 +79,10 @@ class _StandIn:
     __slots__ = ("_call", "function")
 
     def __init__(self, function: Any) -> None:
-        self.function, self._call = function, current_call()
+        self.function, self._call = function, current_budget()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if current_call() is self._call:
+        if current_budget() is self._call:
             name = "a partial" if isinstance(self.function, partial) else label_of(self.function)
             raise DecodeError(
                 f"it would call {printable(name)}, and decoding calls no "
@@ -92,11 +99,11 @@ class _StandIn:
 
 def withhold(value: Any, functions: Collection[int]) -> None:
     """Put stand-ins in a finished object, until the current call ends."""
-    call, cls = current_call(), type(value)
+    call, cls = current_budget(), type(value)
     if call is None or isinstance(value, (type, enum.Enum, FunctionType)):  # those are global
         return
 
-    def is_function(item: Any) -> bool:  # a partial has arguments of the message's choosing
+    def is_withheld(item: Any) -> bool:  # a partial has arguments of the message's choosing
         return id(item) in functions or isinstance(item, partial)
 
     def swap(read: Callable[[], Any], write: Callable[[Any], None]) -> None:
@@ -105,10 +112,10 @@ def withhold(value: Any, functions: Collection[int]) -> None:
 
     question: tuple[str, object] = "slots", cls
     for slot in once(question, (), partial(_slots, cls)):
-        if is_function(_read_slot(slot, value)):
+        if is_withheld(_read_slot(slot, value)):
             swap(partial(_read_slot, slot, value), partial(slot.__set__, value))
     stored = getattr(value, "__dict__", {}) if cls.__dictoffset__ else {}
-    for name in [name for name, item in stored.items() if is_function(item)]:
+    for name in [name for name, item in stored.items() if is_withheld(item)]:
         swap(partial(stored.get, name), partial(stored.__setitem__, name))
 
 

@@ -1,0 +1,51 @@
+"""The small checks from which safeguards are made. Each raises ValueError with what is wrong."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorpost.wire.budget import charge
+
+Array = np.ndarray[Any, Any]
+
+
+def need(condition: object, problem: str) -> None:
+    """Refuse the state unless the condition holds."""
+    if not condition:
+        raise ValueError(problem)
+
+
+def count(what: str, value: object, least: int = 0) -> int:
+    """Return a whole number. Another object could claim to equal any number."""
+    if not (type(value) is int or isinstance(value, np.integer)) or value < least:
+        raise ValueError(f"{what} is not a whole number of at least {least}")
+    return int(value)
+
+
+def array(what: str, value: object, *shape: int | None) -> Array:
+    """Return a plain array of this shape, in which None stands for any size."""
+    if not (type(value) is np.ndarray or type(value) is np.memmap) or value.ndim != len(shape):
+        raise ValueError(f"{what} is not an array with {len(shape)} axes")
+    for size, expected in zip(value.shape, shape, strict=True):
+        if expected is not None and size != expected:
+            raise ValueError(f"{what} has the wrong shape")
+    return value
+
+
+def indices(what: str, value: object, shape: tuple[int | None, ...], low: int, end: int) -> Array:
+    """Return an array of this shape whose integers are all from `low` to just below `end`."""
+    found = array(what, value, *shape)
+    need(found.dtype.kind in "iu", f"{what} does not hold integers")
+    charge(found)
+    need(not found.size or low <= found.min() <= found.max() < end, f"{what} is out of range")
+    return found
+
+
+def is_a(value: object, library: str, name: str) -> bool:
+    """Whether the value is an instance of the library's class of that name."""
+    return any(
+        base.__name__ == name and base.__module__.partition(".")[0] == library
+        for base in type(value).__mro__
+    )

@@ -1,0 +1,410 @@
+"""Pickle's protocol for one class: the only place where its own restore code is called.
+
+Pickle restores an instance in three steps, and so does a `Restorer`: it makes the instance, adds
+its items, and then sets its state. Which code runs follows from the receiver's class alone. A
+message supplies only the data, and the code runs under the guard unless the class is trusted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+from tensorpost.errors import (
+    DecodeError,
+    EncodeError,
+    brief,
+    show_error,
+    show_type,
+)
+from tensorpost.registry.attributes import Attributes, Items, without_hint
+from tensorpost.registry.guard import check_at_end, guarded, watch
+from tensorpost.registry.hooks import (
+    IMMUTABLES,
+    NEW_ARGUMENTS,
+    builtin_base,
+    compiled_base,
+    hidden_state_in,
+    hook_owner,
+    reduces,
+)
+from tensorpost.registry.safeguards import Safeguard, safeguard_of
+from tensorpost.wire.budget import copied, is_large, once
+
+T = TypeVar("T")
+Arguments = tuple[object, ...]
+Pairs = Iterable[tuple[object, object]]
+
+# The reductions of these built-in types call the class, with arguments of these types.
+_CALLED_WITH: dict[type, list[list[type]]] = {
+    OrderedDict: [[], [list]],
+    set: [[], [list]],
+    frozenset: [[], [list]],
+    bytearray: [[], [bytes], [str, str]],
+    deque: [[], [tuple, int], [list], [list, int]],
+}
+_NO_SAFEGUARD = Safeguard()
+
+
+class Restorer:
+    """Takes the state out of the instances of one class, and builds new ones from a message's."""
+
+    def __init__(self, cls: Any, trusted: bool = False) -> None:
+        self.cls, self.trusted = cls, trusted
+        self.attributes = Attributes(cls)
+        self.base = builtin_base(cls)
+        self.reduces = reduces(cls)
+        self.takes_arguments = hook_owner(cls, *NEW_ARGUMENTS) is not None
+        self.gets_state = hook_owner(cls, "__getstate__") is not None
+        self.sets_state = hook_owner(cls, "__setstate__") is not None
+        self.compiled_base = compiled_base(cls)
+        self.has_own_new = cls.__new__ is not self.compiled_base.__new__
+        self.hidden = self._unreachable_state()
+        self.safeguard = safeguard_of(cls) or _NO_SAFEGUARD
+        self._implicit_methods = () if trusted else _implicit_methods(cls)
+        # Without this, an instance is whole as soon as its attributes are stored.
+        self.needs_finish = bool(self._implicit_methods) or self.safeguard is not _NO_SAFEGUARD
+
+    def _unreachable_state(self) -> type | None:
+        """Return the compiled base whose state no hook of the class can reach, if there is one."""
+        if issubclass(self.cls, BaseException):
+            return None if self.compiled_base.__module__ == "builtins" else self.compiled_base
+        hidden = hidden_state_in(self.cls, self.base)
+        # Only a hook that was written with that base in mind can reach its state.
+        for name in (*NEW_ARGUMENTS, "__getstate__") if self.sets_state else NEW_ARGUMENTS:
+            owner = hook_owner(self.cls, name)
+            if hidden and owner and issubclass(owner, hidden):
+                return None
+        return hidden
+
+    def check_visible(self, error: type[Exception]) -> None:
+        """Raise `error` if an instance would lose state that Python cannot see."""
+        if self.hidden:
+            raise error(
+                f"it keeps hidden state in {show_type(self.hidden)}, which would be lost; "
+                "register a tensorpost.Decomposer for it on both sides"
+            )
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call code of the class."""
+        return function(*arguments) if self.trusted else guarded(self.cls, function, *arguments)
+
+    # The sender's side.
+
+    def state_of(self, value: object) -> object:
+        """Return the state that pickle would take, or None. Raises EncodeError."""
+        if self.gets_state:
+            return self.checked_state(value, self.cls.__getstate__(value))
+        items = self.attributes.read(value)
+        slots = self.attributes.slots
+        if self.sets_state and not items.keys().isdisjoint(slots):
+            # Pickle hands slots to a `__setstate__` in this form.
+            others = {name: item for name, item in items.items() if name not in slots}
+            return others or None, {name: item for name, item in items.items() if name in slots}
+        return self._safeguarded(value, items or None)
+
+    def checked_state(self, value: object, state: object) -> object:
+        """Return a hook's state in the form to send. Raises EncodeError if no reader takes it."""
+        state = self._safeguarded(value, without_hint(state) if type(state) is dict else state)
+        if state is None:
+            return None
+        if self.sets_state:
+            stored = self.attributes.dict_of(value)
+            for name, item in self._risky_items(state):
+                if callable(item) or (name in stored and stored[name] is item):
+                    self.attributes.check_sent({name: item})
+            return state
+        parts = _split_state(state)
+        if parts is None:
+            raise EncodeError(
+                "its state is not a dict of attributes; give its class a __setstate__"
+            )
+        items, assigned = parts
+        merged = {**items, **assigned} if assigned else items
+        self.attributes.check_sent(merged)
+        return merged if assigned.keys() <= self.attributes.slots.keys() else (items, assigned)
+
+    def _safeguarded(self, value: object, state: object) -> object:
+        safeguard = self.safeguard
+        if safeguard is _NO_SAFEGUARD:
+            return state
+        if safeguard.get_state is not None:
+            state = safeguard.get_state(value, state)
+        try:
+            self._check(safeguard.check_state, value, state)
+            self._check(safeguard.check_value, value)
+        except DecodeError as error:
+            raise EncodeError(f"{error}, so no reader would take it; make it again") from None
+        return state
+
+    def new_arguments(self, value: object) -> tuple[Arguments, Items]:
+        """Return what the class's `__getnewargs_ex__` or `__getnewargs__` gives."""
+        if hook_owner(self.cls, "__getnewargs_ex__"):
+            arguments, keywords = self.cls.__getnewargs_ex__(value)
+            return tuple(arguments), dict(keywords)
+        return tuple(self.cls.__getnewargs__(value)), {}
+
+    # The first step: making an instance.
+
+    def make(self, way: object, arguments: object, keywords: object) -> Any:
+        """Make an instance in one of pickle's three ways, if the class's own hooks allow that way.
+
+        - "new" calls `cls.__new__(cls, *arguments, **keywords)`;
+        - "call" calls `cls(*arguments)`;
+        - "base" copies a value of the built-in base, as `copyreg._reconstructor` does.
+        """
+        if type(way) is not str or type(arguments) is not tuple or type(keywords) is not dict:
+            raise _wrong_form()
+        copied(arguments, keywords)
+        self._check(self.safeguard.check_arguments, arguments)
+        cls = self.cls
+        if way == "new" and (self.reduces or self.takes_arguments):
+            return self._made(self.run(partial(cls.__new__, cls, *arguments, **keywords)))
+        if keywords:
+            raise _wrong_form()
+        if way == "call" and (self.reduces or issubclass(cls, enum.Enum)):
+            return self._made(self.run(cls, *arguments))
+        self.check_visible(DecodeError)
+        types = [type(argument) for argument in arguments]
+        copied(*arguments)
+        if way == "new" and types == ([self.base] if self.base in IMMUTABLES else []):
+            return self.new(*arguments)
+        if way == "base" and types == ([] if self.base is object else [self.base]):
+            return self._initialized(self.base, arguments)
+        if way == "call":
+            return self._called_as_base(arguments, types)
+        raise _wrong_form()
+
+    def new(self, *arguments: object) -> Any:
+        """Call `__new__` with the arguments of the built-in base, if that has any.
+
+        A class's own `__new__` may need others, or change the value that it is given. Pickle then
+        fails or gives another value, and we fall back on the base's `__new__`.
+        """
+        if self.has_own_new:
+            value = self.run(_attempt, self.cls.__new__, self.cls, *arguments)
+            is_wrong = type(value) is not self.cls or (
+                self.base in IMMUTABLES and not _is_same(IMMUTABLES[self.base](value), arguments[0])
+            )
+            if not is_wrong:
+                return value
+        return self.compiled_base.__new__(self.cls, *arguments)
+
+    def new_tuple(self, items: Arguments) -> Any:
+        """Make a named tuple by its class's own `__new__`, with the same fallback as `new`."""
+        value = self.run(_attempt, self.cls.__new__, self.cls, *items)
+        if type(value) is self.cls and _is_same(IMMUTABLES[tuple](value), items):
+            return value
+        return tuple.__new__(self.cls, items)
+
+    def initialize(self, value: object) -> None:
+        """Pickle calls some containers' classes, and their hooks may count on `__init__`."""
+        if self.base in (OrderedDict, set, deque) and (self.gets_state or self.sets_state):
+            self.run(_attempt, self.cls.__init__, value)
+
+    def _called_as_base(self, arguments: Arguments, types: list[type]) -> object:
+        """A built-in base's reduction calls the class. Do the base's part of that call only."""
+        if issubclass(self.cls, BaseException):
+            value = self.new(*arguments)
+            self.compiled_base.__init__(value, *arguments)
+            return value
+        if issubclass(self.cls, Counter) and types == [dict]:
+            return self._initialized(dict, arguments)
+        if self.base is defaultdict and len(types) <= 1:
+            return self._initialized(defaultdict, arguments)
+        if types not in _CALLED_WITH.get(self.base, ()):
+            raise DecodeError("its class has no __reduce__ here, so a message may not call it")
+        value = self._initialized(self.base, arguments)
+        self.initialize(value)
+        return value
+
+    def _initialized(self, base: Any, arguments: Arguments) -> object:
+        value = base.__new__(self.cls, *arguments)
+        if base.__init__ is not object.__init__:
+            base.__init__(value, *arguments)
+        return value
+
+    def _made(self, value: T) -> T:
+        if type(value) is not self.cls:
+            raise DecodeError(f"its constructor gave a {show_type(type(value))}")
+        return value
+
+    # The second step: adding items.
+
+    def add_items(self, value: object, appended: list[object], pairs: Pairs) -> None:
+        """Add items by the class's own `extend` or `append`, and its `__setitem__`."""
+        self.run(_add_items, self.cls, value, appended, pairs)
+
+    def offer_items(self, value: object, appended: list[object], pairs: Pairs) -> None:
+        """Do as `add_items` does, for a caller that then stores the items itself."""
+        self.run(_attempt, _add_items, self.cls, value, appended, pairs)
+
+    # The third step: setting the state.
+
+    def set_state(self, value: object, state: object) -> None:
+        """Give an instance its state, which may be None, and so complete it."""
+        safeguard = self.safeguard
+        self._check(safeguard.check_state, value, state)
+        if safeguard.set_state is not None:
+            _explained(safeguard.set_state, value, state)
+        elif state is not None and self.sets_state:
+            self.call_setstate(value, state)
+        elif state is not None:
+            self._store(value, state)
+        if self.needs_finish:
+            self.finish(value)
+
+    def finish(self, value: object) -> None:
+        """Start the checks that last until the end of the decode."""
+        if self._implicit_methods:
+            watch(self.cls, self._implicit_methods)
+        if self.safeguard.check_value is not None:
+            # What the value holds may be in a cycle, and so may still change.
+            check_at_end(partial(self._check_value, value))
+
+    def _store(self, value: object, state: object) -> None:
+        parts = _split_state(state)
+        if parts is None:
+            raise DecodeError("its attributes are not a dict")
+        items, assigned = parts
+        self.attributes.write(value, items)
+        for name, item in self.attributes.check_received(assigned).items():
+            # Pickle assigns these. Only a hook can have put a property's name among them.
+            if name not in self.attributes.slots and (self.gets_state or self.reduces):
+                self.run(setattr, value, name, item)
+            else:
+                self.attributes.write(value, {name: item})
+
+    def call_setstate(self, value: object, state: object) -> None:
+        # A `__setstate__` usually stores what it is given, and may then call its own methods.
+        risky = self._risky_items(state)
+        for name, item in risky:
+            if callable(item):
+                raise DecodeError(f"the attribute {brief(name)} would hide a method")
+        self.run(self.cls.__setstate__, value, state)
+        for name, item in risky:
+            stored = self.attributes.dict_of(value)
+            if name in stored and stored[name] is item:
+                raise DecodeError(f"the attribute {brief(name)} would hide a method")
+
+    def _risky_items(self, state: object) -> list[tuple[str, object]]:
+        """List what would hide a method if a `__setstate__` turned it into an attribute."""
+        safe_names = self.attributes.safe_names
+        if type(state) is dict and len(state) <= len(safe_names) and safe_names.issuperset(state):
+            return []
+
+        def remembered(scan: Callable[[Any], list[T]], part: object) -> list[T]:
+            # Many instances may hold one large part.
+            if isinstance(part, (dict, list, tuple)) and is_large(part):
+                return once((self.cls, scan.__name__, len(part)), [part], partial(scan, part))
+            return scan(part)
+
+        def in_dict(part: dict[object, object]) -> list[tuple[str, object]]:
+            named = ((key, item) for key, item in dict.items(part) if isinstance(key, str))
+            return [pair for pair in named if not self.attributes.may_set(*pair)]
+
+        def in_state(state: object) -> list[tuple[str, object]]:
+            return [pair for part in _dicts_in(state) for pair in remembered(in_dict, part)]
+
+        found = remembered(in_state, state)
+        copied(found)
+        return found
+
+    def _check(self, check: Callable[..., object] | None, *parts: object) -> None:
+        if check is not None and not self.trusted:
+            _explained(check, *parts)
+
+    def _check_value(self, value: object) -> None:
+        try:
+            self._check(self.safeguard.check_value, value)
+        except DecodeError as error:
+            raise type(error)(f"cannot decode a {show_type(self.cls)}: {error}") from None
+
+
+def _explained(step: Callable[..., object], *parts: object) -> None:
+    """Run a step of a safeguard. A part that is missing or of another type fails in any way."""
+    try:
+        step(*parts)
+    except DecodeError:
+        raise
+    except Exception as error:
+        why = show_error(error).removeprefix("ValueError: ")
+        raise DecodeError(f"its state is not valid: {why}") from None
+
+
+def _wrong_form() -> DecodeError:
+    return DecodeError("its constructor's arguments have the wrong form for its class here")
+
+
+def _attempt(function: Callable[..., object], *arguments: object) -> object:
+    with contextlib.suppress(Exception):
+        return function(*arguments)
+    return None
+
+
+def _is_same(made: object, sent: Any) -> bool:
+    """Compare two plain values of one type, without running the code of any item."""
+    if isinstance(made, (tuple, frozenset)):
+        ids = [list(map(id, items)) for items in (made, sent)]
+        return ids[0] == ids[1] if type(made) is tuple else sorted(ids[0]) == sorted(ids[1])
+    return repr(made) == repr(sent) if isinstance(made, (float, complex)) else bool(made == sent)
+
+
+def _add_items(cls: Any, value: Any, appended: list[object], pairs: Pairs) -> None:
+    # The methods are looked up on the class, where a message can put nothing.
+    if appended and hasattr(cls, "extend"):
+        cls.extend(value, appended)
+    else:
+        for item in appended:
+            cls.append(value, item)
+    for key, item in pairs:
+        value[key] = item
+
+
+def _split_state(state: object) -> tuple[Items, Items] | None:
+    """Without a `__setstate__`, a state is a dict, or a pair of a dict and a dict of slots."""
+    if type(state) is dict:
+        return state, {}
+    parts = state if type(state) is tuple and len(state) == 2 else (state, None)
+    if not all(part is None or issubclass(type(part), dict) for part in parts):
+        return None
+    copied(*parts)
+    items, assigned = ({} if part is None else dict(dict.items(part)) for part in parts)
+    return items, assigned
+
+
+def _dicts_in(state: Any) -> list[dict[object, object]]:
+    """List the dicts at the top of a state, and pydantic's `__dict__` within them."""
+    parts = state if type(state) in (tuple, list) else (state,)
+    dicts = {id(part): part for part in parts if issubclass(type(part), dict)}
+    for part in list(dicts.values()):
+        if issubclass(type(inner := dict.get(part, "__dict__")), dict):
+            dicts[id(inner)] = inner
+    return list(dicts.values())
+
+
+def _implicit_methods(cls: type) -> tuple[CodeType, ...]:
+    """List the class's own methods that Python calls when an instance is a key or is dropped."""
+    names = ("__del__",) if cls.__hash__ is None else ("__del__", "__hash__", "__eq__")
+    return tuple(
+        method.__code__
+        for name in names
+        if type(method := getattr(cls, name, None)) is FunctionType
+        and str(method.__module__).partition(".")[0] not in sys.stdlib_module_names
+        # dataclasses and attrs generate methods that only compare fields.
+        and not (method.__code__.co_filename.startswith("<") and _has_fields(cls, method))
+    )
+
+
+def _has_fields(cls: type, method: FunctionType) -> bool:
+    if hasattr(cls, "__attrs_attrs__"):
+        return method.__code__.co_filename.startswith("<attrs")
+    fields = getattr(cls, "__dataclass_fields__", None)
+    known = {"hash", "__class__", "NotImplemented", *(fields or ())}
+    return fields is not None and known.issuperset(method.__code__.co_names)
