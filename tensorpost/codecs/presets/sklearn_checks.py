@@ -27,7 +27,7 @@ def _width(estimator: Any) -> int:
 def _depth(left: Array, right: Array, feature: Array, features: int) -> int:
     """Check the nodes of a tree, and return its depth."""
     columns = left, right, feature, np.zeros(len(left), np.int64)
-    views = [memoryview(column.astype(np.int64, casting="safe", copy=False)) for column in columns]
+    views = [column.astype(np.int64, casting="safe").data for column in columns]
     depth = depth_of(views[0], views[1], views[2], views[3], features)
     need(len(left) and depth >= 0, "a node of its tree has a child or a feature out of range")
     return depth
@@ -90,7 +90,9 @@ def _histogram_tree(tree: Any, features: int = 1 << 62) -> Array:
     nodes = array("nodes", tree.nodes, None)
     charge(nodes)
     is_leaf = nodes["is_leaf"] != 0
-    left, right = (np.where(is_leaf, -1, nodes[side].astype(np.int64)) for side in ("left", "right"))
+    left, right = (
+        np.where(is_leaf, -1, nodes[side].astype(np.int64)) for side in ("left", "right")
+    )
     _depth(left, right, nodes["feature_idx"], features)
     bitsets = array("raw_left_cat_bitsets", tree.raw_left_cat_bitsets, None, 8)
     array("binned_left_cat_bitsets", tree.binned_left_cat_bitsets, len(bitsets), 8)
