@@ -73,8 +73,8 @@ def _check(mode: str, size: list[int], palette: object, pixels: bytes, **_: obje
     row_bytes = -(-width // 8) if mode == "1" else width * _pixel_bytes(mode)
     check(len(pixels) == row_bytes * height, "its pixels do not fill its size")
     check(palette is None or mode in ("P", "PA"), "its mode takes no palette")
-    if not pixels:  # Pillow keeps a pointer to each row, however short it is
-        reserve(8 * height)
+    # Pillow keeps a pointer to each row, however short it is, and a byte for each bit of mode 1.
+    reserve((8 + width * (mode == "1")) * height)
 
 
 def _plain_image(

@@ -8,6 +8,7 @@ from tensorpost.codecs.codec import Codec
 from tensorpost.errors import EncodeError
 from tensorpost.registry.attributes import Attributes
 from tensorpost.registry.shapes import Choice, Int, OneOf
+from tensorpost.wire.budget import reserve
 
 _ATTRIBUTES = {cls: Attributes(cls) for cls in (io.BytesIO, io.StringIO)}
 _NEWLINE = OneOf(None, Choice("", "\n", "\r", "\r\n"))
@@ -31,6 +32,10 @@ def _bytes_file(content: bytes, position: int, attributes: dict[str, object]) ->
     return file
 
 
+def _charge_text(text: str, *_: object) -> None:
+    reserve(4 * len(text))  # the file keeps four bytes for each character
+
+
 def _text_file(
     text: str, newline: str | None, position: int, attributes: dict[str, object]
 ) -> io.StringIO:
@@ -43,5 +48,5 @@ def _text_file(
 
 DECOMPOSERS = [
     Codec("tensorpost.io", io.BytesIO, [bytes, Int(0), dict], _state, _bytes_file),
-    Codec("tensorpost.io", io.StringIO, [str, _NEWLINE, Int(0), dict], _state, _text_file),
+    Codec("tensorpost.io", io.StringIO, [str, _NEWLINE, Int(0), dict], _state, _text_file, check=_charge_text),
 ]

@@ -12,7 +12,7 @@ from tensorpost.codecs.codec import Codec, check, constant
 from tensorpost.codecs.parts import SIZES
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.shapes import ANY, Instance, ListOf, OneOf, Shape, shape_of
-from tensorpost.wire.budget import spend
+from tensorpost.wire.budget import reserve, spend
 from tensorpost.wire.dtypes import Dtype
 from tensorpost.wire.specs import is_shape
 
@@ -166,7 +166,7 @@ def _fill_value(fill: Any, data: Array) -> Array:
         return np.fromiter([fill], object, 1).reshape(())
     fits = data.dtype.kind in "SU" and fill.itemsize <= data.itemsize <= data.nbytes
     holder = np.array(fill, data.dtype if data.dtype.kind == "T" or (fits and fill != "N/A") else None)
-    spend(holder.nbytes)
+    reserve(holder.nbytes)
     return holder
 
 

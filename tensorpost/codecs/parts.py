@@ -12,7 +12,7 @@ from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes
 from tensorpost.codecs.codec import check
 from tensorpost.registry.shapes import Int, ListOf, Loaded, OneOf
-from tensorpost.wire.budget import charge, once
+from tensorpost.wire.budget import once, reserve
 
 if TYPE_CHECKING:
     import torch
@@ -42,10 +42,10 @@ def blob_of(view: memoryview) -> Blob:
 
 
 def content_of(data: Blob) -> Bytes:
-    """Return the bytes of a `blob`, and charge for reading them."""
+    """Return the bytes of a `blob`, and charge for a copy of them."""
     if isinstance(data, bytes):  # the check of its shape has charged for it
         return data
-    charge(data)
+    reserve(data.size)
     return data.read(0, data.size)
 
 

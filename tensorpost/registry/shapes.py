@@ -4,7 +4,7 @@ A codec's data comes from the sender, who can put any node at any position of it
 iterating or comparing such a node could run a registered class's code. So the reader checks the
 data against the codec's shape before the codec sees it. A check looks only at exact types, and so
 runs none of that code itself. It charges what it reads to the message's budget, which also pays for
-the codec's own pass over the same parts.
+the codec's own pass over the same parts, and for one copy of each long text.
 
 A shape is declared with literals that look like the data, and `shape_of` compiles them:
 
@@ -27,7 +27,7 @@ from __future__ import annotations
 import sys
 
 from tensorpost.errors import DecodeError, printable, show_type
-from tensorpost.wire.budget import charge
+from tensorpost.wire.budget import charge, reserve
 from tensorpost.wire.columns import Column, fields_of, rows_of
 
 # Reading a smaller part costs no more than parsing the node that named it, so it is not charged.
@@ -91,7 +91,7 @@ class _Exact(Shape):
         if type(data) is not self._cls:
             return _wrong_type(show_type(self._cls), data)
         if self._is_text and len(data) > _FREE_BYTES:  # type: ignore[arg-type]
-            charge(data)
+            reserve(len(data))  # type: ignore[arg-type]
         return None
 
 

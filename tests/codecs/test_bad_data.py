@@ -13,37 +13,12 @@ import torch
 
 import tensorpost as tp
 from tensorpost.registry import builtin
+from tests.codecs.forging import Forger
 from tests.codecs.values import FAMILIES, need, values_of
 from tests.fuzz.codec_target import Codecs
 from tests.fuzz.trees import mutated
-from tests.support.forge import seal, split
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-class Forged:
-    def __init__(self, data):
-        self.data = data
-
-
-def forged(binding, datas):
-    """A list of nodes of a built-in type, with any data."""
-
-    class Forger(tp.Decomposer[Forged]):
-        name, container = binding.name.swapcase(), binding.decomposer.container
-
-        def decompose(self, value):
-            return value.data
-
-        def recompose(self, data):
-            raise NotImplementedError
-
-    registry = tp.Registry()
-    registry.register(Forger)
-    message = tp.encode([Forged(data) for data in datas], registry=registry)
-    table, tree, body = split(message)
-    table = table.replace(Forger.name.encode(), binding.name.encode())
-    return seal(table, tree, body, version=message[6])
 
 
 def decode_changed(value, changes):
@@ -56,7 +31,7 @@ def decode_changed(value, changes):
         parts = data[1] if binding.decomposer.container else data
         for key, part in changes.items():
             parts[key] = part
-    return tp.decode(forged(binding, [data]))[0]
+    return tp.decode(Forger(binding).message([data]))[0]
 
 
 def ints(*items):

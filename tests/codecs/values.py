@@ -1,19 +1,27 @@
-"""Samples of each family of fallbacks, and what must be the same about them.
+"""Samples of the built-in types, and what must be the same about them.
 
-A family is a function of its library that gives its values, and one that lists a value's facts.
+A family is a function that gives its library's awkward values, and one that lists a value's facts.
+`samples_by_type` has one small, ordinary value of each type, for the tests of every codec and for
+the benchmark.
 """
 
+import argparse
 import array
 import builtins
 import collections
 import datetime as dt
 import decimal
+import fractions
 import importlib
 import io
 import ipaddress
 import os
+import pathlib
+import random
 import re
 import tempfile
+import types
+import uuid
 import warnings
 from functools import cache
 from typing import Any, NamedTuple
@@ -441,3 +449,138 @@ def values_of(family):
 def assert_alike(family, sent, got):
     assert type(got) is type(sent)
     assert_same(FAMILIES[family].facts(sent), FAMILIES[family].facts(got))
+
+
+def _ordinary_python():
+    noon, paris = dt.datetime(2024, 5, 17, 12, 30, 15, 250), ZoneInfo("Europe/Paris")
+    items = {"a": 1, "b": 2.5}
+    return [
+        *(1 + 2j, range(100), slice(1, 9), ..., memoryview(b"some bytes"), ValueError("why")),
+        *(collections.OrderedDict(items), collections.Counter("tensor"), collections.deque([1, 2])),
+        *(collections.defaultdict(int, a=1), collections.ChainMap(items, {"c": 3})),
+        *(collections.UserDict(items), collections.UserList([1]), collections.UserString("text")),
+        *(types.SimpleNamespace(**items), argparse.Namespace(**items)),
+        *(noon, noon.date(), noon.time(), dt.timedelta(3, 45), paris),
+        dt.timezone(dt.timedelta(hours=2)),
+        *(decimal.Decimal("19.99"), fractions.Fraction(22, 7), uuid.UUID(int=7**45)),
+        *(cls("data/a.txt") for cls in (pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.Path)),
+        *(random.Random(1), array.array("d", range(20)), re.compile(r"(\w+)-\d+")),
+        *(io.BytesIO(b"some bytes"), io.StringIO("some text")),
+        *map(ipaddress.ip_address, ("10.0.0.1", "fe80::1")),
+        *map(ipaddress.ip_network, ("10.0.0.0/8", "fe80::/64")),
+        *map(ipaddress.ip_interface, ("10.0.0.1/8", "fe80::1/64")),
+    ]
+
+
+def _ordinary_numpy():
+    grid, fields = np.arange(12.0).reshape(3, 4), [("x", "f4"), ("n", "i4")]
+    bits = np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox
+    return [
+        *(np.array([1, "a", None], object), np.asmatrix(grid), np.ones(3, fields).view(np.recarray)),
+        *(np.ma.masked_less(grid, 3), np.ma.masked, grid.view(np.memmap), np.dtype("f4")),
+        *(np.dtype(code).type(1) for code in "?bhilqBHILQefdgFDG"),
+        *(np.datetime64("2024-05-17"), np.timedelta64(3, "s"), np.str_("text"), np.bytes_(b"raw")),
+        *(np.ones(1, fields)[0], np.ones(1, fields).view(np.recarray)[0]),
+        *(need("ml_dtypes").bfloat16(1.5), np.busdaycalendar(holidays=["2024-01-01"])),
+        *(np.random.SeedSequence(1), np.random.default_rng(1), np.random.RandomState(1)),
+        *(cls(1) for cls in (*bits, np.random.SFC64)),
+    ]
+
+
+def _ordinary_torch():
+    rows = [torch.ones(3), torch.ones(2)]
+    return [
+        *(torch.eye(4).to_sparse(), torch.nn.Parameter(torch.ones(3, device="meta"))),
+        *(torch.Size([2, 3]), torch.device("cpu"), torch.Generator(), torch.__version__),
+        *(torch.float32, torch.strided, torch.channels_last, torch.per_tensor_affine),
+        *(torch.nn.utils.rnn.pack_sequence(rows), torch.arange(5.0).topk(2)),
+        *(torch.nn.UninitializedParameter(), torch.nn.UninitializedBuffer()),
+        *(torch.arange(5.0).untyped_storage(), torch.arange(5.0).storage()),
+        torch.nested.nested_tensor(rows, layout=torch.jagged),
+    ]
+
+
+def _ordinary_scipy():
+    sparse, dense = need("scipy.sparse"), np.eye(20) + np.eye(20, k=3)
+    layouts = "csr", "csc", "bsr", "coo", "dia", "lil", "dok"
+    return [getattr(sparse, f"{n}_{kind}")(dense) for n in layouts for kind in ("array", "matrix")]
+
+
+def _ordinary_pandas():
+    pd, pa, numbers = need("pandas"), need("pyarrow"), np.arange(20)
+    words, days = [f"w{n % 5}" for n in numbers], pd.date_range("2024", periods=20)
+    indexes = [
+        *(pd.Index(numbers), pd.CategoricalIndex(words), pd.interval_range(0, 20), days),
+        *(pd.timedelta_range(0, periods=20), pd.period_range("2024", periods=20, freq="D")),
+    ]
+    nullable = [f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)]
+    arrays = [
+        *(index.array for index in indexes),
+        *(pd.array([1, None, 0], name) for name in (*nullable, "Float32", "Float64", "boolean")),
+        *(pd.array(words, f"string[{storage}]") for storage in ("python", "pyarrow")),
+        *(pd.arrays.SparseArray(numbers // 15), pd.array(numbers, pd.ArrowDtype(pa.int64()))),
+    ]
+    return [
+        pd.DataFrame({"n": numbers, "x": numbers / 3, "word": words}),
+        *(pd.Series(numbers, name="n"), pd.RangeIndex(20), pd.MultiIndex.from_arrays([words, numbers])),
+        *(*indexes, *arrays, *(part.dtype for part in arrays[1:]), pd.DatetimeTZDtype("ns", "UTC")),
+        *(pd.NA, pd.NaT, days[3], pd.Timedelta(3, "s"), pd.Period("2024-05"), pd.Interval(0, 1)),
+        pd.offsets.MonthEnd(2),
+    ]
+
+
+def _ordinary_pyarrow():
+    pa = need("pyarrow")
+    table = pa.table({"n": range(20), "word": [f"w{n}" for n in range(20)]})
+    return [
+        *(table, table.to_batches()[0], table["word"], table.schema, table.field("n")),
+        *(pa.array(range(20)), pa.scalar(7), pa.int64(), pa.py_buffer(b"some bytes")),
+    ]
+
+
+def _ordinary_polars():
+    pl = need("polars")
+    frame = pl.DataFrame({"n": range(20), "word": [f"w{n}" for n in range(20)]})
+    return [frame, frame["n"], frame.schema, pl.Int64()]
+
+
+def _ordinary_images():
+    png, tiff = need("PIL.PngImagePlugin"), need("PIL.TiffImagePlugin")
+    opened = [image for image in values_of("images") if image.format]
+    plain = need("PIL.Image").new("RGB", (32, 32))
+    return [plain, *opened, tiff.IFDRational(72, 1), png.iTXt("text", "en", "title")]
+
+
+def _ordinary_others():
+    jax, td, batches = need("jax"), need("tensordict"), values_of("batches")
+    one = td.TensorDict({"a": torch.ones(2, 3)}, [2])
+    return [
+        *(jax.random.key(7), jax.numpy.ones(3), one, td.lazy_stack([one, one.clone()])),
+        *(td.NonTensorData("text"), td.NonTensorStack("a", "b")),
+        *(batches[0], batches[2], batches[1].encodings[0]),
+    ]
+
+
+ORDINARY = {
+    "python": _ordinary_python,
+    "numpy": _ordinary_numpy,
+    "torch": _ordinary_torch,
+    "scipy": _ordinary_scipy,
+    "pandas": _ordinary_pandas,
+    "pyarrow": _ordinary_pyarrow,
+    "polars": _ordinary_polars,
+    "images": _ordinary_images,
+    "others": _ordinary_others,
+}
+
+
+def samples_by_type(*groups):
+    """One small, ordinary value of each built-in type, by the type's name without `tensorpost.`.
+
+    Where one function makes the codecs of many like classes, such as exceptions, one stands for all.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        values = [value for group in groups or ORDINARY for value in ORDINARY[group]()]
+    registry = tp.Registry()
+    return {registry._for_type(type(v)).name.removeprefix("tensorpost."): v for v in values}
