@@ -105,7 +105,9 @@ def _times(cls: type[ExtensionArray], kind: str, dtypes: object) -> Codec[Extens
 
     def recompose(dtype: ExtensionDtype, ticks: Part) -> ExtensionArray:
         array = as_numpy(ticks)
-        return cls._simple_new(array if cls is PeriodArray else array.view(dtype.base), dtype=dtype)
+        if cls is not PeriodArray:
+            array = array.view(dtype if isinstance(dtype, np.dtype) else f"M8[{dtype.unit}]")
+        return cls._simple_new(array, dtype=dtype)
 
     return Codec(
         PANDAS,

@@ -10,14 +10,14 @@ import polars as pl
 
 from tensorpost.codecs.arrow_ipc import check_stream
 from tensorpost.codecs.codec import Codec, check, version_of
-from tensorpost.codecs.polars_streams import compacted
+from tensorpost.codecs.polars_streams import compacted, count_enums
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.registry.shapes import OneOf
 from tensorpost.wire.budget import reserve
 
 T = TypeVar("T")
 
-version_of(pl, (0, 20))
+_VERSION = version_of(pl, (0, 20))
 # At the oldest level polars writes text in plain buffers, and so without the rest of a parent's.
 _OPTIONS = {"compat_level": pl.CompatLevel.oldest()} if hasattr(pl, "CompatLevel") else {}
 _DTYPES = {c: None for c in vars(pl).values() if isinstance(c, type) and issubclass(c, pl.DataType)}
@@ -37,7 +37,10 @@ def _write(frame: pl.DataFrame) -> bytes:
     file = io.BytesIO()
     # In one batch, each dictionary is written once.
     (frame if is_plain else frame.rechunk()).write_ipc_stream(file, **_OPTIONS)
-    return file.getvalue() if is_plain else compacted(file.getvalue())
+    stream = file.getvalue()
+    if _VERSION < (1, 0) and "Enum" in str(frame.dtypes) and not count_enums(stream):
+        raise EncodeError("this polars writes an Enum as a Categorical; upgrade it to 0.20.31")
+    return stream if is_plain else compacted(stream)
 
 
 def _check(stream: bytes | None) -> None:
@@ -48,11 +51,16 @@ def _check(stream: bytes | None) -> None:
 
 def _read(stream: bytes) -> pl.DataFrame:
     try:
-        return pl.read_ipc_stream(io.BytesIO(stream))
+        frame = pl.read_ipc_stream(io.BytesIO(stream))
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # which is not an `Exception`
             raise
         raise DecodeError("its Arrow stream is not valid") from None
+    # Releases of polars mark an enum in different ways, and take the others' for categoricals.
+    if enums := count_enums(stream):
+        problem = "its enums come from another release of polars; use that one, or send them as text"
+        check(str(frame.dtypes).count("Enum") >= enums, problem)
+    return frame
 
 
 def _column(stream: bytes) -> pl.Series:

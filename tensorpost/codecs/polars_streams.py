@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.codecs.arrow_columns import WITHOUT_VALIDITY, Column, Rows, compact
-from tensorpost.codecs.arrow_ipc import DICTIONARY, BatchReader, Table, framed, messages
+from tensorpost.codecs.arrow_ipc import DICTIONARY, BatchReader, Schema, Table, framed, messages
 
 
 def compacted(stream: bytes) -> bytes:
@@ -41,6 +41,14 @@ def _preorder(columns: list[Column]) -> Iterator[Column]:
     for column in columns:
         yield column
         yield from _preorder(column.children)
+
+
+def count_enums(stream: bytes) -> int:
+    """Return how many of the stream's columns, at any depth, were written as enums."""
+    schema = next(messages(memoryview(stream)))[0]
+    if b"ENUM" not in schema.data:
+        return 0
+    return sum(map(_is_enum, Schema(schema.table(2)).dictionaries.values()))
 
 
 def _is_enum(field: Table) -> bool:
