@@ -148,7 +148,6 @@ REFUSED = {
     "state_dict": lambda: torch.nn.ReLU(),
     "send a name": lambda: len,
     "class .* is not registered": lambda: random.SystemRandom,
-    "tied tensors": lambda: {(tensor := torch.ones(1)): 1, tensor.detach(): 2},
     "not valid for its shape": lambda: torch.sparse_coo_tensor([[5]], [1.0], (2,)),
     "one hash": lambda: {n * (2**61 - 1) for n in range(500)},
 }

@@ -158,7 +158,11 @@ def test_arrow_values():
 def test_arrow_scalars_and_long_buffers():
     pa = need("pyarrow")
     rows = ["public " * 1000, TEXT * 1000] * 2
-    for array in pa.array(rows), pa.array([[row] for row in rows]), pa.array([{"a": r} for r in rows]):
+    for array in (
+        pa.array(rows),
+        pa.array([[row] for row in rows]),
+        pa.array([{"a": r} for r in rows]),
+    ):
         assert trip(array[2]).as_py() == array[2].as_py() and trip(array[2:3]).equals(array[2:3])
 
 
@@ -205,10 +209,12 @@ def test_pandas_values():
         shown = np.array([start <= n < stop for n in range(12)])
         parent = pandas_parent(pd, chance, ~shown)
         nulled = parent.reset_index(drop=True).iloc[:, 0].mask(~shown)
-        frame = chance.choice([parent.iloc[start:stop], parent[shown], parent.iloc[start:stop][::-2]])
+        frame = chance.choice(
+            [parent.iloc[start:stop], parent[shown], parent.iloc[start:stop][::-2]]
+        )
         frame = chance.choice([frame, frame.copy(), pd.concat([frame, frame]), frame.T])
-        pd.testing.assert_frame_equal(trip(frame, seed), frame, check_exact=True)
-        pd.testing.assert_index_equal(trip(frame.index, seed), frame.index, exact=True)
+        got = trip(frame, seed)
+        assert got.equals(frame) and repr(got) == repr(frame), seed
         pd.testing.assert_series_equal(trip(nulled, seed), nulled, check_exact=True)
 
 
