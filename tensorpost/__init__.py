@@ -32,11 +32,14 @@ from tensorpost.transfer.source import Source
 
 if TYPE_CHECKING:
     from tensorpost.arrays.backend import ArrayBackend
+    from tensorpost.arrays.deferred import Deferred
     from tensorpost.arrays.lazy import Lazy
     from tensorpost.arrays.shards import Shard
     from tensorpost.checkpoint.loading import load
     from tensorpost.checkpoint.runs import Checkpoints
     from tensorpost.checkpoint.saving import save, save_in_background
+    from tensorpost.codecs.presets import preset
+    from tensorpost.engine.options import DecodeOptions, EncodeOptions
     from tensorpost.engine.reading.fetching import fetch, iter_fetch
     from tensorpost.engine.writing.hashing import digest
     from tensorpost.mailbox.connection import Connection, connect
@@ -49,8 +52,6 @@ if TYPE_CHECKING:
     from tensorpost.message.encoder import encode, encode_frames
     from tensorpost.message.inspector import inspect
     from tensorpost.message.streams import read, write
-    from tensorpost.arrays.deferred import Deferred
-    from tensorpost.engine.options import DecodeOptions, EncodeOptions
     from tensorpost.storage.store import Store
     from tensorpost.transfer.memory import MemoryProvider
     from tensorpost.transfer.provider import Provider
@@ -114,6 +115,7 @@ __all__ = [
     "inspect",
     "iter_fetch",
     "load",
+    "preset",
     "read",
     "read_async",
     "register",

@@ -6,10 +6,10 @@ _SIGNATURES = {
     b"\x93NUMPY": "an .npy file; read it with numpy.load, or run `tensorpost convert`",
     b"GGUF": "a GGUF file; read it with the gguf package",
     b"\x89HDF": "an HDF5 file; read it with h5py",
-    b"\x1f\x8b": "gzip data; decompress it first",
+    b"\x1f\x8b": "gzip data; read it with tensorpost.load if it holds a pickle, or decompress it",
     b"version https://git-lfs": "a Git LFS pointer, not the file itself; run `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, as torch.save (.pt) and numpy.savez (.npz) write; "
-    "`tensorpost convert` turns those into tensorpost's formats",
+    b"PK\x03\x04": "a zip archive; read a torch file (.pt) with tensorpost.load, and run "
+    "`tensorpost convert` on an .npz",
 }
 
 
@@ -26,10 +26,7 @@ def recognise(start: bytes) -> str | None:
         if start.startswith(signature):
             return description
     if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        return (
-            "a pickle, which can run code; if you trust it, load it with pickle or torch.load "
-            "and encode the result, or run `tensorpost convert` if torch.save wrote it"
-        )
+        return "a pickle; tensorpost.load reads one from a file or an io.BytesIO, and runs no code"
     if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         return "a web page, probably an error from a download; download it again"
     return None

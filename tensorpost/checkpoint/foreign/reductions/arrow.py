@@ -1,0 +1,110 @@
+"""pyarrow's pickled arrays and tables. pandas keeps its text in these.
+
+The codec's data is an Arrow stream, which only pyarrow can write. So these objects are made here,
+from their buffers, by pyarrow's public constructors. An array is validated in full before anything
+reads it.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from tensorpost.checkpoint.foreign.nodes import Reduction
+from tensorpost.checkpoint.foreign.records import (
+    Call,
+    content,
+    exactly,
+    integers,
+    pairs_of,
+    sequence,
+    spend,
+    text,
+)
+
+# The functions that make a type or a field from other types, fields and plain values.
+_TYPE_MAKERS = (
+    *("type_for_alias", "timestamp", "time32", "time64", "duration", "binary", "decimal128"),
+    *("decimal256", "list_", "large_list", "map_", "struct", "dictionary", "field", "schema"),
+)
+_SLOTS_IN_A_STEP = 64
+
+
+def _pyarrow() -> ModuleType:
+    try:
+        return importlib.import_module("pyarrow")
+    except ImportError:
+        raise ValueError("it needs pyarrow: pip install pyarrow") from None
+
+
+def _setting(part: object) -> object:
+    """A type, a field, a schema, or an argument of one."""
+    spend(1)
+    match part:
+        case None | bool() | int() | bytes():
+            return part
+        case str():
+            return text(part)
+        case list() | tuple():
+            return [_setting(item) for item in part]
+        case Call("builtins.dict"):
+            halves = [content(half) for half in pairs_of(part)]
+            return dict(zip(halves[::2], halves[1::2], strict=True))
+        case Call(str(key), arguments) if key.removeprefix("pyarrow.") in _TYPE_MAKERS:
+            maker = getattr(_pyarrow(), key.removeprefix("pyarrow."))
+            return maker(*map(_setting, arguments))
+    raise ValueError("its type is of a kind that is not known")
+
+
+def _from_buffers(data: object) -> object:
+    pa = _pyarrow()
+    kind, *counts, buffers, children, dictionary = sequence(data)
+    (length, _, offset), datatype = integers(counts), _setting(kind)
+    spend((length + offset) // _SLOTS_IN_A_STEP)  # nulls can be far more than their bytes
+    memory = [None if part is None else pa.py_buffer(content(part)) for part in sequence(buffers)]
+    if dictionary is None:
+        inner = [_from_buffers(child) for child in sequence(children)] or None
+        array = pa.Array.from_buffers(datatype, length, memory, -1, offset, inner)
+    else:
+        values = _from_buffers(dictionary)
+        array = pa.DictionaryArray.from_buffers(datatype, length, memory, values, -1, offset)
+    array.validate(full=True)
+    return array
+
+
+def chunked(part: object) -> object:
+    """An array or a chunked array, as a chunked array."""
+    if exactly(Call, part).key == "pyarrow._restore_array":
+        return _pyarrow().chunked_array([_array(part)])
+    chunks, kind = exactly(Call, part).arguments
+    return _pyarrow().chunked_array([_array(chunk) for chunk in sequence(chunks)], _setting(kind))
+
+
+def chunked_text(part: object) -> object:
+    """pandas once kept text with 32-bit offsets."""
+    return _pyarrow().ChunkedArray.cast(chunked(part), "large_string")
+
+
+def _array(part: object) -> object:
+    return _from_buffers(*exactly(Call, part).arguments)
+
+
+def _table(call: Call) -> object:
+    columns, schema = call.arguments
+    return _pyarrow().Table.from_arrays([*map(chunked, sequence(columns))], schema=_setting(schema))
+
+
+def _batch(call: Call) -> object:
+    columns, schema = call.arguments
+    arrays = [_array(column) for column in sequence(columns)]
+    return _pyarrow().RecordBatch.from_arrays(arrays, schema=_setting(schema))
+
+
+REDUCTIONS: dict[str, Reduction] = {
+    "pyarrow._restore_array": _array,
+    "pyarrow.chunked_array": chunked,
+    "pyarrow._reconstruct_table": _table,
+    "pyarrow._reconstruct_record_batch": _batch,
+    "pyarrow.py_buffer": lambda call: _pyarrow().py_buffer(content(call)),
+    **{f"pyarrow.{name}": _setting for name in _TYPE_MAKERS},
+}

@@ -1,0 +1,127 @@
+"""The choice of a translation for each call and each name in a pickle.
+
+A name that no library's table has is left to the receiver's registry, which restores it only if it
+is registered, under the same rules as in a message.
+"""
+
+from __future__ import annotations
+
+import builtins
+import struct
+
+from tensorpost.checkpoint.foreign.nodes import UNREADABLE, Pairs, Reduction, Typed, typed
+from tensorpost.checkpoint.foreign.records import Call, Name, fields, pairs_of, sequence
+from tensorpost.checkpoint.foreign.reductions import (
+    arrow,
+    numpy_arrays,
+    numpy_random,
+    pandas_frames,
+    pandas_values,
+    scipy_sparse,
+    standard,
+    torch_tensors,
+)
+from tensorpost.errors import CorruptError, DecodeError, LimitError, printable
+from tensorpost.registry.methods import METHOD
+from tensorpost.registry.reduced import REDUCTION
+
+_LIBRARIES = (
+    standard,
+    numpy_arrays,
+    numpy_random,
+    torch_tensors,
+    scipy_sparse,
+    pandas_values,
+    pandas_frames,
+    arrow,
+)
+_REDUCTIONS: dict[str, Reduction] = {
+    key: reduction for library in _LIBRARIES for key, reduction in library.REDUCTIONS.items()
+}
+_CONSTANTS: dict[str, tuple[str, object]] = {
+    "builtins.Ellipsis": ("builtins.ellipsis", None),
+    "pandas.NA": ("tensorpost.pandas.NAType", None),
+    **torch_tensors.CONSTANTS,
+}
+_EXCEPTIONS = {
+    f"builtins.{name}"
+    for name, cls in vars(builtins).items()
+    if isinstance(cls, type) and issubclass(cls, BaseException) and cls.__name__ == name
+}
+# The classes that can be values, where our name for one is not the name in the pickle.
+_CLASSES = {
+    **{name: f"tensorpost.{name}" for name in _EXCEPTIONS},
+    "numpy.bool_": "numpy.bool",
+    "numpy.recarray": "numpy.recarray",
+    "numpy.MaskedArray": "numpy.ma.MaskedArray",
+    "pandas.DataFrame": "tensorpost.pandas.DataFrame",
+    "pandas.Series": "tensorpost.pandas.Series",
+    **{key: key.replace("scipy.sparse.", "tensorpost.scipy.") for key in scipy_sparse.REDUCTIONS},
+    **{key: key for key in standard.REDUCTIONS if key.startswith("pathlib.")},
+}
+# What a reduction meets when the record is not as it expects. pyarrow's errors are among them.
+_UNEXPECTED = (
+    *(ValueError, TypeError, LookupError, ArithmeticError, NotImplementedError),
+    *(AttributeError, StopIteration, struct.error, DecodeError),
+)
+
+
+def is_translated(name: Name) -> bool:
+    """Whether the name leads to a built-in type, and not to the registry."""
+    return name.key in _REDUCTIONS or name.key in _CONSTANTS or name.key == "numpy.ndarray"
+
+
+def named(name: Name) -> Typed:
+    """The node of a name that is a value itself."""
+    if name.key in _CONSTANTS:
+        return typed(*_CONSTANTS[name.key])
+    return Typed(_CLASSES.get(name.key, name.text), [], version=0)
+
+
+def reduced(call: Call) -> object:
+    """What stands for the object that `call` would make."""
+    key = call.key or ""
+    reduction = _REDUCTIONS.get(key, _by_registry)
+    if key.startswith("torch.return_types."):
+        reduction = torch_tensors.result_tuple
+    try:
+        return reduction(call)
+    except (LimitError, CorruptError):
+        raise
+    except _UNEXPECTED as error:
+        is_ours = type(error) is ValueError or isinstance(error, DecodeError)
+        cause = printable(str(error), 150) if is_ours else "its state has an unknown form"
+        what = printable(call.function.text) if type(call.function) is Name else "object"
+        return typed(UNREADABLE, f"the pickled {what} cannot be read: {cause}")
+
+
+def _by_registry(call: Call) -> Typed:
+    function = call.function
+    if type(function) is not Name:
+        raise ValueError("it is made by calling the result of another call")
+    if function.key == "builtins.getattr":
+        owner, attribute = call.arguments
+        return typed(METHOD, [attribute, owner])
+    if function.key.startswith(("torch._utils.", "torch._tensor.")):  # never to be registered
+        raise ValueError("it is a kind of tensor that only torch can rebuild")
+    # A pickle does not say whether it calls a class or a function, and the brackets stand for that.
+    is_exception = function.text in _EXCEPTIONS
+    name = _CLASSES[function.text] if is_exception else function.text + "()" * (not call.is_new)
+    target = Typed(name, [], version=0)
+    way = "base" if call.copies_base else "new" if call.is_new else "call"
+    items, extra = _state(call.state)
+    if call.items:
+        extra["appended"] = list(sequence(call.items))
+    if call.pairs:
+        extra["pairs"] = Pairs(list(sequence(call.pairs)))
+    arguments = [target, way, call.arguments, fields(call.keywords)]
+    return Typed(REDUCTION, [items, extra or None], arguments)
+
+
+def _state(state: object) -> tuple[object, dict[str, object]]:
+    """Attributes by name become the node's items, so that paths lead through the object."""
+    if type(state) is Call and state.key == "builtins.dict":
+        halves = pairs_of(state)
+        if halves and all(type(key) is str for key in halves[::2]):
+            return Pairs(halves), {}
+    return {}, {} if state is None else {"state": state}
