@@ -20,6 +20,7 @@ import importlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorpost.codecs import presets as presets  # which announces the presets and their checks
 from tensorpost.registry.builtin import provide_family
 from tensorpost.registry.decomposer import Decomposer
 

@@ -125,7 +125,10 @@ def _buffer(part: Blob | pa.Array | None) -> pa.Buffer:
 
 
 def _built(
-    kind: pa.DataType, lengths: Iterator[int], parts: Iterator[Blob | pa.Array | None], depth: int = 0
+    kind: pa.DataType,
+    lengths: Iterator[int],
+    parts: Iterator[Blob | pa.Array | None],
+    depth: int = 0,
 ) -> pa.Array:
     """`from_buffers` checks the sizes of an array's buffers, though not what is in them."""
     if isinstance(kind, pa.BaseExtensionType):
@@ -146,6 +149,8 @@ def _built(
     for _ in range(count):
         buffers.append(_buffer(next(parts)))
     if layout == columns.BINARY_VIEW:
+        is_supported = count == 1 or hasattr(kind, "has_variadic_buffers")
+        check(is_supported, "views of long texts need pyarrow 19")
         columns.charge_views(np.frombuffer(buffers[1], np.uint8))
     children = []
     for index in range(kind.num_fields):
