@@ -1,197 +1,163 @@
-"""A topic's index: the one file that is ever replaced, and whose replacement commits a version.
+"""A rank's index as plain data: its owner, its parts of the versions, and the names of its files.
 
-Each rank has its own, so ranks need no lock. A version has appeared once all its ranks list it.
-
-Every other file is a message, and is written once, before the index names it. Its name follows from
-the index's `series` and `turn`, and a file that is dropped is in `retired` until it is gone. So a
-publisher can find all that a killed one left behind, without listing anything.
+A file's name follows from the index's owner and turn, so two writers never use one name. A file
+that is dropped stays in `retired` until it is gone. A publisher can therefore find all that a
+killed one left behind, even where it may not list the files.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, SupportsIndex
 
-from tensorpost.errors import DecodeError, printable
-from tensorpost.message.decoder import decode
-from tensorpost.message.encoder import encode
-from tensorpost.transfer.provider import KEPT, is_kept
-from tensorpost.wire.packing import malformed
+from tensorpost.engine import File, Link
+from tensorpost.errors import check_count
+from tensorpost.transfer.provider import KEPT
 
-_LAYOUT = 1
-SUM_SIZE = 8
-NO_BASE = -1
-
-
-class File(NamedTuple):
-    """A stored message. The digest of its head vouches for all of it."""
-
-    name: str
-    size: int
-    head_size: int
-    head_digest: bytes
+_NAME_SIZE = 32
+_PREFIX_SIZE = 22  # all files of one index share this much of their names
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    """One rank's part of a version. With neither file, it only describes the base of a delta."""
+class Position(NamedTuple):
+    """Where a version stands among all of its topic's. Numbers rise within a series."""
 
+    series: int
     version: int
-    ranks: int
-    sums: bytes  # of each entry's bytes
-    full: File | None = None
-    delta: File | None = None
-    base: int | None = None  # the version that `delta` applies to
-    bases: list[int] | None = None  # each entry's position in that version, unless it is the same
 
-    def sum(self, position: int) -> bytes:
-        return self.sums[position * SUM_SIZE : (position + 1) * SUM_SIZE]
 
-    def files(self) -> list[File]:
-        return [file for file in (self.delta, self.full) if file is not None]
+START = Position(0, -1)  # before any version
 
 
 @dataclass(frozen=True, slots=True)
+class Part:
+    """One rank's part of one version."""
+
+    position: Position
+    since: int  # when this rank began the series, in microseconds; it orders them across a loss
+    ranks: int
+    owner: str  # the publisher that stored it
+    run: str | None
+    link: Link
+    base: Position | None = None  # the part that the delta applies to
+
+
+@dataclass(frozen=True)
 class Index:
     """What one rank has stored of a topic."""
 
     topic: str
     rank: int
-    series: str  # random, and new whenever a topic starts from nothing
-    turn: int  # how often the index has been replaced
-    records: dict[int, Record]  # by version, oldest first
-    retired: list[str]
+    owner: str
+    claimed: int = 0  # when the owner took over, in microseconds; it is above every earlier one's
+    turn: int = 0  # how often the index has been replaced
+    parts: dict[Position, Part] = field(default_factory=dict)  # oldest first
+    retired: tuple[str, ...] = ()
+    settled: Position = START  # the newest version that the owner knows to have appeared
+    run: str | None = None
+    has_shared: bool = False  # whether the owner has had a part in a version of several ranks
+    ousted: frozenset[str] = frozenset()  # other ranks' owners, whose parts it never joins
+
+    @cached_property
+    def readable(self) -> dict[Position, Part]:
+        """The parts that have a chain of deltas back to a full copy, oldest first."""
+        found: dict[Position, Part] = {}
+        for position, part in self.parts.items():
+            if part.link.full is not None or (part.link.delta is not None and part.base in found):
+                found[position] = part
+        return found
+
+    @property
+    def last(self) -> Part | None:
+        return next(reversed(self.readable.values()), None)
+
+    @property
+    def reached(self) -> Position:
+        """The position after which the owner's next part must come."""
+        return max([self.settled, *self.parts])
+
+    def chain(self, position: Position) -> list[Link]:
+        """Return a part's link and those of its bases, as far back as the index has them."""
+        links: list[Link] = []
+        part = self.parts.get(position)
+        while part is not None:
+            links.append(part.link)
+            part = None if part.base is None else self.parts[part.base]
+        return links
+
+    def files(self) -> list[File]:
+        return [file for part in self.parts.values() for file in part.link.files()]
 
     def next_names(self) -> tuple[str, str]:
-        """For the delta and the full copy that the next turn may add."""
-        return _name(self.series, self.turn + 1, "delta"), _name(self.series, self.turn + 1, "full")
+        """Return the names of the delta and the full copy that the next turn may add."""
+        prefix, turn = file_prefix(self.topic, self.rank), self.turn + 1
+        delta, full = (prefix + _hex(self.owner, turn, kind) for kind in ("delta", "full"))
+        return delta[:_NAME_SIZE], full[:_NAME_SIZE]
 
-    def chain(self, version: int) -> list[Record]:
-        """The records from this version back to a full copy, or none if it cannot be read."""
-        chain: list[Record] = []
-        record = self.records.get(version)
-        while record is not None:
-            chain.append(record)
-            if record.full is not None:
-                return chain
-            record = self.base_of(record)
-        return []
+    def adding(self, part: Part) -> Index:
+        return replace(self, parts={**self.parts, part.position: part})
 
-    def base_of(self, record: Record) -> Record | None:
-        return None if record.base is None else self.records.get(record.base)
+    def without(self, lost: Container[File]) -> Index:
+        """Return the index with no mention of these files."""
+        parts = {}
+        for position, part in self.parts.items():
+            link = part.link
+            if link.full in lost:
+                link = replace(link, full=None)
+            if link.delta in lost:
+                link, part = replace(link, delta=None, bases=None), replace(part, base=None)
+            parts[position] = replace(part, link=link)
+        return replace(self, parts=parts)
 
-    def adding(self, record: Record) -> Index:
-        return replace(self, records={**self.records, record.version: record})
+    def keeping(self, wanted: Iterable[Position]) -> Index:
+        """Return the index with only what these parts need. The other files are retired."""
+        kept: dict[Position, Part] = {}
+        for position in wanted:
+            part = self.readable.get(position)
+            while part is not None and part.position not in kept:
+                kept[part.position] = part
+                part = None if part.link.full or part.base is None else self.readable[part.base]
+        # A worker that holds the base of the oldest delta must be able to tell so.
+        for base in [self.parts[part.base] for part in kept.values() if part.base is not None]:
+            described = Link(base.link.sums, base.link.fingerprints)
+            kept.setdefault(base.position, replace(base, link=described, base=None))
+        index = replace(self, parts=dict(sorted(kept.items())))
+        return index.retiring(file.name for file in self.files())
 
-    def keeping(self, versions: Iterable[int], unremoved: list[str]) -> Index:
-        """The next turn's index, with only what these versions need."""
-        kept = {record.version: record for version in versions for record in self.chain(version)}
-        for base in filter(None, map(self.base_of, list(kept.values()))):
-            kept.setdefault(base.version, Record(base.version, base.ranks, base.sums))
-        names = {file.name for record in kept.values() for file in record.files()}
-        retired = [f.name for r in self.records.values() for f in r.files() if f.name not in names]
-        records = dict(sorted(kept.items()))
-        return replace(self, turn=self.turn + 1, records=records, retired=unremoved + retired)
+    def retiring(self, names: Iterable[str]) -> Index:
+        """Return the index with these files retired, but for those that it needs."""
+        needed = {file.name for file in self.files()}
+        retired = dict.fromkeys(name for name in (*self.retired, *names) if name not in needed)
+        return replace(self, retired=tuple(retired))
+
+
+def version_number(version: SupportsIndex | None) -> int | None:
+    """Check a number that a user gave. It may be a numpy integer or a tensor."""
+    if version is None:
+        return None
+    if not isinstance(version, bool) and hasattr(version, "__index__"):
+        version = operator.index(version)
+    check_count("version", version, 0, 2**63 - 1)
+    return operator.index(version)
 
 
 def index_name(topic: str, rank: int) -> str:
-    return _name("index", rank, topic)
+    return (KEPT + _hex("index", rank, topic))[:_NAME_SIZE]
 
 
-def _name(*parts: object) -> str:
-    text = " ".join(map(str, parts)).encode(errors="surrogatepass")
-    return (KEPT + hashlib.sha256(text).hexdigest())[:32]
+def file_prefix(topic: str, rank: int) -> str:
+    """Return how the names of a rank's messages start, so that a listing finds them all."""
+    return (KEPT + _hex("files", rank, topic))[:_PREFIX_SIZE]
 
 
-def appeared(index_of: Callable[[int], Index | None], after: int = -1) -> Iterator[Record]:
-    """Rank 0's records of the versions that all their ranks have published, newest first."""
-
-    def has(rank: int, record: Record) -> bool:
-        index = index_of(rank)
-        chain = index.chain(record.version) if index else []
-        return bool(chain) and chain[0].ranks == record.ranks
-
-    first = index_of(0)
-    for record in reversed(first.records.values()) if first else ():
-        if record.version > after and all(has(rank, record) for rank in range(record.ranks)):
-            yield record
+def first_layout_names(series: str, turn: int) -> list[str]:
+    """Return the names of the files that a publisher of layout 1 adds in this turn."""
+    return [(KEPT + _hex(series, turn, kind))[:_NAME_SIZE] for kind in ("delta", "full")]
 
 
-def pack_index(index: Index, key: bytes | None) -> bytes:
-    rows = [
-        {
-            "version": record.version,
-            "ranks": record.ranks,
-            "sums": record.sums,
-            "full": record.full and list(record.full),
-            "delta": record.delta and list(record.delta),
-            "base": record.base,
-            "bases": record.bases,
-        }
-        for record in index.records.values()
-    ]
-    fields = {name: getattr(index, name) for name in ("topic", "rank", "series", "turn", "retired")}
-    return encode({"layout": _LAYOUT, **fields, "versions": rows}, key=key)
-
-
-def read_index(data: bytes, topic: str, rank: int, key: bytes | None, limits: Any) -> Index:
-    """Raises DecodeError unless it is a well-formed index of this topic and rank."""
-    fields = decode(data, key=key, limits=limits)
-    match fields:
-        case {"layout": int(layout)} if layout > _LAYOUT:
-            raise DecodeError(f"the topic is stored in the layout {layout}; upgrade tensorpost")
-        case {"topic": str(found), "rank": int(whose)} if (found, whose) != (topic, rank):
-            raise DecodeError(
-                f"the index of rank {whose} of {printable(repr(found))} was put in the place of "
-                "this one; check who can write there, and any cache on the way"
-            )
-        case {
-            "topic": str(),
-            "rank": int(),
-            "series": str(series),
-            "turn": int(turn),
-            "versions": [*rows],
-            "retired": [*retired],
-        } if all(type(name) is str and is_kept(name) for name in retired):
-            records: dict[int, Record] = {}
-            for row in rows:
-                record = _read_record(row, records)
-                records[record.version] = record
-            return Index(topic, rank, series, turn, records, retired)
-    raise malformed("it is not the index of a topic")
-
-
-def _read_record(row: Any, earlier: dict[int, Record]) -> Record:
-    match row:
-        case {
-            "version": int(version),
-            "ranks": int(ranks),
-            "sums": bytes(sums),
-            "full": full,
-            "delta": delta,
-            "base": None | int() as base,
-            "bases": None | list() as bases,
-        } if version > next(reversed(earlier), -1) and ranks > 0:
-            count = len(sums) // SUM_SIZE
-            if base is None and delta is None:
-                return Record(version, ranks, sums, _read_file(full))
-            if base in earlier and delta is not None:
-                most = len(earlier[base].sums) // SUM_SIZE
-                positions = range(count) if bases is None else bases
-                used = [at for at in positions if at != NO_BASE]
-                fits = len(positions) == count and all(at in range(most) for at in used)
-                if fits and all(type(at) is int for at in used) and len(set(used)) == len(used):
-                    files = _read_file(full), _read_file(delta)
-                    return Record(version, ranks, sums, *files, base, bases)
-    raise malformed("a version in a topic's index has the wrong fields")
-
-
-def _read_file(row: Any) -> File | None:
-    match row:
-        case None:
-            return None
-        case [str(name), int(size), int(head), bytes(digest)] if is_kept(name) and 0 < head <= size:
-            return File(name, size, head, digest)
-    raise malformed("a file in a topic's index has the wrong fields")
+def _hex(*words: object) -> str:
+    text = " ".join(map(str, words)).encode(errors="surrogatepass")
+    return hashlib.sha256(text).hexdigest()

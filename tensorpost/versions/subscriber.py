@@ -1,58 +1,49 @@
-"""`Subscriber`: brings a worker to the newest version of a topic."""
+"""`Subscriber`: picks a version of a topic, and has the engine read it."""
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-import random
 import threading
 import time
-from collections.abc import Mapping, MutableMapping
-from functools import cache, partial
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, SupportsIndex
 
-from tensorpost.arrays.state_dicts import with_state_dicts
-from tensorpost.engine.reading.build import build_outlined, plan_outlined
-from tensorpost.engine.reading.editing import edited, merged
-from tensorpost.engine.reading.plan import ReadPlan
-from tensorpost.engine.reading.receiver import Receiver
-from tensorpost.engine.reading.types import check_types, resolve_types
+from tensorpost.engine import (
+    Chains,
+    Contents,
+    DecodeConfig,
+    Follower,
+    PullOptions,
+    plan_read,
+    read,
+    set_items,
+)
 from tensorpost.errors import (
-    BaseMismatchError,
     CorruptError,
     DecodeError,
     TensorpostError,
     TransferCancelledError,
     TransferError,
-    TransferTimeoutError,
     UsageError,
     check_count,
     check_seconds,
     restate,
 )
 from tensorpost.mailbox.arguments import check_wait
-from tensorpost.message.decoder import check_joined_size
-from tensorpost.options import (
-    DEFAULT_TIMEOUT,
-    Flag,
-    ReceiveOptions,
-    UnknownOptionError,
-    Unpack,
-    decode_options,
-)
-from tensorpost.registry.registry import Registry
-from tensorpost.transfer.download import QUIET, Controls
+from tensorpost.options import DEFAULT_TIMEOUT, Flag, Unpack
 from tensorpost.transfer.log import log
-from tensorpost.versions.catching_up import Follower, Release
-from tensorpost.versions.index import appeared
+from tensorpost.versions.index import version_number
 from tensorpost.versions.places import Location, Topic, open_place
-from tensorpost.wire.limits import DEFAULT_LIMITS
-from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode, read_outline
-from tensorpost.wire.table import Entry
+from tensorpost.versions.releases import Release
+from tensorpost.versions.watching import Watcher
 
-_LEAST_TRIES = 3
-_jitter = random.SystemRandom()  # it leaves the program's seeded generator alone
+_LEAST_TRIES = 4
+
+
+class _Prefetched(NamedTuple):
+    """A version that `apply` can reach without the network, and the number that pinned it."""
+
+    release: Release
+    pin: int | None
 
 
 class Subscriber:
@@ -74,11 +65,15 @@ class Subscriber:
     """
 
     version: int | None
-    """The version that was last applied. None before the first, and after a call that failed
-    halfway."""
+    """The version that was last applied. It is None before the first, and after a call that failed
+    when it had begun to write `into`."""
 
     value: Any
     """That version's value, as `decode` would return it."""
+
+    changed: list[str]
+    """The dotted names of the arrays that the last `pull` or `apply` changed. An array of `into`
+    counts if it had to be written, and a new one if it differs from the one in the value before."""
 
     def __init__(
         self,
@@ -88,58 +83,84 @@ class Subscriber:
         token: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         poll_interval: float = 0.2,
-        **options: Unpack[ReceiveOptions],
+        **options: Unpack[PullOptions],
     ) -> None:
         check_wait("timeout", timeout)
         check_seconds("poll_interval", poll_interval)
-        self._options, self._timeout, self._poll_interval = dict(options), timeout, poll_interval
-        self._topic = Topic(
-            open_place(place, token), topic, options.get("key"), options.get("limits")
-        )
-        self._receiver(None, {})
-        self._follower, self._lock = Follower(self._topic), threading.Lock()
-        self._prefetched: tuple[Release, bool] | None = None
-        self._highest, self._series = -1, ""
-        self.version = self.value = None
+        self._config = config = DecodeConfig.of(options, PullOptions, "Subscriber")
+        self._timeout, self._lock = timeout, threading.Lock()
+        self._topic = Topic(open_place(place, token), topic, config.key, config.limits)
+        self._watcher = Watcher(self._topic, poll_interval)
+        self._follower = Follower(self._topic.place, config.key, config.limits)
+        self._prefetched: _Prefetched | None = None
+        self._identity: object = None  # of the release that `value` holds
+        self._made_value = False  # whether `value` has none of the caller's arrays
+        self._contents: Contents = {}
+        self._written: set[str] = set()  # the arrays that were written since the last success
+        self.version, self.value, self.changed = None, None, []
 
-    def pull(self, *, timeout: float | None = None, **options: Unpack[ReceiveOptions]) -> int:
+    def pull(
+        self,
+        *,
+        version: SupportsIndex | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PullOptions],
+    ) -> int:
         """Bring `into` to the newest version, by whichever way moves the fewest bytes.
 
-        Its arrays are filled in place, and the other items of its dicts, lists and dataclasses are
-        set, unless `strict=False`. Without `into`, the result is in `value` alone.
+        Its arrays are filled in place, and checked against the version's sums. Unless
+        `strict=False`, its other items and its objects' attributes follow the version too. Without
+        `into`, the result is a new `value`, and the earlier one stays as it was.
 
         Args:
-            timeout: In place of the subscriber's. With 0, a first version is not waited for.
+            version: Take the version with this number instead, and wait for it if need be.
+            timeout: In place of the subscriber's. With 0, a version is not waited for.
             **options: Those of `decode`, in place of the subscriber's, such as `into`.
 
         Returns:
             The version's number.
 
         Raises:
-            TransferTimeoutError: Nothing has been published.
+            TransferTimeoutError: Nothing has been published, or `version` has not.
+            ExpiredError: The topic has passed `version`, and no longer has it.
             TransferError: The version could not be downloaded. The next `pull` completes it.
             DecodeError: `into` does not match; or, with `key`, the version is older than one that
                 was seen before, or is not signed for this topic.
         """
         with self._lock:
-            return self._follow(timeout, options, None, applies=True)
+            return self._follow(version_number(version), timeout, options, None, applies=True)
 
-    def prefetch(self, *, timeout: float | None = None, **options: Unpack[ReceiveOptions]) -> int:
+    def prefetch(
+        self,
+        *,
+        version: SupportsIndex | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PullOptions],
+    ) -> int:
         """Download what `pull` would, for `apply`. `into` is only read, so it may go on serving.
 
         The arguments, the result and the errors are those of `pull`.
         """
         with self._lock:
-            return self._follow(timeout, options, None, applies=False)
+            return self._follow(version_number(version), timeout, options, None, applies=False)
 
-    def apply(self, *, timeout: float | None = None, **options: Unpack[ReceiveOptions]) -> int:
+    def apply(
+        self,
+        *,
+        version: SupportsIndex | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PullOptions],
+    ) -> int:
         """Bring `into` to the version that `prefetch` got, without the network.
 
-        If `into` has changed since, or nothing was prefetched, it downloads as `pull` does, whose
-        arguments, result and errors it has.
+        If `into` has changed since, or nothing or another `version` was prefetched, it downloads as
+        `pull` does, whose arguments, result and errors it has.
         """
         with self._lock:
-            return self._follow(timeout, options, self._prefetched, applies=True)
+            pin, release = version_number(version), None
+            if (found := self._prefetched) and pin in (None, found.release.position.version):
+                pin, release = found.pin if pin is None else pin, found.release
+            return self._follow(pin, timeout, options, release, applies=True)
 
     def wait(
         self,
@@ -149,6 +170,8 @@ class Subscriber:
         cancel: Flag | None = None,
     ) -> int:
         """Wait for a newer version, and return its number. Nothing of it is downloaded.
+
+        After a rewind, the version that follows the subscriber's own may have a lower number.
 
         Args:
             newer_than: A version's number. By default, `version`.
@@ -161,162 +184,113 @@ class Subscriber:
         """
         if newer_than is not None:
             check_count("newer_than", newer_than, -1)
-        after = self.version if newer_than is None else newer_than
-        series = self._series if newer_than is None and self._topic.key is None else None
-        controls = self._receiver(timeout, {} if cancel is None else {"cancel": cancel}).controls
-        return self._newest(-1 if after is None else after, timeout, controls, series).version
+        timeout, config = self._configured(timeout, {} if cancel is None else {"cancel": cancel})
+        held, identity = self.version, self._identity
+        after = held if newer_than is None else newer_than
 
-    def _receiver(self, timeout: float | None, options: Mapping[str, Any]) -> Receiver:
+        def is_newer(release: Release) -> bool:
+            if after is None or after == held:
+                return held is None or release.identity != identity
+            return release.position.version > after
+
+        what = "no version" if after is None or after < 0 else f"no version after {after}"
+        return self._watcher.newest(timeout, config.controls, is_newer, what, True).position.version
+
+    def _configured(
+        self, timeout: float | None, options: Mapping[str, object]
+    ) -> tuple[float, DecodeConfig]:
         timeout = self._timeout if timeout is None else timeout
         check_wait("timeout", timeout)
-        options = {**self._options, **options}
-        for name in options.keys() & {"source", "base", "lazy", "copy"}:
-            raise UnknownOptionError(f"a Subscriber has no option {name}=; leave it out")
-        checked = decode_options({**options, "timeout": timeout or DEFAULT_TIMEOUT})
-        if (checked["key"], checked["limits"]) != (self._topic.key, self._topic.limits):
+        config = self._config.updated(options, PullOptions, "Subscriber")
+        if (config.key, config.limits) != (self._topic.key, self._topic.limits):
             raise UsageError("key= and limits= hold for a whole topic; give them to Subscriber()")
-        return Receiver(checked)
-
-    def _newest(
-        self, after: int, timeout: float | None, controls: Controls, series: str | None = None
-    ) -> Release:
-        """With `series`, any version of a topic that has been started again counts as newer."""
-        timeout = self._timeout if timeout is None else timeout
-        deadline, pause = time.monotonic() + timeout, self._poll_interval / 8
-        while True:
-            controls.check_cancel()
-            highest = self._highest  # as it was before the read, whatever other threads see since
-            index_of = cache(lambda rank: self._topic.read(rank, controls.timeout))
-            is_new = series is not None and (first := index_of(0)) and first.series != series
-            record = next(appeared(index_of, -1 if is_new else after), None)
-            if record is not None:
-                if self._topic.key is not None and record.version < highest:
-                    raise DecodeError(
-                        f"{self._topic} offers version {record.version}, which is older than "
-                        f"{highest}: it is replayed or cached. If the topic was really "
-                        "started again, make a new Subscriber"
-                    )
-                self._highest = max(self._highest, record.version)
-                indexes = filter(None, map(index_of, range(record.ranks)))
-                return Release(record.version, list(indexes))
-            left = deadline - time.monotonic()
-            if left <= 0:
-                what = "no version" if after < 0 else f"no version after {after}"
-                raise TransferTimeoutError(
-                    f"timed out: {self._topic} got {what} in {timeout:g} s; check the place "
-                    f"({self._topic.place}), the topic and that all ranks publish, or raise "
-                    "timeout="
-                )
-            time.sleep(min(left, pause * _jitter.uniform(0.5, 1)))
-            pause = min(2 * pause, self._poll_interval)
+        return timeout, config.replace(timeout=timeout or DEFAULT_TIMEOUT)
 
     def _follow(
         self,
+        pin: int | None,
         timeout: float | None,
-        options: Mapping[str, Any],
-        prefetched: tuple[Release, bool] | None,
+        options: Mapping[str, object],
+        release: Release | None,
         *,
         applies: bool,
     ) -> int:
-        """Retention may take a file at any time. The index then has a newer way, so try again."""
-        receiver, began = self._receiver(timeout, options), time.monotonic()
-        controls, self._prefetched = receiver.controls, None
-        release, prefer_full = prefetched or (self._newest(-1, timeout, controls), False)
-        for tries in itertools.count(1):
+        """Reach a version, and try again for as long as another try can end differently.
+
+        Retention may take a file at any time, and the index then has a newer way. A file that is
+        damaged can often be passed by a full copy.
+        """
+        (timeout, config), self._prefetched = self._configured(timeout, options), None
+        failed = self._follower.files.failed
+        is_own = config.into is None or (config.into is self.value and self._made_value)
+
+        def find() -> Release:
+            if pin is None:
+                return self._watcher.newest(timeout, config.controls)
+            return self._watcher.pinned(pin, timeout, config.controls)
+
+        if release is None:  # else `apply` goes around the same files as `prefetch` did
+            failed.clear()
+            release = find()
+        began, tries = time.monotonic(), 0
+        while True:
+            known, tries = len(failed), tries + 1
             try:
-                self._reach(release, receiver, prefer_full, applies)
+                self._reach(release, config, applies, is_own)
                 break
             except TransferCancelledError:
                 raise
-            except (TransferError, CorruptError, BaseMismatchError) as error:
-                is_late = time.monotonic() - began > controls.timeout
-                failed, release = release, self._newest(-1, timeout, controls)
-                has_moved = release != failed
-                if (prefer_full and not has_moved) or (is_late and tries >= _LEAST_TRIES):
+            except (TransferError, CorruptError) as error:
+                self._watcher.forget()
+                before, release = release, find()
+                has_moved = release.identity != before.identity
+                is_late = time.monotonic() - began > config.timeout and tries >= _LEAST_TRIES
+                has_news = has_moved or len(failed) > known or tries == 1
+                if is_late or not has_news:
                     advice = "if it is retired faster than it comes, raise the publisher's keep="
-                    text = f"cannot get version {failed.version} of {self._topic}: {error}"
+                    text = f"cannot get version {before.position.version} of {self._topic}: {error}"
                     restate(error, f"{text}; {advice}" if has_moved else text)
                     raise
-                log().info("version %d of %s: trying again: %s", failed.version, self._topic, error)
-                prefer_full = not has_moved  # a full copy may get around a damaged delta
-        self._prefetched = None if applies else (release, prefer_full)
-        return release.version
+                log().info("%s: trying again: %s", self._topic, error)
+        self._prefetched = None if applies else _Prefetched(release, pin)
+        return release.position.version
 
-    def _reach(
-        self, release: Release, receiver: Receiver, prefer_full: bool, applies: bool
-    ) -> None:
-        follower, controls, options = self._follower, receiver.controls, receiver.options
-        heads = follower.heads(release, controls, prefer_full)
-        roots = [read_outline(head, resolve_types(head, receiver)) for head in heads]
-        root = merged(roots) if len(roots) > 1 else roots[0]
-        check_joined_size(root, self._topic.limits or DEFAULT_LIMITS)
-        root = edited(root, options, receiver.registry)
-        check_types(root)
-        placement, arrays = plan_outlined(root, receiver, partial(_are_equal, release, heads))
-        reads: dict[Entry, ReadPlan] = {}
-        for read in arrays.plan:
-            reads.setdefault(read.entry, []).append(read)
-        routes = follower.plan(release, heads, reads, set(placement.plan), controls, prefer_full)
-        if not applies:
-            return follower.download(routes, controls)
+    def _reach(self, release: Release, config: DecodeConfig, applies: bool, is_own: bool) -> None:
+        container = Chains(self._follower, release.chains(), config.controls)
         try:
-            follower.carry_out(routes, controls)
-            arrays.plan = []
-            arrays.run(QUIET)
-            value = build_outlined(root, placement, arrays)
+            self._read(container, config, applies)
+        except DecodeError as error:
+            if type(error) is not DecodeError or config.into is None:
+                raise
+            if container.has_begun or not is_own:
+                raise
+            # The subscriber's own value is no model that a version must fit, so it gives way.
+            self._read(container, config.replace(into=None), applies)
+            if applies:
+                self.version = None  # in case `into` cannot follow
+                set_items(config.into, self.value, config.registry, ())
+        if applies:
+            self.version, self._identity = release.position.version, release.identity
+            self._made_value = is_own
+
+    def _read(self, container: Chains, config: DecodeConfig, applies: bool) -> None:
+        if not applies:
+            container.prefetch(plan_read(container, config), config.controls)
+            return
+        try:
+            value = read(container, config)
         except BaseException as error:
-            if follower.has_written and options["into"] is not None:
+            self._written.update(container.written())
+            if config.into is not None and container.has_begun:
                 self.version = self.value = None
                 if isinstance(error, TensorpostError):
                     restate(error, f"{error}. into= may be partly written, until a pull succeeds")
             raise
-        if options["into"] is not None and options["strict"]:
-            _set_items(options["into"], value, receiver.registry, {})
-        self.version, self.value, self._series = release.version, value, release.indexes[0].series
-
-
-def _are_equal(
-    release: Release, heads: list[Message], first: ArrayNode, second: ArrayNode, _: Controls
-) -> bool:
-    """For a module that ties two weights. Their checksums tell, with nothing downloaded."""
-
-    def content(node: ArrayNode) -> list[Any]:
-        records = (
-            release.indexes[heads.index(p.message)].records[release.version] for p in node.pieces
-        )
-        pairs = zip(node.pieces, records, strict=True)
-        return [(p.box, p.entry.spec.packed, record.sum(p.index)) for p, record in pairs]
-
-    return content(first) == content(second)
-
-
-def _set_items(own: Any, new: Any, registry: Registry, seen: dict[int, Any]) -> Any:
-    """Give the containers of a target the new items that are no arrays. Return what is to stay."""
-    if own is new or own is ...:
-        return own
-    if seen.get(id(own)) is new is not None:
-        return own
-    seen[id(own)] = new
-    if isinstance(own, MutableMapping) and isinstance(new, Mapping):
-        for key, item in new.items():
-            settled = _set_items(own.get(key), item, registry, seen)
-            if key not in own or own[key] is not settled:
-                own[key] = settled
-    elif type(own) is list and type(new) is list:
-        pairs = zip(itertools.chain(own, itertools.repeat(None)), new, strict=False)
-        own[:] = [_set_items(old, item, registry, seen) for old, item in pairs]
-    elif type(own) is type(new) and _is_mutable_dataclass(own):
-        for name in (field.name for field in dataclasses.fields(own) if hasattr(new, field.name)):
-            setattr(
-                own, name, _set_items(getattr(own, name, None), getattr(new, name), registry, seen)
-            )
-    else:
-        del seen[id(own)]
-        if with_state_dicts(own, registry) is own:  # a module must not give way to its state dict
-            return new
-    return own
-
-
-def _is_mutable_dataclass(value: Any) -> bool:
-    settings = getattr(type(value), "__dataclass_params__", None)
-    return settings is not None and not settings.frozen
+        (contents, new), before = container.contents(), self._contents
+        written = self._written.union(container.written())
+        self.changed = [
+            name
+            for name, content in contents.items()
+            if name in written or (name in new and content != before.get(name))
+        ]
+        self.value, self._contents, self._written = value, contents, set()

@@ -3,6 +3,7 @@
 import numpy as np
 
 import tensorpost as tp
+from tensorpost.versions.index import index_name
 
 SHAPES = {"embed": (256, 256), "up": (128, 384), "down": (384, 128), "bias": (7,)}
 
@@ -43,3 +44,22 @@ class CountingStore(tp.Store):
         """Since it was last asked."""
         moved, self._moved = self._moved, 0
         return moved
+
+
+def stored_index(folder, topic, rank=0, **options):
+    return tp.decode((folder / index_name(topic, rank)).read_bytes(), **options)
+
+
+def stored_files(folder, topic, ranks=1, **options):
+    """The names of the topic's indexes, and of all files that those name."""
+    names = {index_name(topic, rank) for rank in range(ranks)}
+    for rank in range(ranks):
+        rows = stored_index(folder, topic, rank, **options)["versions"]
+        names |= {row[kind][0] for row in rows for kind in ("full", "delta") if row[kind]}
+    return names
+
+
+def damage(path, at=-1):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)

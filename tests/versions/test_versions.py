@@ -13,7 +13,7 @@ import torch
 
 import tensorpost as tp
 from tensorpost.versions.index import index_name
-from tests.support.versions import SIZE, CountingStore, blank, first, train
+from tests.support.versions import SIZE, CountingStore, blank, damage, first, train
 
 KEY = bytes(range(32))
 
@@ -64,8 +64,8 @@ def test_every_place_follows_restarts_and_clears(places, key):
         assert SIZE < counted.stats()["bytes"] < 2.3 * SIZE
     publisher.clear()
     assert counted.stats() == {"references": 0, "bytes": 0}
-    publisher.publish(weights)
-    assert subscriber.pull(into=worker) == 56 and tp.digest(worker) == tp.digest(weights)
+    assert publisher.version is None and publisher.publish(weights) == subscriber.wait(timeout=0)
+    assert subscriber.pull(into=worker) == 1 and tp.digest(worker) == tp.digest(weights)
 
 
 def test_a_pull_moves_the_fewest_bytes(run):
@@ -326,12 +326,6 @@ def test_a_cancelled_pull_is_completed_by_the_next(run):
     assert reports == sorted(reports) and reports[-1][0] == reports[-1][1] >= SIZE
 
 
-def damage(path, at=-1):
-    data = bytearray(path.read_bytes())
-    data[at] ^= 1
-    path.write_bytes(data)
-
-
 @pytest.mark.parametrize("harm", [os.remove, damage, lambda path: damage(path, 40)])
 def test_a_lost_delta_is_passed_by_a_full_copy_or_reported(run, harm):
     run.publish(3)
@@ -460,7 +454,8 @@ def test_a_malformed_index_is_refused(run):
     run.publish(2)
     good = tp.decode(run.index.read_bytes())
     name, size, head, digest = good["versions"][1]["delta"]
-    rows = [{"version": 1}, {"ranks": 0}, {"base": 2}, {"base": None}, {"sums": bytes(8)}]
+    rows = [{"version": 1}, {"ranks": 0}, {"base": [0, 2]}, {"base": None}, {"sums": bytes(8)}]
+    rows += [{"full": good["versions"][0]["full"]}, {"fingerprints": b"x"}, {"series": -1}]
     rows += [
         {"bases": bases}
         for bases in ([0], [0, 0, 1, 2], [0, 1, 2, 9], [0, 1, 2, [3]], [3, 2, 1, 0])
@@ -469,16 +464,16 @@ def test_a_malformed_index_is_refused(run):
     bad = [
         {**good, "versions": [good["versions"][0], {**good["versions"][1], **row}]} for row in rows
     ]
-    for fields in [*bad, {**good, "retired": ["0" * 32]}, [], {"layout": 2}]:
+    for fields in [*bad, {**good, "retired": ["0" * 32]}, [], {"layout": 1}, {"layout": 3}]:
         run.index.write_bytes(tp.encode(fields))
         with pytest.raises(
-            tp.DecodeError, match="upgrade" if fields == {"layout": 2} else "malformed"
+            tp.DecodeError, match="upgrade" if fields == {"layout": 3} else "malformed"
         ):
             tp.Subscriber(run.folder, "policy").pull(into=blank())
 
 
 def test_limits(run):
-    run.publisher.publish(["x" * 100] * 1000)
+    run.publisher.publish([f"{i:100}" for i in range(1000)])
     with pytest.raises(tp.LimitError, match="max_tree_bytes"):
         tp.Subscriber(run.folder, "policy", limits=tp.Limits(max_tree_bytes=9999)).pull()
     run.publish()
@@ -554,7 +549,7 @@ def test_a_value_that_cannot_be_walked_beside_a_module_is_named(tmp_path, regist
     with pytest.raises(tp.EncodeError, match=r'obj\["b"\]'):
         publisher.publish({"m": torch.nn.Linear(1, 1), "b": Broken()})
     deep = []
-    for _ in range(5000):
+    for _ in range(20_000):
         deep = [deep]
     with pytest.raises(tp.EncodeError, match="deep"):
         publisher.publish(deep)
@@ -569,7 +564,7 @@ def test_wrong_arguments(run):
         (lambda: tp.Publisher(folder, "t", keep=0), "keep must"),
         (lambda: tp.Publisher(folder, "t", rank=1), "go together"),
         (lambda: tp.Publisher(folder, "t", rank=2, world_size=2), "rank must"),
-        (lambda: tp.Publisher(folder, "t", base={}), "sets base= itself"),
+        (lambda: tp.Publisher(folder, "t", base={}), "no option base="),
         (lambda: tp.Publisher(folder, "t", compres=True), "did you mean compress="),
         (lambda: tp.Publisher(folder, "t", token="secret"), "goes with a server's URL"),
         (lambda: tp.Publisher(folder, "t", rank=0, world_size=2).publish(1), "pass version="),
@@ -605,7 +600,11 @@ def test_an_address_without_a_scheme_is_not_taken_for_a_folder(
 
 def test_a_timeout_names_the_place(tmp_path):
     with tp.serve() as server:
-        for place, shown in (server, "process"), (server.url, server.url), (tmp_path, tmp_path):
+        for place, shown in (
+            (server, "process"),
+            (server.url, server.url.partition("/secret")[0]),
+            (tmp_path, tmp_path),
+        ):
             with pytest.raises(tp.TransferTimeoutError) as caught:
                 tp.Subscriber(place, "t").wait(timeout=0)
             assert f"{shown})" in str(caught.value)

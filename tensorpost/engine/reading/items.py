@@ -27,7 +27,7 @@ from tensorpost.wire.paths import steps
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
 _TRANSPARENT = (object, SimpleNamespace)
-_ABSENT = object()
+_ABSENT, _UNSETTLED = object(), object()
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +41,7 @@ class _Pair:
     is_kept: bool = False  # whether `own` keeps its place, whatever it holds
     items: dict[Hashable, _Pair] = field(default_factory=dict)
     attributes: dict[str, _Pair] = field(default_factory=dict)
-    settled: object = _ABSENT  # what lies at this place in the end
+    settled: object = _UNSETTLED  # what lies at this place in the end
 
 
 def set_items(into: object, value: object, registry: Registry, filled: Container[int]) -> None:
