@@ -23,13 +23,13 @@ BucketT = TypeVar("BucketT", bound=Bucket)
 
 SMALL = 256 << 10
 BUCKET_SIZE = 4 << 20
+SHORT_NOTE = 2048
 
 _MORE, _LAST, _FAILED = range(3)
 _BUCKETS_PER_ROUND = 63
 _ROUND_SIZE = 32 << 20
 _LISTING = struct.Struct(f"<{1 + _BUCKETS_PER_ROUND}q")  # the state, and the sizes
 _LENGTH = struct.Struct("<q")
-_SHORT_NOTE = 2048
 
 
 class Channel:
@@ -77,12 +77,12 @@ class Recording(Channel):
         for bucket in self._buckets:
             channel.put(bucket)
 
-    def small_message(self) -> bytes:
-        """Return the message if it is all that was written and is small, and else nothing."""
+    def small_message(self, limit: int) -> bytes:
+        """Return the message if it is all that was written and is below `limit`, and else nothing."""
         _, first, *rest = self._buckets  # after the listing
         return (
             bytes(first)
-            if isinstance(first, bytearray) and len(first) < SMALL and not rest
+            if isinstance(first, bytearray) and len(first) < limit and not rest
             else b""
         )
 
@@ -95,7 +95,7 @@ def _as_tensor(bucket: Bucket) -> torch.Tensor:
 
 def exchange(note: bytes, group: Group, count: int) -> list[bytes]:
     """Give every rank the notes of all. Short ones need one collective, and others two."""
-    device, data = placement(group)[0], _LENGTH.pack(len(note)) + note
+    device, data = placement(group)[0], _sized(note)
 
     def rows_of(part: bytes, width: int) -> list[bytes]:
         own = _as_tensor(bytearray(part.ljust(width))).to(device)
@@ -103,12 +103,27 @@ def exchange(note: bytes, group: Group, count: int) -> list[bytes]:
         dist.all_gather(list(rows.unbind()), own, group)
         return list(map(bytes, rows.cpu().numpy()))
 
-    rows = rows_of(data[:_SHORT_NOTE], _SHORT_NOTE)
+    rows = rows_of(data[:SHORT_NOTE], SHORT_NOTE)
     stops = [_LENGTH.size + _LENGTH.unpack_from(row)[0] for row in rows]
-    if max(stops) > _SHORT_NOTE:
-        rests = rows_of(data[_SHORT_NOTE:], max(stops) - _SHORT_NOTE)
+    if max(stops) > SHORT_NOTE:
+        rests = rows_of(data[SHORT_NOTE:], max(stops) - SHORT_NOTE)
         rows = [row + rest for row, rest in zip(rows, rests, strict=True)]
     return [row[_LENGTH.size : stop] for row, stop in zip(rows, stops, strict=True)]
+
+
+def deal(notes: list[bytes] | None, src: int, group: Group) -> bytes:
+    """Give each rank its note from `src`, in one collective. They are cut at `SHORT_NOTE`."""
+    device, width = placement(group)[0], _LENGTH.size + SHORT_NOTE
+    cut = (note[:SHORT_NOTE] for note in notes or ())
+    rows = [_as_tensor(bytearray(_sized(note).ljust(width))).to(device) for note in cut]
+    own = torch.empty(width, dtype=torch.uint8, device=device)
+    dist.scatter(own, rows or None, src, group)
+    row = bytes(own.cpu().numpy())
+    return row[_LENGTH.size :][: _LENGTH.unpack_from(row)[0]]
+
+
+def _sized(note: bytes) -> bytes:
+    return _LENGTH.pack(len(note)) + note
 
 
 def describe(error: Exception) -> bytes:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorpost as tp
 
@@ -23,11 +23,14 @@ except ImportError as error:
     raise ImportError('this module needs torch: pip install "tensorpost[torch]"') from error
 
 from tensorpost.integrations._channel import (
+    SHORT_NOTE,
+    SMALL,
     Channel,
     Group,
     Inflow,
     Outflow,
     Recording,
+    deal,
     describe,
     exchange,
 )
@@ -35,7 +38,6 @@ from tensorpost.integrations._device_transport import DeviceProvider, DeviceSour
 
 __all__ = ["all_gather", "broadcast", "gather", "recv", "scatter", "send"]
 
-T = TypeVar("T")
 Options = Mapping[str, Any]  # integrations have only the public calls, which check them
 
 _ENCODE, _DECODE = (set(inspect.signature(verb).parameters) for verb in (tp.encode, tp.decode))
@@ -82,7 +84,7 @@ def gather(
         EncodeError: On every rank, if one cannot encode its value.
     """
     ranks = _ranks(group, dst)
-    own, _ = _agreed(ranks, group, lambda: (_recorded(obj, group, options), b""))
+    own, _ = _agreed(obj, ranks, group, options, 0)
     if dist.get_rank() != dst:
         own.play(_between(dst, group))
         return None
@@ -110,17 +112,12 @@ def all_gather(
     Example:
         `metrics = all_gather({"loss": loss, "tokens": count})`
     """
-
-    def encode() -> tuple[Recording, bytes]:
-        recording = _recorded(obj, group, options)
-        return recording, recording.small_message()
-
     ranks = _ranks(group)
-    own, messages = _agreed(ranks, group, encode)
+    own, messages = _agreed(obj, ranks, group, options, SMALL)
 
     def take(position: int, options: Options) -> object:
         if messages[position]:  # it was small enough to come with the news that it was encoded
-            return tp.decode(messages[position], **_without(options, _ONLY_ENCODE))
+            return _decode(messages[position], options)
         channel = _from_one(ranks[position], group)
         if ranks[position] != dist.get_rank():
             return _receive(channel, options)
@@ -144,23 +141,23 @@ def scatter(
     Example:
         `batch = scatter(batches if rank == 0 else None, src=0)`
     """
-    ranks, is_source = _ranks(group, src), dist.get_rank() == src
-
-    def encode() -> tuple[dict[int, Recording], bytes]:
-        if not is_source:
-            return {}, b""
+    ranks = _ranks(group, src)
+    if dist.get_rank() != src:
+        message = _unless_failed(src, deal(None, src, group))
+        return _decode(message, options) if message else _receive(_between(src, group), options)
+    try:
         if not isinstance(objs, Sequence) or len(objs) != len(ranks):
             raise tp.UsageError(f"objs must be a list with one item for each of {len(ranks)} ranks")
-        pairs = zip(ranks, objs, strict=True)
-        return {rank: _recorded(item, group, options) for rank, item in pairs}, b""
-
-    recordings, _ = _agreed(ranks, group, encode)
-    if not is_source:
-        return _receive(_between(src, group), options)
-    for rank in ranks:
-        if rank != src:
-            recordings.pop(rank).play(_between(rank, group))
-    return _receive(recordings[src], options)
+        recordings = [_recorded(item, group, options) for item in objs]
+    except Exception as error:
+        deal([_FAILED + describe(error)] * len(ranks), src, group)
+        raise
+    messages = [recording.small_message(SHORT_NOTE) for recording in recordings]
+    own = deal([_ENCODED + message for message in messages], src, group)[1:]
+    for rank, recording, message in zip(ranks, recordings, messages, strict=True):
+        if rank != src and not message:
+            recording.play(_between(rank, group))
+    return _decode(own, options) if own else _receive(recordings[ranks.index(src)], options)
 
 
 def _ranks(group: Group, root: int | None = None) -> list[int]:
@@ -172,23 +169,33 @@ def _ranks(group: Group, root: int | None = None) -> list[int]:
 
 
 def _agreed(
-    ranks: list[int], group: Group, encode: Callable[[], tuple[T, bytes]]
-) -> tuple[T, list[bytes]]:
-    """Run `encode` on every rank, and raise on all of them if it fails on one.
+    obj: object, ranks: list[int], group: Group, options: Options, limit: int
+) -> tuple[Recording, list[bytes]]:
+    """Encode on every rank, and raise on all of them if one fails.
 
-    It gives a result and a note. This returns the result, and the notes of all ranks.
+    Returns this rank's recording, and for each rank its message if that is below `limit`.
     """
     try:
-        result, note = encode()
+        recording = _recorded(obj, group, options)
     except Exception as error:
         exchange(_FAILED + describe(error), group, len(ranks))
         raise
-    notes = exchange(_ENCODED + note, group, len(ranks))
-    for rank, note in zip(ranks, notes, strict=True):
-        if note.startswith(_FAILED):
-            why = note[1:].decode(errors="replace")
-            raise tp.EncodeError(f"rank {rank} could not encode its value: {why}")
-    return result, [note[1:] for note in notes]
+    notes = exchange(_ENCODED + recording.small_message(limit), group, len(ranks))
+    return recording, list(map(_unless_failed, ranks, notes))
+
+
+def _unless_failed(rank: int, note: bytes) -> bytes:
+    """Return the message that came with a rank's note, or raise the failure that it reports."""
+    if note.startswith(_FAILED):
+        why = note[1:].decode(errors="replace")
+        raise tp.EncodeError(f"rank {rank} could not encode its value: {why}")
+    return note[1:]
+
+
+def _decode(message: bytes, options: Options) -> object:
+    if options.get("lazy"):  # it must not work for small values only
+        raise tp.UsageError("a collective cannot go back for a Lazy; leave out lazy=True")
+    return tp.decode(message, **_without(options, _ONLY_ENCODE))
 
 
 def _from_each(

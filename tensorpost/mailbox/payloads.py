@@ -15,9 +15,9 @@ from tensorpost.arrays.libraries import is_tensor
 from tensorpost.errors import EncodeError, Path, TensorpostError, restate, show_path
 from tensorpost.registry.registry import Registry
 from tensorpost.registry.walk import Walk
-from tensorpost.wire.outline import LiveNode
+from tensorpost.wire.node_type import NodeType
+from tensorpost.wire.nodes import LiveNode, Node
 from tensorpost.wire.paths import nodes
-from tensorpost.wire.tree_reader import NodeType
 
 PLACEHOLDER = "tensorpost:detached:"
 
@@ -31,8 +31,8 @@ def is_placeholder(value: object) -> bool:
 class Payload:
     """A payload's `parts`, each once: its arrays, and text that looks like a placeholder."""
 
-    def __init__(self, value: object, registry: Registry, shared: bool) -> None:
-        self._walk = _PayloadWalk(registry, shared)
+    def __init__(self, value: object, registry: Registry) -> None:
+        self._walk = _PayloadWalk(registry)
         try:
             self._root = self._walk.outline(value)
         except RecursionError:
@@ -69,27 +69,14 @@ def naming(paths: dict[str, Path]) -> Iterator[None]:
 class _PayloadWalk(Walk):
     """Opens containers only. The framework carries all else, whether it is registered or not."""
 
-    def __init__(self, registry: Registry, shared: bool) -> None:
+    def __init__(self, registry: Registry) -> None:
         super().__init__(registry)
         self.parts: set[int] = set()  # the ids of their nodes
-        self._open: set[int] = set()
-        self._keeps_cycles = shared
 
-    def outline(self, value: Any) -> Any:
-        if is_placeholder(value):
-            return self._part(value)
-        if id(value) in self._open:
-            if not self._keeps_cycles:
-                raise EncodeError(
-                    "the payload contains itself; break the cycle, or leave out shared=False"
-                )
-            return super().outline(value)
-        self._open.add(id(value))
-        node = super().outline(value)
-        self._open.remove(id(value))
-        return node
+    def outline(self, value: object) -> Node:
+        return self._part(value) if is_placeholder(value) else super().outline(value)
 
-    def other(self, value: Any) -> Any:
+    def other(self, value: object) -> Node:
         if isinstance(value, np.ndarray):
             is_numbers = value.dtype.kind in "biufcV" and not value.dtype.names
             return (
@@ -103,15 +90,10 @@ class _PayloadWalk(Walk):
             return self._part(value)
         if binding is None or not binding.holds_lazies:  # then it can hold no placeholder either
             return LiveNode(value)
-        earlier = self._keeps_cycles
-        self._keeps_cycles |= binding.identity
-        node = self.decomposed(value, binding)
-        self._keeps_cycles = earlier
-        return node
+        return self.decomposed(value, binding)
 
-    def _part(self, value: object) -> LiveNode:
-        node = LiveNode(value)
-        self.remember(value, node)
+    def _part(self, value: object) -> Node:
+        node = self.remember(value, LiveNode(value))
         self.parts.add(id(node))
         return node
 
@@ -125,7 +107,7 @@ class _Subclass(NodeType):
         super().__init__(type(original).__name__, 1)
         self._original, self.two_phase = original, not isinstance(original, tuple)
 
-    def make(self, children: list[Any], position: int) -> Any:
+    def make(self, children: list[Any], position: int) -> object:
         if not self.two_phase:
             cls = type(self._original)
             return getattr(cls, "_make", cls)(children[0])
@@ -133,7 +115,7 @@ class _Subclass(NodeType):
         self.fill(twin, children, position)
         return twin
 
-    def create(self, arguments: list[Any], position: int) -> Any:
+    def create(self, arguments: list[object], position: int) -> object:
         return copy.copy(self._original)
 
     def fill(self, value: Any, children: list[Any], position: int) -> None:

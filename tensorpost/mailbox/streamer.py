@@ -170,7 +170,7 @@ class Streamer:
         return found.replaced([sent[p] if is_placeholder(p) else p for p in found.parts])
 
     def _open(self, payload: object) -> Payload:
-        return Payload(payload, self._sending.registry, self._sending.shared)
+        return Payload(payload, self._sending.registry)
 
 
 def _named(payload: Payload, config: EncodeConfig) -> tuple[list[object], EncodeConfig]:

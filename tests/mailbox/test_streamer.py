@@ -53,18 +53,18 @@ def test_sharing_is_kept_and_costs_no_time(hub):
     assert got["left"] is got["right"] is not payload["left"] and got["plain"] is plain
 
 
-def test_a_cycle_is_kept_and_a_deep_payload_is_refused(hub):
+def test_a_cycle_is_kept_and_so_is_a_deep_payload(hub):
     payload = OrderedDict(w=torch.ones(1))
     payload["again"] = [payload]
     _, got = carried(hub, payload)
     assert got["again"][0] is got and got["w"] == 1
-    with pytest.raises(tp.EncodeError, match="contains itself"):
-        carried(hub, payload, shared=False)
-    deep = []
-    for _ in range(5000):
+    deep = torch.ones(1)
+    for _ in range(1000):
         deep = [deep]
-    with pytest.raises(tp.EncodeError, match="too deeply"):
-        carried(hub, deep)
+    _, got = carried(hub, deep)
+    for _ in range(1000):
+        (got,) = got
+    assert got == 1
 
 
 def test_a_tensor_that_is_a_key_stays_tied(hub):
