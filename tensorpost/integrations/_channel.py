@@ -78,7 +78,7 @@ class Recording(Channel):
             channel.put(bucket)
 
     def small_message(self, limit: int) -> bytes:
-        """Return the message if it is all that was written and is below `limit`, and else nothing."""
+        """Return the message if it is one bucket below `limit`, and else nothing."""
         _, first, *rest = self._buckets  # after the listing
         return (
             bytes(first)

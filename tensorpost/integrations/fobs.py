@@ -198,7 +198,13 @@ class _Reader:
         content = _content(data)
         if content.startswith(_NPY):  # before NVFlare 2.7
             return _converted(_npy(content), self._arrays or "torch")
-        ((_, tensor),) = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
+        try:
+            ((_, tensor),) = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
+        except safetensors.SafetensorError as error:  # an older release knows fewer dtypes
+            raise tp.CorruptError(
+                "a tensor in the FOBS bytes cannot be read; pass what fobs.dumps gave, "
+                "or upgrade safetensors"
+            ) from error
         array = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
         return _converted(array, self._arrays or "torch")
 

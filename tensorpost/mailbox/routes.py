@@ -69,9 +69,6 @@ class Routes:
         match request.command, *request.steps:
             case "GET" | "HEAD", ref if is_ref(ref):
                 send_range(self.provider, request, ref)
-            case "PUT", ref if is_kept(ref):
-                _check_size(request.unread)
-                self._uploads().replace(request, ref)
             case "PUT" | "DELETE", "indexes", ref if is_kept(ref):
                 _check_size(request.unread)
                 self._uploads().replace_index(request, ref)

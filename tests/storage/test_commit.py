@@ -5,6 +5,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from botocore.exceptions import ClientError
+from s3fs.errors import translate_boto_error
 
 import tensorpost as tp
 from tensorpost.errors import ConflictError, ForbiddenError
@@ -213,6 +215,43 @@ def test_refused_access_is_not_a_missing_index(kind):
         open_indexes(kind(url)).read(NAME)
     with http_server(lambda _: (404, {}, b"")) as url:
         assert open_indexes(kind(url)).read(NAME) is None
+
+
+def test_an_s3_server_without_conditional_writes_is_still_checked(s3, tmp_path, monkeypatch):
+    folder = open_folder(f"s3://bucket/{tmp_path.name}", s3)
+    real = folder.fs.call_s3
+
+    def call_s3(method, **arguments):
+        if {"IfMatch", "IfNoneMatch"} & arguments.keys():
+            answer = {
+                "Error": {"Code": "NotImplemented"},
+                "ResponseMetadata": {"HTTPStatusCode": 501},
+            }
+            raise translate_boto_error(ClientError(answer, method))
+        return real(method, **arguments)
+
+    monkeypatch.setattr(folder.fs, "call_s3", call_s3)
+    folder.replace("index", b"first", None)
+    with pytest.raises(ConflictError):
+        folder.replace("index", b"second", None)
+    folder.replace("index", b"second", b"first")
+    assert folder.read_index("index") == b"second"
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, b"slow"), (b"old", b"slow"), (b"old", None)])
+def test_s3_itself_refuses_a_writer_that_was_overtaken(s3, tmp_path, old, new):
+    slow, quick = (open_folder(f"s3://bucket/{tmp_path.name}", s3) for _ in range(2))
+    quick.replace("index", old, None)
+
+    def overtaken(*arguments):
+        del slow.read_index
+        quick.replace("index", b"quick", old)
+        return old
+
+    slow.read_index = overtaken
+    with pytest.raises(ConflictError):
+        slow.replace("index", new, old)
+    assert quick.read_index("index") == b"quick"
 
 
 def test_s3_with_a_wrong_key_is_not_a_missing_index(s3):

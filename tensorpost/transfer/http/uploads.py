@@ -195,17 +195,6 @@ class Uploads:
             if found.task is None:
                 self._unfinished.pop(ref, None)
 
-    def replace(self, request: Request, ref: str) -> None:
-        """Answer `PUT <ref>`: a topic's index, which only the peer that wrote it may replace."""
-        spool = self._spool(request.peer, request.unread)
-        spool.write(0, request.read(request.unread))
-        with self._lock:
-            if ref in self._provider._held and self.owner(ref) != request.peer:
-                raise RefusalError(403, "this topic has another publisher; choose another topic")
-            self._uploads[ref] = _Upload(request.peer, spool.size, None, None, None)
-            self._provider._offer_for(request.peer, ref, spool, None)
-        request.reply(204)
-
     def replace_index(self, request: Request, ref: str) -> None:
         """Answer `PUT indexes/<ref>` and `DELETE indexes/<ref>`."""
         spool = None
