@@ -13,9 +13,20 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from safetensors import safe_open
 
 import tensorpost as tp
-from benchmarks.harness import US, Times, extra_memory, gpt2, race, size_of, standings, table
+from benchmarks.harness import (
+    US,
+    Times,
+    extra_memory,
+    gpt2,
+    race,
+    show_time,
+    size_of,
+    standings,
+    table,
+)
 
 
 def durably(save: Callable[[Any, Path], object], weights: Any, path: Path) -> None:
@@ -108,6 +119,38 @@ def stalls(weights: dict[str, torch.Tensor], folder: str, rounds: int = 7) -> Ti
             times[name].append(time.perf_counter() - began)
             future.result()
     return {name: runs[1:] for name, runs in times.items()}
+
+
+def merging(size: int = 2_000_000_000, shape: tuple[int, int] = (2048, 4096)) -> Iterator[str]:
+    """Average two checkpoints of `size` bytes. Each tensor needs its two parents and its result."""
+    tensor = torch.rand(shape)
+    names = [f"layer.{number}.weight" for number in range(-(-size // tensor.nbytes))]
+    with tempfile.TemporaryDirectory() as folder:
+        first, second, merged = (Path(folder, f"{name}.safetensors") for name in "abc")
+        for path in (first, second):
+            model = {n: tp.Deferred(tensor.clone, shape=shape, dtype=tensor.dtype) for n in names}
+            tp.save(model, path)
+
+        def mean(x: tp.Lazy, y: tp.Lazy) -> tp.Deferred:
+            return tp.Deferred(lambda: x.fetch().lerp(y.fetch(), 0.5), shape=shape, dtype=x.dtype)
+
+        def ours() -> None:
+            a, b = tp.load(first, lazy=True), tp.load(second, lazy=True)
+            tp.save({name: mean(a[name], b[name]) for name in a}, merged)
+
+        def theirs() -> None:
+            with safe_open(first, "pt") as a, safe_open(second, "pt") as b:
+                means = {name: a.get_tensor(name).lerp(b.get_tensor(name), 0.5) for name in names}
+            durably(safetensors.torch.save_file, means, merged)
+
+        rows = []
+        for name, merge in {US: ours, "safetensors (maps its inputs)": theirs}.items():
+            began = time.perf_counter()
+            memory = extra_memory(merge)
+            took, beyond = time.perf_counter() - began, memory - 3 * tensor.nbytes / 1e6
+            rows.append((name, show_time(took), f"{memory:,.0f} MB", f"{beyond:,.0f} MB"))
+    title = f"average two models of {size / 1e9:g} GB"
+    yield table([title, "one run", "extra memory", "beyond three tensors"], rows)
 
 
 def s3() -> Iterator[str]:

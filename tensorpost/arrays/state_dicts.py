@@ -84,8 +84,14 @@ class _MetaWalk(Walk):
             return LiveNode(value)
 
 
+def _is_meta(tensor: torch.Tensor) -> bool:
+    if hasattr(tensor, "local_shards"):  # FSDP1's ShardedTensor answers only if it has one shard
+        return any(shard.tensor.is_meta for shard in tensor.local_shards())
+    return tensor.is_meta
+
+
 def _meta_keys(mapping: Mapping[object, object] | Mapping[str, object]) -> list[object]:
-    return [key for key, item in mapping.items() if is_tensor(item) and item.is_meta]  # type: ignore[attr-defined]
+    return [key for key, item in mapping.items() if is_tensor(item) and _is_meta(item)]  # type: ignore[arg-type]
 
 
 def _missing_keys(mapping: Mapping[object, object]) -> list[object]:

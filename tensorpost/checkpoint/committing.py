@@ -90,7 +90,7 @@ class _Save:
         self._is_shard = shard_pattern(name).fullmatch
         self._parts = Parts(contents.flat)
         contents.metadata |= self._parts.metadata
-        # What is to be replaced is read first. The checks below are then of that, or it has changed.
+        # The old version is read before the checks, so the swap fails if they are out of date.
         self._commit = Commit(folder, self._index) if len(contents.shards) > 1 else None
         self._old_header = self._read_header() if self._parts else None
         self._old_files = self._look()
@@ -123,7 +123,9 @@ class _Save:
         else:  # ranks that save together have all seen the same old file, and only one may win
             try:
                 most = len(old or b"") or 8
-                self._folder.replace(self._name, file, old, most=most, permissions=self._permissions)
+                self._folder.replace(
+                    self._name, file, old, most=most, permissions=self._permissions
+                )
             except ConflictError:
                 raise self._parts.conflict(self._folder, self._name) from None
         if self._old_files:
@@ -150,12 +152,13 @@ class _Save:
         # A name is never used again while a reader or a writer may remember it.
         tag = os.urandom(4).hex() if self._old_files or commit.previous is not None else ""
         names, written = shard_names(self._name, len(contents.shards), tag), []
-        weight_map: dict[str, str] = {}
+        shards = list(zip(contents.shards, names, strict=True))
+        weight_map = {tensor: name for shard, name in shards for tensor in shard.names}
+        contents.message()  # a value past the reader's limits is refused now, and not at the end
         try:
-            for shard, name in zip(contents.shards, names, strict=True):
+            for shard, name in shards:
                 self._write(name, self._content(passes, shard), exclusive=not tag)
                 written.append(name)
-                weight_map.update(dict.fromkeys(shard.names, name))
             index = pack_index(weight_map, names, contents.size, contents.message())
             if self._has_new_single_file(single):
                 raise self._lost()

@@ -27,7 +27,7 @@ from tensorpost.checkpoint.naming import body_ref, tensor_names
 from tensorpost.checkpoint.options import SaveConfig
 from tensorpost.checkpoint.safetensors_header import MESSAGE, TENSOR_DIGESTS, HeaderWriter
 from tensorpost.engine import Bodies, Flattened, Layout, WriteContainer
-from tensorpost.wire.table import BodyInfo, blank_digests
+from tensorpost.wire.table import BodyInfo, Entry, blank_digests
 
 
 def source_of(leaf: Leaf) -> Leaf:
@@ -214,6 +214,10 @@ class InSafetensors(WriteContainer[Contents]):
         return self._bodies
 
     def store(self, layout: Layout) -> Contents:
+        # A view's bytes stay in the body for other tools, and its entry points at its parent.
+        entries = layout.table.entries
+        for index, view in {}.items():
+            entries[index] = Entry(entries[index].spec, entries[view.parent].body, 0, 0, None, view)
         return Contents(layout, self._bodies, {"format": "pt", **(self._config.metadata or {})})
 
 

@@ -8,7 +8,8 @@ from tensorpost.checkpoint.container import Checkpoint
 from tensorpost.checkpoint.open_files import is_open_file
 from tensorpost.checkpoint.opening import open_checkpoint, open_file
 from tensorpost.checkpoint.options import LoadConfig, LoadOptions
-from tensorpost.engine import lists_options, read
+from tensorpost.engine import ReadContainer, lists_options, read
+from tensorpost.errors import UsageError
 from tensorpost.message.streams import check_stream
 from tensorpost.options import Unpack
 from tensorpost.storage.folders import Location, ReplacedError
@@ -21,7 +22,8 @@ def load(path: Location | IO[bytes], **options: Unpack[LoadOptions]) -> Any:
     """Read a checkpoint, and check its digests.
 
     What `save` wrote comes back as it was. Another tool's safetensors come as a flat dict.
-    The folder that `integrations.dcp` wrote comes as one state dict, with whole tensors.
+    A folder of torch.distributed.checkpoint comes as one state dict, with whole tensors. Pickles,
+    joblib's files and torch's are read too, and none of their code runs.
 
     Args:
         path: A file, a folder of shards or their index, as a path or an fsspec URL. It may also be
@@ -33,6 +35,7 @@ def load(path: Location | IO[bytes], **options: Unpack[LoadOptions]) -> Any:
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
         EOFError: An open file has no more values.
+        UnknownTypeError: It holds classes that are not registered. The error lists them all.
         CorruptError: A file is damaged, cut off, or of another format.
         TransferError: The disk or the bucket failed, or a remote file was replaced meanwhile.
 
@@ -58,12 +61,15 @@ def load_with(path: Location | IO[bytes], config: LoadConfig) -> object:
             return _read(checkpoint, config)
         except ReplacedError:  # on a disk: a shard that could not be held open
             races += 1
-            if races == _RACES or not checkpoint.is_local:
+            if races == _RACES or not (isinstance(checkpoint, Checkpoint) and checkpoint.is_local):
                 raise
 
 
-def _read(checkpoint: Checkpoint, config: LoadConfig) -> object:
-    checkpoint.refuse_part()
-    if config.mmap:
-        checkpoint.map_files()
-    return read(checkpoint, config)
+def _read(container: ReadContainer, config: LoadConfig) -> object:
+    if isinstance(container, Checkpoint):
+        container.refuse_part()
+        if config.mmap:
+            container.map_files()
+    elif config.mmap:
+        raise UsageError("mmap=True cannot map a pickled file; pass lazy=True to read it in parts")
+    return read(container, config)

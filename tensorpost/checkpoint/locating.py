@@ -19,7 +19,15 @@ from tensorpost.checkpoint.naming import (
     shard_pattern,
 )
 from tensorpost.errors import DecodeError, MissingFileError, UsageError, printable, warn
-from tensorpost.storage.folders import Folder, Location, Reader, as_text, is_web_url, show_location, split_location
+from tensorpost.storage.folders import (
+    Folder,
+    Location,
+    Reader,
+    as_text,
+    is_web_url,
+    show_location,
+    split_location,
+)
 from tensorpost.storage.opening import open_folder
 from tensorpost.wire.foreign import is_safetensors
 from tensorpost.wire.header import MAGIC
@@ -27,6 +35,7 @@ from tensorpost.wire.limits import DEFAULT_LIMITS
 
 _SHARD = re.compile(r"(?!.*-0*1-of-0*1\b).*-\d+-of-\d+\b")  # the only one of one is whole
 _VARIANT_INDEX = re.compile(r"\.safetensors\.index\.[^.]+\.json$", re.IGNORECASE)
+_PICKLED = ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".joblib"
 _MOST_SNIFFED = 64
 _SWITCHING = 3.0  # seconds for which a running save may have both layouts in a folder
 
@@ -55,7 +64,10 @@ def locate(path: Location, options: Mapping[str, object] | None, timeout: float)
             if found := find_by_name(folder, DEFAULT_NAME, refusals):
                 return _with_other_layout(found)
             if found := _open(folder, RANK_INDEX):
-                return found._replace(has_ranks=True)
+                stock = _stock_dcp_index(folder)
+                return found._replace(has_ranks=True, passed_over=stock and stock.name)
+            if found := _stock_dcp_index(folder):
+                return found
         if above.is_folder(name) and (found := _in_listing(folder, show_location(path))):
             return found
         reason = f" ({refusals[0]})" if refusals else ""
@@ -86,18 +98,24 @@ def find_by_name(folder: Folder, name: str, refusals: list[str] | None = None) -
     return found
 
 
+def _stock_dcp_index(folder: Folder) -> Found | None:
+    """Open the pickle of torch's own writer. Our folders of ranks have a text of that name."""
+    found = _open(folder, DCP_INDEX)
+    return found if found and found.reader.read(0, 1) == b"\x80" else None
+
+
 def _with_other_layout(found: Found) -> Found:
     """Note a second checkpoint beside this one, unless a running save is about to remove one."""
     folder, single = found.folder, found.name.removesuffix(INDEX_SUFFIX)
     other = _open(folder, single + INDEX_SUFFIX if found.name == single else single)
     if other is None and single == DEFAULT_NAME:
-        other = _open(folder, RANK_INDEX)
+        other = _open(folder, RANK_INDEX) or _stock_dcp_index(folder)
     if other is None:
         return found
     ages = [time.time() - f.modified for f in folder.files() if f.name in (found.name, other.name)]
     deadline = time.monotonic() + _SWITCHING - max(0, min(ages, default=_SWITCHING))
     while found.reader.is_current() and other.reader.is_current():
-        if time.monotonic() >= deadline or other.name == RANK_INDEX:
+        if time.monotonic() >= deadline or other.name in (RANK_INDEX, DCP_INDEX):
             return found._replace(passed_over=other.name)
         time.sleep(0.05)
     return found
@@ -117,7 +135,7 @@ def warn_of_other_layout(found: Found, path: Location) -> None:
 def refuse_other_checkpoint(folder: Folder, own: str, names: Collection[str]) -> None:
     """Refuse to write `own` into a folder where a reader would find another kind of checkpoint.
 
-    `names` are the folder's files. Each reader prefers its own kind, so one would get stale weights.
+    `names` are the folder's files. Each reader prefers its own kind, so one would be misled.
     """
     kinds = [(DEFAULT_NAME, DEFAULT_NAME + INDEX_SUFFIX), (RANK_INDEX, DCP_INDEX)]
     if any(own in kind for kind in kinds):
@@ -135,8 +153,8 @@ def _in_listing(folder: Folder, shown: str) -> Found | None:
     if not found:
         advice = "check the path"
         if any(name.endswith(".distcp") for name in names):
-            advice = "torch's own writer saved it, so use torch.distributed.checkpoint.load"
-        raise MissingFileError(f"{shown} holds no safetensors file or index; {advice}")
+            advice = f"torch's own writer has not finished it, or its {DCP_INDEX} was not copied"
+        raise MissingFileError(f"{shown} holds no safetensors file or other checkpoint; {advice}")
     if len(found) > 1 or (_SHARD.match(found[0]) and not found[0].lower().endswith(".json")):
         raise DecodeError(
             f"{shown} holds several checkpoints, or shards without their index "
@@ -147,7 +165,7 @@ def _in_listing(folder: Folder, shown: str) -> Found | None:
 
 
 def _candidates(folder: Folder, names: list[str]) -> Iterator[list[str]]:
-    """Groups of files that may be the checkpoint, the likeliest group first."""
+    """Yield groups of files that may be the checkpoint, the likeliest group first."""
     yield [name for name in names if name.lower().endswith(SUFFIX + INDEX_SUFFIX)]
     variants = [name for name in names if _VARIANT_INDEX.search(name)]
     shards: set[str] = set()
@@ -161,6 +179,9 @@ def _candidates(folder: Folder, names: list[str]) -> Iterator[list[str]]:
     visible = [name for name in names if not name.startswith(".")]
     if len(visible) <= _MOST_SNIFFED:
         yield [name for name in visible if _has_tensors(folder, name)]
+    yield [name for name in visible if name.lower().endswith(".bin" + INDEX_SUFFIX)]
+    yield [name for name in visible if name == "pytorch_model.bin"]
+    yield [name for name in visible if name.lower().endswith(_PICKLED)]
 
 
 def _has_tensors(folder: Folder, name: str) -> bool:
@@ -179,9 +200,11 @@ def folder_at(path: Location) -> Folder | None:
 
 
 def checkpoint_names(folder: Folder) -> list[str]:
-    """List the files that are indexes, safetensors or messages, by name or content, in that order."""
+    """List the indexes, and then the files that are safetensors or messages by name or content."""
     names = sorted(f.name for f in folder.files() if not f.name.startswith(("._", ".tensorpost-")))
     endings = SUFFIX + INDEX_SUFFIX
-    indexes = [n for n in names if n == RANK_INDEX or n.endswith(endings) or _VARIANT_INDEX.search(n)]
+    indexes = [
+        n for n in names if n == RANK_INDEX or n.endswith(endings) or _VARIANT_INDEX.search(n)
+    ]
     others = (name for name in names if name not in indexes)
     return indexes + [n for n in others if n.endswith((SUFFIX, ".tp")) or _has_tensors(folder, n)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from tensorpost.arrays.casting import dotted as dotted
 from tensorpost.checkpoint.safetensors_header import METADATA
@@ -52,12 +53,14 @@ def body_ref(shard: int) -> str:
 
 def tensor_names(flat: Flattened) -> list[str]:
     """Name each leaf. Of two paths that read the same, the shorter keeps the name."""
-    first = first_paths(flat.outline())
-    paths = [first.get(index, ()) for index in range(len(flat.leaves))]
+    paths = flat.paths
+    if len(paths) < len(flat.leaves):  # it was not flattened by `save`, as in a conversion
+        first = first_paths(flat.outline())
+        paths = [first.get(index, ()) for index in range(len(flat.leaves))]
     return unique_names([dotted(path) for path in paths], paths, reserved=[METADATA])
 
 
-def unique_names(wanted: list[str], paths: list[Path], reserved: list[str]) -> list[str]:
+def unique_names(wanted: list[str], paths: Sequence[Path], reserved: list[str]) -> list[str]:
     """Return the wanted names, with `#2`, `#3` and so on after any that is reserved or repeats."""
     names, taken, uses = list(wanted), {*reserved, *wanted}, Counter(reserved)
     if len(taken) == len(reserved) + len(wanted):

@@ -69,7 +69,7 @@ class OpenFile(Reader):
     def __init__(self, file: IO[bytes]) -> None:
         if hasattr(file, "readable") and not file.readable():
             raise io.UnsupportedOperation("it is not readable")
-        self._lock = threading.Lock()
+        self._given, self._lock = file, threading.Lock()
         self._stream = None if _can_seek(file) else file  # while it may have more to give
         self._file = file if self._stream is None else io.BytesIO()
         self._start = self._file.tell()
@@ -86,6 +86,11 @@ class OpenFile(Reader):
             self.size = min(stop, self._available(stop))
             self._stream = None
             self._file.seek(self._start + self.size)
+
+    def hand_back(self, start: int) -> IO[bytes]:
+        """Return the caller's file, at `start`. Nothing after that may have been read."""
+        self.end_at(start)
+        return self._given
 
     def is_current(self) -> bool:
         return True

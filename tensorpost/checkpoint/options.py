@@ -87,9 +87,6 @@ class SaveConfig(EncodeConfig, group=SaveOptions, call="save"):
     max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
 
-    def __getitem__(self, name: str) -> object:
-        return getattr(self, name)
-
     @property
     def shard_limit(self) -> int | None:
         """`max_shard_size` in bytes."""
@@ -109,7 +106,9 @@ class LoadConfig(DecodeConfig, group=LoadOptions, call="load"):
 
     def _settle(self, changed: Mapping[str, object]) -> None:
         if self.mmap and (self.into is not None or str(self.device or "cpu") != "cpu"):
-            raise UsageError("mmap=True gives views of the file; leave it out with into= or device=")
+            raise UsageError(
+                "mmap=True gives views of the file; leave it out with into= or device="
+            )
         super()._settle(changed)
         if self.mmap:
             self.__dict__["copy"] = False

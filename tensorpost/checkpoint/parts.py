@@ -7,7 +7,7 @@ import sys
 
 from tensorpost.checkpoint.locating import Found, find_by_name
 from tensorpost.checkpoint.naming import dotted
-from tensorpost.checkpoint.safetensors_files import open_index, open_safetensors
+from tensorpost.checkpoint.safetensors_files import join_shards, open_safetensors, open_shards
 from tensorpost.checkpoint.safetensors_header import RANK
 from tensorpost.engine import Flattened
 from tensorpost.errors import ConflictError, DecodeError, MissingFileError, brief
@@ -53,8 +53,12 @@ class Parts:
                     raise self.conflict(folder, name)
 
     def _may_replace(self, found: Found, is_index: bool) -> bool:
-        opener = open_index if is_index else open_safetensors
-        old = opener(found.folder, found.name, found.reader, DEFAULT_LIMITS, None)
+        folder, name, reader = found[:3]
+        if is_index:
+            index, shards = open_shards(folder, name, reader, DEFAULT_LIMITS)
+            old = join_shards(folder, name, index, shards, DEFAULT_LIMITS, None)
+        else:
+            old = open_safetensors(folder, name, reader, DEFAULT_LIMITS, None)
         if self._rank and any(h.metadata.get(RANK) == self._rank for h in old.headers.values()):
             return True
         boxes = _boxes(old.outline())

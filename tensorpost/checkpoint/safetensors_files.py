@@ -10,7 +10,7 @@ import base64
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.digests import UNCHECKED
 from tensorpost.checkpoint.container import Checkpoint
-from tensorpost.checkpoint.index import read_index
+from tensorpost.checkpoint.index import Index, read_index
 from tensorpost.checkpoint.naming import body_ref
 from tensorpost.checkpoint.open_files import OpenFile
 from tensorpost.checkpoint.safetensors_header import MESSAGE, Header, read_header
@@ -53,10 +53,10 @@ def open_safetensors(
     return Checkpoint(message, folder, [(reader, start)], {name: header}, (offset, stop))
 
 
-def open_index(
-    folder: Folder, name: str, reader: Reader, limits: Limits, key: bytes | None
-) -> Checkpoint:
-    """Open an index and its shards.
+def open_shards(
+    folder: Folder, name: str, reader: Reader, limits: Limits
+) -> tuple[Index, dict[str, Reader]]:
+    """Read an index, and open the files that it names.
 
     A save removes the old shards only after the old index. So if the index is still in place when
     its shards are open, they are the right ones. If it is not, this raises `ReplacedError`.
@@ -65,6 +65,18 @@ def open_index(
     shards = {file: open_shard(folder, file) for file in index.files}
     if not reader.is_current():
         raise replaced()
+    return index, shards
+
+
+def join_shards(
+    folder: Folder,
+    name: str,
+    index: Index,
+    shards: dict[str, Reader],
+    limits: Limits,
+    key: bytes | None,
+) -> Checkpoint:
+    """Make one checkpoint of the safetensors files that the index `name` lists."""
     headers = {file: read_header(shard, printable(file), limits) for file, shard in shards.items()}
     message = _message_of(index.metadata.get(MESSAGE), name, headers, index.weight_map, limits, key)
     _check_sizes(message, name, list(headers.values()), [shard.size for shard in shards.values()])
@@ -84,6 +96,12 @@ def open_shard(folder: Folder, name: str) -> Reader:
     return reader
 
 
+def refuse_key(name: str, key: bytes | None) -> None:
+    """Another tool's file has no signature, and a caller who has a key wants one."""
+    if key is not None:
+        raise DecodeError(f"key= was given and {printable(name)} is unsigned; save it with key=")
+
+
 def _message_of(
     saved: object,
     name: str,
@@ -94,8 +112,7 @@ def _message_of(
 ) -> Message:
     """`saved` is the text that `save` left in the metadata, or None if another tool wrote it."""
     if saved is None:
-        if key is not None:
-            raise DecodeError(f"key= was given and {printable(name)} is unsigned; save it with key=")
+        refuse_key(name, key)
         return _flat_message(headers, listed, limits)
     try:
         if not isinstance(saved, str):

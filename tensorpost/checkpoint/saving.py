@@ -15,8 +15,7 @@ from tensorpost.checkpoint.open_files import is_open_file
 from tensorpost.checkpoint.options import SaveConfig, SaveOptions
 from tensorpost.engine import Flattened, flatten, lists_options, write
 from tensorpost.errors import UsageError
-from tensorpost.message.streams import check_stream
-from tensorpost.message.streams import write_all
+from tensorpost.message.streams import check_stream, write_all
 from tensorpost.options import Unpack
 from tensorpost.storage.folders import Location, absolute, file_errors
 from tensorpost.storage.opening import open_folder
@@ -138,7 +137,7 @@ def in_background(
 
 
 def _contents_of(obj: object, config: SaveConfig) -> Contents:
-    flat = obj if isinstance(obj, Flattened) else flatten(obj, config)
+    flat = obj if isinstance(obj, Flattened) else flatten(obj, config, named=True)
     if flat is not obj and may_hold_meta(flat.types):
         refuse_meta(obj, config.registry)
     return write(flat, config, InSafetensors(config))

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from tensorpost.buffers.body import CHUNK_SIZE
 from tensorpost.buffers.digests import DIGEST_SIZES, XXH3, digest_all
-from tensorpost.buffers.memory import Bytes
+from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.checkpoint.container import READ_ADVICE, Checkpoint, Span
 from tensorpost.checkpoint.safetensors_header import TENSOR_DIGESTS, Header
-from tensorpost.engine import damaged_paths
+from tensorpost.engine import ReadContainer, damaged_paths
 from tensorpost.errors import CorruptError, printable
 from tensorpost.options import Progress
 from tensorpost.storage.folders import Reader, file_errors, replaced
@@ -54,6 +54,17 @@ def check_digests(checkpoint: Checkpoint) -> None:
         if not (verdict := verify(part)).is_ok:
             names = printable(", ".join(verdict.damaged[:8]) or "an array", 400)
             raise CorruptError(f"the data of {names} does not match its digest; get it again")
+
+
+def read_through(container: ReadContainer) -> int:
+    """Read the bodies of a container whose sources check what they give. Return their size."""
+    buffer, size = scratch(CHUNK_SIZE), 0
+    for message in container.messages():
+        for body in message.table.bodies:
+            stream = message.source.open(body.ref, 0, body.size)
+            while count := stream.readinto(buffer):
+                size += count
+    return size
 
 
 def _pieces(reader: Reader, start: int, size: int) -> Iterator[Bytes]:

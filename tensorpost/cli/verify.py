@@ -1,16 +1,23 @@
-"""`tensorpost verify`: check a checkpoint, or all checkpoints and messages in and below a folder."""
+"""`tensorpost verify`: check a checkpoint, or all of our files in and below a folder."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tensorpost.checkpoint.container import READ_ADVICE, Checkpoint
-from tensorpost.checkpoint.locating import Found, checkpoint_names, folder_at, locate, warn_of_other_layout
+from tensorpost.checkpoint.locating import (
+    Found,
+    checkpoint_names,
+    folder_at,
+    locate,
+    warn_of_other_layout,
+)
 from tensorpost.checkpoint.naming import RANK_INDEX, is_shard_of
 from tensorpost.checkpoint.opening import open_checkpoint, open_found
-from tensorpost.checkpoint.verifying import verify
+from tensorpost.checkpoint.verifying import read_through, verify
 from tensorpost.cli.output import BAD_DATA, OK, emit, show_size, wants_bar
 from tensorpost.cli.several import Report, examine_all, report_on
 from tensorpost.engine import cover
@@ -21,6 +28,10 @@ from tensorpost.wire.boxes import show_box
 from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.paths import arrays
 
+if TYPE_CHECKING:
+    from tensorpost.checkpoint.foreign import Pickled
+
+_NO_DIGESTS = "the structure is sound; the file has no digests, so its values are unchecked"
 _UNSIGNED = "unchecked, since that takes its key: the signature"
 
 
@@ -30,6 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
         reports = {} if folder is None else dict(_verify_folder(folder, ""))
         if not reports:  # a file, or a folder of which `load` has more to say
             checkpoint = open_checkpoint(arguments.path, DEFAULT_LIMITS)
+            if not isinstance(checkpoint, Checkpoint):
+                emit(arguments, *_verify_pickled(checkpoint))
+                return OK
             checkpoint.refuse_lone_shard()
             return report_on(arguments, checkpoint, _verify)
         with contextlib.suppress(DecodeError, MissingFileError):  # it need not be one checkpoint
@@ -64,7 +78,12 @@ def _verify_folder(folder: Folder, prefix: str) -> Iterator[tuple[str, Report]]:
                 continue
             found = Found(folder, name, reader, has_ranks=name == RANK_INDEX)
             checkpoint = open_found(found, DEFAULT_LIMITS, None)
-            covered.update(file for part in (checkpoint, *checkpoint.ranks) for file in part.headers)
+            if not isinstance(checkpoint, Checkpoint):
+                yield prefix + name, _verify_pickled(checkpoint)
+                continue
+            covered.update(
+                file for part in (checkpoint, *checkpoint.ranks) for file in part.headers
+            )
             if checkpoint.is_lone_shard and not any(is_shard_of(name, other) for other in names):
                 raise CorruptError("it is a shard, and its index is missing; get all the files")
             result, lines = examine_all(checkpoint, _verify)
@@ -89,7 +108,7 @@ def _verify(checkpoint: Checkpoint) -> Report:
     if not is_ok and not checkpoint.headers:
         lines.append("a message has one digest for each chunk, so some of these may be whole")
     if not has_digests:
-        lines.append("the structure is sound; the file has no digests, so its values are unchecked")
+        lines.append(_NO_DIGESTS)
     elif is_ok:
         lines.append(f"ok: {show_size(checked)} match their digests")
     if checkpoint.is_lone_shard:
@@ -102,6 +121,18 @@ def _verify(checkpoint: Checkpoint) -> Report:
         "has_digests": has_digests,
         "unchecked_references": elsewhere,
     }, lines + [_UNSIGNED] * checkpoint.message.signed
+
+
+def _verify_pickled(pickled: Pickled) -> Report:
+    """Damage raises, since a zip's checksum is for a record, which has no name in the value."""
+    size, has_checksums = read_through(pickled), pickled.has_checksums
+    return {
+        "ok": True,
+        "damaged": [],
+        "checked_bytes": size if has_checksums else 0,
+        "has_digests": has_checksums,
+        "unchecked_references": [],
+    }, [f"ok: {show_size(size)} match their checksums" if has_checksums else _NO_DIGESTS]
 
 
 def _verify_ranks(checkpoint: Checkpoint, root: object) -> Report:
@@ -131,6 +162,11 @@ def _verify_ranks(checkpoint: Checkpoint, root: object) -> Report:
     }, lines + [_UNSIGNED] * checkpoint.message.signed
 
 
+def _is_recent(dtype: object) -> bool:
+    """An older release of the safetensors library would call a file with such a dtype invalid."""
+    return str(dtype).endswith(("complex64", "_x2", "fnuz", "fnu"))
+
+
 def _ask_safetensors(checkpoint: Checkpoint) -> None:
     """The official library has the last word on what the rest of the ecosystem can open."""
     from safetensors import SafetensorError, safe_open
@@ -138,7 +174,9 @@ def _ask_safetensors(checkpoint: Checkpoint) -> None:
     folder, extent = checkpoint.folder, checkpoint.extent
     if folder is None or not folder.is_local or checkpoint.is_followed or (extent and extent[0]):
         return  # it opens only a local file with one value
-    for name in checkpoint.headers:
+    for name, header in checkpoint.headers.items():
+        if header.as_bytes or any(_is_recent(spec.dtype) for spec, _ in header.tensors.values()):
+            continue
         try:
             with contextlib.suppress(FileNotFoundError):  # a save has removed it since
                 safe_open(folder.path(name), "numpy")

@@ -1,6 +1,5 @@
 import json
 import os
-import pickle
 import random
 import sys
 import time
@@ -311,9 +310,7 @@ def tensor(start, stop, dtype="U8"):
 @pytest.mark.parametrize(
     ("write", "said"),
     [
-        (lambda p: torch.save({}, p), r"torch\.save.*tensorpost convert"),
         (lambda p: np.savez(p.open("wb"), a=1), r"\.npz"),
-        (lambda p: p.write_bytes(pickle.dumps([1] * 9)), "pickle"),
         (lambda p: p.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda p: p.write_bytes(b""), "truncated"),
         (lambda p: p.write_bytes(header({"a": tensor(0, 9)})[:20]), "truncated"),

@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import pickle
 import tempfile
 import threading
 
@@ -134,3 +135,18 @@ def test_wrong_files_are_named(tmp_path):
         ]:
             with pytest.raises(tp.TensorpostError, match=said):
                 call()
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, Trickle])
+def test_pickles_and_our_values_follow_each_other(kind):
+    values = [None, 1, "abc", {"a": [1.5, np.arange(3)]}]
+    # The length of this header starts with the same two bytes as a pickle.
+    padded = (saved(7, metadata={"pad": "x" * n}) for n in range(0, 1300, 8))
+    lookalike = next(data for data in padded if data.startswith(b"\x80\x02"))
+    pickles = [pickle.dumps(value, protocol) for protocol in (2, 5) for value in values]
+    torch.save(VALUES[1]["w"], zipped := io.BytesIO())
+    file = kind(b"".join([*pickles, pickle.dumps(values[3], 0), lookalike, zipped.getvalue()]))
+    expected = [*values, *values, values[3], 7, VALUES[1]["w"]]
+    assert_same(expected, [tp.load(file) for _ in expected])
+    with pytest.raises(EOFError):
+        tp.load(file)

@@ -129,3 +129,32 @@ def test_packed_dtypes_that_no_array_has_come_as_bytes(tmp_path, dtype, shape, a
     else:
         assert safetensors.deserialize(data), "the library takes it"
         assert_same(torch.arange(6, dtype=torch.uint8).reshape(as_bytes), tp.load(path)["w"])
+
+
+def test_the_pickled_checkpoint_in_a_folder_is_found(tmp_path):
+    def found():
+        return tp.load(tmp_path)["from"].item()
+
+    for number, name in enumerate(["optimizer.pt", "pytorch_model.bin", "part.bin"]):
+        torch.save({"from": torch.tensor(number)}, tmp_path / name)
+        assert found() == min(number, 1)
+    (tmp_path / "pytorch_model.bin.index.json").write_text('{"weight_map": {"from": "part.bin"}}')
+    assert found() == 2
+    for path in (tmp_path, tmp_path / "part.bin"):
+        for options, said in [({"key": bytes(16)}, "unsigned"), ({"mmap": True}, "lazy=True")]:
+            with pytest.raises(tp.TensorpostError, match=said):
+                tp.load(path, **options)
+    tp.save({"from": torch.tensor(3)}, tmp_path / "any.safetensors")
+    assert found() == 3
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_stock_dcp_folder_goes_before_a_file_beside_it(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    tp.save("ours", tmp_path)
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path)
+    with pytest.warns(UserWarning, match="holds both model.safetensors and .metadata"):
+        assert tp.load(tmp_path) == "ours"
+    (tmp_path / "model.safetensors").rename(tmp_path / "extra.safetensors")
+    assert_same({"w": torch.ones(2)}, tp.load(tmp_path))

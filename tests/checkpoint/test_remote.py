@@ -22,15 +22,8 @@ import tensorpost as tp
 from tensorpost.storage import s3 as multipart
 from tensorpost.testing import assert_same
 from tests.support.processes import free_port, python
-from tests.support.services import s3_server
 
 VALUE = {"a": np.arange(99), "b": np.ones(99)}
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("s3")) as options:
-        yield options
 
 
 @pytest.fixture(params=["memory", "s3"])

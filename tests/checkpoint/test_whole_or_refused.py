@@ -54,7 +54,9 @@ def test_a_tensor_on_a_device_is_summed_there_and_crosses_the_bus_once(tmp_path,
     state, hashed = {"w": torch.zeros(1000, 2000)[:, ::2], "n": np.ones(3)}, []
     real = changes._digest_of
     monkeypatch.setattr(changes, "_is_on_device", lambda leaf: torch.is_tensor(leaf.value))
-    monkeypatch.setattr(changes, "_digest_of", lambda part: (hashed.append(part.size), real(part))[1])
+    monkeypatch.setattr(
+        changes, "_digest_of", lambda part: (hashed.append(part.size), real(part))[1]
+    )
     tp.save(state, tmp_path)
     assert hashed == [24]
     with pytest.raises(tp.EncodeError, match="'w' changed"):
@@ -147,10 +149,16 @@ def part(rank, step=0, name="w"):
 @pytest.mark.parametrize("before", [None, 40])
 @pytest.mark.parametrize("after", [None, 40])
 def test_a_part_replaces_only_itself(tmp_path, before, after):
-    tp.save({"w": np.arange(8), "b": np.ones(9)}, tmp_path / "whole/", max_shard_size=before or "1GB")
+    tp.save(
+        {"w": np.arange(8), "b": np.ones(9)}, tmp_path / "whole/", max_shard_size=before or "1GB"
+    )
     tp.save(part(0), tmp_path, max_shard_size=before)
-    for path, value in [(tmp_path / "whole", part(0)), (tmp_path, part(1)), (tmp_path, part(0, 0, "v"))]:
-        with pytest.raises(tp.TransferError, match="only a part of '[vw]'.*path of its own"):
+    for path, value in [
+        (tmp_path / "whole", part(0)),
+        (tmp_path, part(1)),
+        (tmp_path, part(0, 0, "v")),
+    ]:
+        with pytest.raises(tp.TransferError, match=r"only a part of '[vw]'.*path of its own"):
             tp.save(value, path, max_shard_size=after)
     assert_same(np.arange(8), tp.load(tmp_path / "whole")["w"])
     tp.save(part(0, step=1), tmp_path, max_shard_size=after)
@@ -179,7 +187,9 @@ def test_of_ranks_that_save_at_once_only_one_succeeds(tmp_path, old):
     assert len(saved) <= 1 and all(tp.load(path)["b"][0] == rank for rank in saved)
 
 
-def test_in_a_process_group_a_rank_replaces_its_own_file_whatever_the_sharding(tmp_path, monkeypatch):
+def test_in_a_process_group_a_rank_replaces_its_own_file_whatever_the_sharding(
+    tmp_path, monkeypatch
+):
     def join_as(rank):
         group = SimpleNamespace(
             is_available=lambda: True,
@@ -215,7 +225,9 @@ def test_the_seal_is_that_of_the_canonical_json(tmp_path):
     """So a reader that parses the header, as every earlier release does, finds it whole."""
     names = ["Z", "_", "é", "\U0001f600", 'a"__metadata__": {', '"tensorpost.seal": "', "__z"]
     value = {name: np.ones(2) for name in names}
-    tp.save(value, path := tmp_path / "a.safetensors", metadata={"zz": '"__metadata__": {', "é": ""})
+    tp.save(
+        value, path := tmp_path / "a.safetensors", metadata={"zz": '"__metadata__": {', "é": ""}
+    )
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])

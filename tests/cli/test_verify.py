@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 import tensorpost as tp
 from tensorpost.cli.main import main
@@ -84,3 +85,10 @@ def test_a_file_with_several_saved_values(tmp_path, capsys):
     damage(path)
     code, result = verify(capsys, path, "--json")
     assert code == 1 and [each["damaged"] for each in result["messages"]] == [[], [], ["b"]]
+
+
+def test_a_torch_file_is_checked_by_its_crcs(tmp_path, capsys):
+    torch.save({"w": torch.full((9999,), 7, dtype=torch.uint8)}, path := tmp_path / "a.pt")
+    assert verify(capsys, path) == (0, "ok: 10.0 kB match their checksums\n")
+    path.write_bytes(path.read_bytes().replace(b"\7" * 99, b"\6" * 99, 1))
+    assert verify(capsys, path)[0] == 1

@@ -29,6 +29,9 @@ class LazyLeaf(ProducedLeaf):
     def _produce(self) -> Leaf:
         return _fetched([self])[0]
 
+    def attributes(self) -> dict[str, object] | None:
+        return getattr(self.value[0], "attributes", None)
+
     def close(self) -> None:
         for lazy in self.value:
             lazy.close()
