@@ -65,7 +65,7 @@ cpdef bint fits_word(number) except -1
 cpdef bytes packed_numbers(list numbers)
 cpdef tuple first_mentions(list items, Py_ssize_t most)
 cpdef list picked(list choices, bytes indices)
-cdef int set_attribute(value, name, item) except -1
+cpdef int set_attribute(value, name, item) except -1
 
 cpdef object array_address(array)
 cpdef bytes bytes_at(size_t address, Py_ssize_t size)

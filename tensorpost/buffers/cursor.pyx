@@ -425,7 +425,7 @@ cpdef list picked(list choices, bytes indices):
     return items
 
 
-cdef int set_attribute(value, name, item) except -1:
+cpdef int set_attribute(value, name, item) except -1:
     return PyObject_GenericSetAttr(value, name, item)
 
 

@@ -24,16 +24,16 @@ cdef class ContainerWriter(Stack):
     cdef Equality equality(self)
     cdef list sorted_members(self, value, int depth)
     @cython.locals(has_own_rows=bint, node=Open)
-    cdef int write_list(self, list items, Py_ssize_t number, Open parent, int depth) except -1
+    cdef object write_list(self, list items, Py_ssize_t number, Open parent, int depth)
     @cython.locals(items=list)
     cdef int write_tuple(self, tuple value, Py_ssize_t number, Open parent, int depth) except -1
     @cython.locals(members=list, is_plain=bint)
-    cdef int write_set(self, value, Py_ssize_t number, Open parent, int depth) except -1
+    cdef object write_set(self, value, Py_ssize_t number, Open parent, int depth)
     @cython.locals(
         count=Py_ssize_t, done=Py_ssize_t, start=Py_ssize_t, is_map=bint, items=list, pairs=list,
         node=Open,
     )
-    cdef int write_dict(self, dict value, Py_ssize_t number, Open parent, int depth) except -1
+    cdef object write_dict(self, dict value, Py_ssize_t number, Open parent, int depth)
     cdef int write_column(self, column, Open parent, int depth) except -1
     @cython.locals(count=Py_ssize_t, position=Py_ssize_t, node=Open)
     cdef Open _write_items(

@@ -11,16 +11,16 @@ cdef long long _SCATTER
 
 
 @cython.locals(size=Py_ssize_t, position=Py_ssize_t)
-cdef Columns transposed(list rows, kind)
+cpdef Columns transposed(list rows, kind)
 @cython.locals(keys=tuple, columns=list, column=list, mapping=dict, position=Py_ssize_t)
 cdef Columns _transposed_dicts(list rows)
 @cython.locals(
     lengths=list, total=Py_ssize_t, size=Py_ssize_t, members=list, values=list, mapping=dict
 )
-cdef list grouped(list groups, kind)
-cdef bint has_large(list values) except -1
+cpdef list grouped(list groups, kind)
+cpdef bint has_large(list values) except -1
 @cython.locals(
     count=Py_ssize_t, size=Py_ssize_t, step=Py_ssize_t, row=cython.longlong, objects=list,
     firsts=list, position=Py_ssize_t,
 )
-cdef tuple repeats_in(list items, Equality equality)
+cpdef tuple repeats_in(list items, Equality equality)

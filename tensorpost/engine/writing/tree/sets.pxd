@@ -6,7 +6,7 @@ from tensorpost.wire.tree_writer cimport TreeWriter
 
 
 @cython.locals(members=list, are_texts=bint)
-cdef list sorted_plainly(value)
+cpdef list sorted_plainly(value)
 
 
 @cython.final

@@ -16,7 +16,6 @@ cdef int _LONG_BYTES, _SHARD_DEPTH, _SKETCH_BYTES, _SKETCH_DEPTH, _SKETCH_ITEMS
 cdef str PICKLE
 
 
-@cython.final
 cdef class Walker(ContainerWriter):
     cdef object _config, _last_class, _set_orders, conversion, substitution
     cdef Equality _equality
@@ -33,15 +32,15 @@ cdef class Walker(ContainerWriter):
     @cython.locals(node=Open)
     cdef int run(self, value) except -1
     @cython.locals(level=Py_ssize_t, position=Py_ssize_t, node=Open)
-    cdef int _loop(self) except -1
+    cdef object _loop(self)
     @cython.locals(role=int)
     cdef int _close(self, Open node) except -1
     @cython.locals(budget=Budget)
-    cdef int _check_keys(self, list keys) except -1
+    cdef object _check_keys(self, list keys)
     cdef Budget _budget(self)
     @cython.locals(depth=int, number=Py_ssize_t, kind=Kind)
     cdef int _node(self, value, Open parent) except -1
-    cdef int _long_text(self, value, Open parent) except -1
+    cdef object _long_text(self, value, Open parent)
     cdef Kind kind_of(self, cls)
     @cython.locals(first=Kind)
     cdef Py_ssize_t type_index(self, Kind kind) except -1
@@ -51,7 +50,7 @@ cdef class Walker(ContainerWriter):
     @cython.locals(walker=Walker)
     cpdef tuple sketch(self, member, int depth)
     @cython.locals(number=Py_ssize_t)
-    cdef int _typed(self, Kind kind, value, Open parent) except -1
+    cdef object _typed(self, Kind kind, value, Open parent)
     @cython.locals(start=Py_ssize_t, count=Py_ssize_t, node=Open)
     cdef int _write_typed(
         self, Kind kind, value, Py_ssize_t number, list children, Open parent
@@ -59,7 +58,7 @@ cdef class Walker(ContainerWriter):
     cdef Kind _bound_kind(self, binding)
     cdef int _other(self, value, Open parent) except -1
     @cython.locals(kind=Kind, number=Py_ssize_t)
-    cdef int _given(self, value, node, Open parent) except -1
+    cdef object _given(self, value, node, Open parent)
     cdef int _pickled(self, value, Open parent) except -1
     @cython.locals(number=Py_ssize_t)
     cdef int _joint_item(self, data, Open parent) except -1
@@ -69,8 +68,8 @@ cdef class Walker(ContainerWriter):
     @cython.locals(kind=Kind)
     cdef Leaf _leaf_of(self, array)
     @cython.locals(node=Open)
-    cdef int _array(self, Leaf leaf, owner, Open parent) except -1
-    cdef int _converted(self, Leaf leaf, owner, shard, Open parent) except -1
+    cdef object _array(self, Leaf leaf, owner, Open parent)
+    cdef object _converted(self, Leaf leaf, owner, shard, Open parent)
     @cython.locals(entries=Entries, index=Py_ssize_t)
     cdef Py_ssize_t _entry(self, Leaf leaf, owner, Open parent) except -1
     @cython.locals(steps=list, position=Py_ssize_t)
