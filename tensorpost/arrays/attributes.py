@@ -7,6 +7,7 @@ names a tensor may have, and both sides apply it.
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection
 
 from tensorpost.errors import DecodeError, EncodeError, brief
 from tensorpost.wire.budget import copied
@@ -17,11 +18,13 @@ _GRADIENTS = ("main_grad",)  # Megatron's and Transformer Engine's `.grad`
 _BOOKKEEPING = ("_dynamo_", "_has_dynamo_", "_specialize_on", "__dynamo_")
 
 
-def attributes_of(tensor: object) -> dict[str, object] | None:
+def attributes_of(tensor: object, besides: Collection[str] = ()) -> dict[str, object] | None:
     """The attributes that travel, or None. Raises EncodeError if a reader would refuse one."""
     found = {}
     for name, item in vars(tensor).items():
-        if type(name) is str and (name in _GRADIENTS or name.startswith(_BOOKKEEPING)):
+        if type(name) is str and (
+            name in _GRADIENTS or name in besides or name.startswith(_BOOKKEEPING)
+        ):
             continue
         if not _may_set(type(tensor), name):
             raise EncodeError(f"its attribute {brief(name)} hides one of Tensor's own; {WAY_OUT}")
@@ -32,7 +35,7 @@ def attributes_of(tensor: object) -> dict[str, object] | None:
 def set_attributes(array: object, attributes: dict[str, object]) -> None:
     """Give a tensor the attributes of a message. What `arrays=` made of one takes none."""
     torch = sys.modules.get("torch")
-    if torch is None or type(array) not in (torch.Tensor, torch.nn.Parameter):
+    if torch is None or not issubclass(type(array), torch.Tensor):
         return
     copied(attributes)
     for name in attributes:

@@ -1,8 +1,6 @@
-cimport cython
-
 from tensorpost.wire.message cimport Message
 from tensorpost.wire.node_type cimport NodeType
-from tensorpost.wire.nodes cimport ArrayNode, mention
+from tensorpost.wire.nodes cimport mention
 from tensorpost.wire.tree_reader cimport TreeReader
 
 
@@ -15,5 +13,4 @@ cdef class _OutlineReader(TreeReader):
     cdef Message _message
     cdef readonly bint may_chain
 
-    @cython.locals(node=ArrayNode)
     cpdef object entry(self, Py_ssize_t index, int flags, Py_ssize_t alias)

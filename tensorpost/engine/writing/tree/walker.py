@@ -383,9 +383,7 @@ class Walker(ContainerWriter):
         elif not self._shard_or_buffer(value, parent):
             registry = self._config.registry
             name = registry._name_of(value)
-            binding = (
-                None if name is not None else getattr(registry, "_for_value", lambda _: None)(value)
-            )
+            binding = None if name is not None else registry._for_value(value)
             if name is not None:
                 self.indexed(CLASS, self.type_index(Kind(name, 0, None)))
             elif binding is not None:
