@@ -141,6 +141,8 @@ class LightningCLI(cli.LightningCLI):  # type: ignore[misc]
         `LightningCLI(MyModel, MyDataModule)`, and then `python train.py fit --ckpt_path last.ckpt`
     """
 
+    config: Any
+
     def __init__(
         self, *args: object, checkpoint_io: CheckpointIO | None = None, **kwargs: object
     ) -> None:

@@ -260,6 +260,14 @@ def test_a_wrong_argument_is_refused_at_once(tmp_path, make, problem):
     assert not folders(tmp_path)
 
 
+def test_a_lone_process_gets_its_shards_back(tmp_path):
+    run = tp.Checkpoints(tmp_path)
+    run.save(tp.Shard(np.ones(2), (4,), (2,)), 1)
+    assert run.load().offset == (2,)
+    run.save(tp.Shard(np.ones(2), (2,), (0,)), 2)
+    assert_same(np.ones(2), run.load())
+
+
 def test_a_state_that_cannot_be_saved_is_refused_at_once(tmp_path):
     with pytest.raises(tp.EncodeError):
         tp.Checkpoints(tmp_path).save({"lock": threading.Lock()}, 1)
@@ -279,4 +287,4 @@ def test_a_bucket(tmp_path):
             ("s3://bucket/run", s3 | once | {"endpoint_url": f"http://127.0.0.1:{free_port()}"}),
         ]:
             with pytest.raises(tp.TransferError):
-                tp.Checkpoints(place, storage_options=options).load(timeout=0.5)
+                tp.Checkpoints(place, storage_options=options).load()

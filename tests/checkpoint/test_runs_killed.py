@@ -18,6 +18,7 @@ import tensorpost as tp
 from examples.resumable_training import train
 from tensorpost.testing import assert_same
 from tests.support.forge import flip
+from tests.support.processes import command, python, running
 from tests.support.ranks import exit_codes, needs_gloo, rank_context, run_ranks
 from tests.support.services import s3_server
 
@@ -199,3 +200,22 @@ def test_ranks_share_the_work_keep_their_own_values_and_fail_together(tmp_path):
     data = second.read_bytes()
     second.write_bytes(flip(data, data.index((BIG[5] * 3).numpy().tobytes())))
     run_ranks(3, load_on_three, tmp_path)
+
+
+ENDS_WITHOUT_WAITING = """
+import sys, torch, torch.distributed as dist, tensorpost as tp
+rank, place = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", f"file://{place}/store", rank=rank, world_size=2)
+part = tp.Shard(torch.full((1 << 20,), rank), (2 << 20,), (rank << 20,))
+tp.Checkpoints(place).save({"w": part}, step=1)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_the_ranks_finish_their_last_save_at_exit(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with running(command(ENDS_WITHOUT_WAITING, 1, tmp_path)) as second:
+        python(ENDS_WITHOUT_WAITING, 0, tmp_path)
+        assert second.wait(200) == 0
+    assert int(tp.Checkpoints(tmp_path).load()["w"].sum()) == 1 << 20

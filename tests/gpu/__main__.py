@@ -7,7 +7,8 @@ try:
     import torch
     import zstandard  # noqa: F401 - for the check of deltas
 
-    from tests.gpu.checks import CHECKS, SkippedError
+    from tests.gpu.checks import SkippedError
+    from tests.gpu.every_check import CHECKS
 except ModuleNotFoundError as error:
     sys.exit(
         f"{sys.executable} has no {error.name}, so nothing was tested. Use a Python that has "

@@ -118,7 +118,7 @@ def no_context_is_opened_on_another_gpu(device):
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=280)
 
 
-def two_ranks_exchange_tensors(device):
+def two_ranks_exchange_and_save_tensors(device):
     """Over NCCL, or gloo on the CPU."""
     kind = torch.device(device).type
     if sys.platform != "linux" or (kind == "cuda" and torch.cuda.device_count() < 2):
@@ -146,5 +146,5 @@ CHECKS = [
     the_callers_stream_is_waited_for,
     a_forked_data_loader_works_after_a_transfer,
     no_context_is_opened_on_another_gpu,
-    two_ranks_exchange_tensors,
+    two_ranks_exchange_and_save_tensors,
 ]

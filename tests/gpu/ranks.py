@@ -1,11 +1,17 @@
-"""What each rank runs for `checks.two_ranks_exchange_tensors`."""
+"""What each rank runs for `checks.two_ranks_exchange_and_save_tensors`."""
 
+import os
 import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
+import tensorpost as tp
 from tensorpost.integrations import _channel
+from tensorpost.integrations.dcp import LoadPlanner, Reader, SavePlanner, Writer
 from tensorpost.integrations.distributed import broadcast, gather, recv, send
 from tensorpost.testing import assert_same
 from tests.gpu.checks import blank, on_cpu, sample
@@ -31,6 +37,25 @@ def exchange(rank, device):
     assert rank or [int(tensor[0]) for tensor in gathered] == [0, 1]
 
 
+def checkpoint(rank, device, folder):
+    """Ranks save rows and load columns, with `Checkpoints` and with DCP."""
+    mesh, whole = init_device_mesh(device, (2,)), sample(device)["dense"][:301]
+    rows = {"w": distribute_tensor(whole, mesh, [Shard(0)]), "same": whole}
+    run = tp.Checkpoints(f"{folder}/run")
+    run.save(rows, step=1)
+    dcp.save(rows, storage_writer=Writer(f"{folder}/dcp"), planner=SavePlanner())
+    for load in (
+        lambda state: run.load(into=state),
+        lambda state: dcp.load(
+            state, storage_reader=Reader(f"{folder}/dcp"), planner=LoadPlanner()
+        ),
+    ):
+        columns = {"w": distribute_tensor(whole * 0, mesh, [Shard(1)]), "same": whole * 0}
+        load(columns)
+        assert torch.equal(columns["w"].to_local(), whole.chunk(2, 1)[rank])
+        assert torch.equal(columns["same"], whole)
+
+
 if __name__ == "__main__":
     kind, store, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
     if kind == "cuda":
@@ -40,5 +65,6 @@ if __name__ == "__main__":
     backend = "nccl" if kind == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=2)
     exchange(rank, kind)
+    checkpoint(rank, kind, os.path.dirname(store))
     dist.barrier()
     dist.destroy_process_group()

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from benchmarks import gpu
-from tests.gpu.checks import CHECKS, ROOT, SkippedError
+from tests.gpu.checks import ROOT, SkippedError
+from tests.gpu.every_check import CHECKS
 
 NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard.sharded_tensor import Shard as LocalShard
+from torch.distributed._shard.sharded_tensor import init_from_local_shards
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
@@ -83,6 +85,16 @@ def placed(whole, axis):
     return distribute_tensor(whole, mesh, [Shard(axis)], src_data_rank=None)
 
 
+def in_several_shards(whole):
+    """A ShardedTensor, as FSDP1 gives it, in which the ranks take the columns in turns."""
+    rank, count = dist.get_rank(), dist.get_world_size()
+    own = [
+        LocalShard.from_tensor_and_offsets(whole[:, n : n + 1].clone(), [0, n], rank)
+        for n in range(rank, whole.shape[1], count)
+    ]
+    return init_from_local_shards(own, *whole.shape)
+
+
 def train_and_save(rank, folder):
     job = Job(0)
     state = {"job": job, "grid": placed(GRID, 1), f"own{rank}": {"seen": [rank, "files"]}}
@@ -94,6 +106,8 @@ def train_and_save(rank, folder):
     if rank == 0:
         tp.save(whole, folder / "expected")
         shutil.copytree(folder / "ckpt", folder / "killed")
+    tp.Checkpoints(folder / "run").save(job.state_dict(), step=2).result()
+    save({"grid": in_several_shards(GRID)}, folder / "legacy")
     group = dist.new_group()
     saved = dcp.async_save(
         state, storage_writer=Writer(folder / "async"), planner=SavePlanner(), process_group=group
@@ -138,6 +152,17 @@ def resume(rank, folder):
     with failure(tp.DecodeError, "get_state_dict"):
         load({"grid": None}, folder / "ckpt")
     assert load({"grid": None}, folder / "ckpt", allow_partial_load=True) == {"grid": None}
+
+    job, run = Job(1), tp.Checkpoints(folder / "run")
+    job.load_state_dict(run.load(into=job.state_dict()))
+    assert_same(expected, job.state_dict(full_state_dict=True))
+
+    halves = {"grid": in_several_shards(GRID * 0)}
+    load(halves, folder / "legacy")
+    assert_same(
+        *([s.tensor for s in t.local_shards()] for t in (in_several_shards(GRID), halves["grid"]))
+    )
+    assert torch.equal(tp.load(folder / "legacy")["grid"], GRID)
 
     job = Job(1)
     tp.load(folder / "ckpt", select=("job", "model"), into=job.model)  # with no collective

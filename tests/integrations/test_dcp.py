@@ -173,6 +173,18 @@ def test_a_wrong_layout_is_refused(copied, forged):
         load({"a": None}, copied)
 
 
+def test_the_limit_on_trees_is_for_all_files_together(tmp_path):
+    save({f"weight {n}": GRID + n for n in range(200)}, tmp_path)
+    index, (file,) = tp.load(tmp_path / "ranks.index"), tmp_path.glob("rank-*")
+    names = [f"rank-00000-of-00001-{n:016x}.safetensors" for n in range(500)]
+    for name in names:
+        (tmp_path / name).symlink_to(file)
+    index |= {"files": names, "sizes": index["sizes"] * 500, "digests": index["digests"] * 500}
+    tp.save(index, tmp_path / "ranks.index")
+    with pytest.raises(tp.LimitError, match="max_tree_bytes"):
+        tp.load(tmp_path, limits=tp.Limits(max_tree_bytes=200_000))
+
+
 def test_verify_finds_a_gap(copied):
     index = tp.load(copied / "ranks.index")
     index |= {name: index[name][:2] for name in ("files", "sizes", "digests")}
@@ -376,7 +388,7 @@ def test_a_load_holds_few_files_open_however_many_ranks_there_were(tmp_path, mon
 
     monkeypatch.setattr(tp, "fetch", counting)
     before = len(os.listdir("/proc/self/fd"))
-    assert_same(state, load(dict.fromkeys(state, GRID * 0), tmp_path))
+    assert_same(state, load({name: w * 0 for name, w in state.items()}, tmp_path))
     assert max(counts) - before < 40
 
 

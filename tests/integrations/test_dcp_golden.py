@@ -22,8 +22,7 @@ each_folder = pytest.mark.parametrize(("name", "key"), [("plain", None), ("signe
 @pytest.mark.parametrize("version", VERSIONS)
 def test_load_gives_what_was_saved(version, name, key):
     got = tp.load(GOLDEN / version / name, key=key)
-    assert got["model"]["embed"].data_ptr() == got["model"]["head"].data_ptr()
-    got["model"]["head"] = got["model"]["embed"]
+    assert got["model"]["embed"] is got["model"]["head"]
     assert_same(as_version_1_has_it() if version == "1" else state(), got)
 
 

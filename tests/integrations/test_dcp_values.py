@@ -183,6 +183,13 @@ def test_the_target_follows_what_was_saved(tmp_path, saved, target):
     assert_same(saved, load({"x": target}, tmp_path)["x"])
 
 
+def test_a_save_in_the_background_keeps_the_layout(tmp_path):
+    state = {"optim": {"state": {0: {"m": GRID}}, "none": {}}, "milestones": Counter({3: 1})}
+    for planner in (SavePlanner(), None):
+        dcp.async_save(state, storage_writer=Writer(tmp_path), planner=planner).result()
+        assert_same(state, tp.load(tmp_path))
+
+
 def test_torchs_own_planners_lose_nothing_either(tmp_path):
     trained, new = (Training(torch.optim.Adam, {}) for _ in range(2))
     trained.run()

@@ -16,9 +16,12 @@ from tensorpost.engine import DEFAULT_DECODE, merged, read
 from tensorpost.errors import CorruptError, printable
 from tensorpost.registry.registry import Registry
 from tensorpost.storage.folders import Folder
+from tensorpost.wire.boxes import whole
 from tensorpost.wire.budget import Budget
-from tensorpost.wire.limits import Limits
+from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message, open_message
+from tensorpost.wire.paths import arrays
+from tensorpost.wire.table import SHARD
 
 # torch's own index is a pickle of this name, and torchtitan deletes a step's folder that lacks it.
 # torch's reader shows our first line in its error, since unpickling takes that for a module's name.
@@ -40,7 +43,14 @@ class JoinedRanks(Checkpoint):
         files, values = outlines[: len(self.ranks)], outlines[len(self.ranks) :]
         if self.index.flat is not None:
             return arranged(self.index, files, dict(zip(self.values, values, strict=True)))
+        if len(files) == 1 and not self._has_only_whole_shards(files[0]):
+            return files[0]  # a lone process gets its value back as `load` would give it
         return merged(files, prefer=self.rank if self.rank < len(files) else 0)
+
+    def _has_only_whole_shards(self, root: object) -> bool:
+        """Whether a lone file has shards, all of them whole arrays, like a lone rank's DTensors."""
+        has_shards = any(name == SHARD for name, _ in self.ranks[0].message.table.types)
+        return has_shards and all(node.box == whole(node.shape) for _, node in arrays(root))
 
 
 def open_ranks(
@@ -50,10 +60,20 @@ def open_ranks(
     index = read_index(folder, index_file, limits)
     stored: dict[str | None, bytes] = {}
     if index.flat is not None:
-        stored = {**index.flat.values, **({None: index.flat.layout} if index.flat.layout else {})}
+        stored.update(index.flat.values.items())
+        if index.flat.layout is not None:
+            stored[None] = index.flat.layout
     values = {name: open_message(message, limits) for name, message in stored.items()}
     ranks = JoinedRanks(**vars(index_file), index=index, values=values)
-    ranks.ranks = [open_rank(folder, file, limits, key) for file in index.files]
+    ranks.ranks, tree_bytes = [], 0
+    for file in index.files:
+        ranks.ranks.append(open_rank(folder, file, limits, key))
+        # The limit is for all files together, since many names may be links to one file.
+        tree_bytes += ranks.ranks[-1].message.head_size
+        if tree_bytes > limits.max_tree_bytes:
+            raise exceeded(
+                limits, "max_tree_bytes", tree_bytes * len(index.files) // len(ranks.ranks)
+            )
     return ranks
 
 

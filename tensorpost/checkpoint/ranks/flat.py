@@ -22,7 +22,7 @@ def arranged(index: RankIndex, files: list[object], values: Mapping[str | None, 
         for key, node in root.items():  # a rank's further boxes have their offset in the key
             parts.setdefault(key[0] if type(key) is tuple and key else key, []).append(node)
     items: dict[object, object] = {name: _whole(name, nodes) for name, nodes in parts.items()}
-    items.update(values)
+    items.update(values.items())
     layout = items.pop(None) if None in values else copy.deepcopy(index.flat.tree)
     _replace_names(layout, items)
     return layout

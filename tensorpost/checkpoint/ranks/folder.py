@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import re
@@ -126,7 +127,8 @@ class RankFolder:
             commit.abandon(filter(RANK_FILE.fullmatch, names))
         else:
             commit.finish(None, files=[], owns=RANK_FILE.fullmatch)
-        self.folder.drop_abandoned(time.time())
+        with contextlib.suppress(Exception):  # a bucket may not allow its uploads to be listed
+            self.folder.drop_abandoned(time.time())
         self.folder.remove_if_empty()
 
     @staticmethod

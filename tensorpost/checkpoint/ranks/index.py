@@ -102,6 +102,8 @@ class RankIndex:
     @classmethod
     def unpacked(cls, value: object, limits: Limits) -> RankIndex:
         """Check a stored value of any version. The work is charged to the current budget."""
+        if not isinstance(value, dict):
+            raise invalid_index()
         match value:
             case {"version": 1, "files": list(names)}:
                 files = _files(names, [None] * len(names), [None] * len(names))

@@ -44,12 +44,12 @@ class _Connections:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.tags = itertools.count()
         job_store = dist.distributed_c10d._get_default_store()
-        store = dist.PrefixStore("tensorpost/checkpoints", job_store)
+        store = dist.distributed_c10d.PrefixStore("tensorpost/checkpoints", job_store)
         try:
             # This wait has the job's own timeout, which is shorter than that of a slow save.
             store.set(f"present/{self.rank}", "")
             store.wait([f"present/{rank}" for rank in range(self.size)])
-            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, _SLOWEST_RANK)
+            self._group: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _SLOWEST_RANK)
         except RuntimeError as error:
             raise TransferError(
                 f"the ranks did not meet: {show_error(error)}; {_ADVICE}"

@@ -24,18 +24,19 @@ _LEAST = 16 << 10  # bytes. To read a smaller one from another rank's file would
 
 def digests_of_arrays(state: object) -> dict[KeyPath, str]:
     """Return the digests of the arrays that may be replicas."""
-    torch = sys.modules["torch"]
-    return {
-        path: digest(value)
-        for path, value in _items(state, (), set())
-        if (type(value) is np.ndarray and not value.dtype.hasobject and value.nbytes >= _LEAST)
-        or (
-            type(value) in (torch.Tensor, torch.nn.Parameter)
-            and value.layout == torch.strided
-            and not (value.is_meta or value.is_nested)
-            and value.nbytes >= _LEAST
-        )
-    }
+    return {path: digest(value) for path, value in _items(state, (), set()) if _is_large(value)}
+
+
+def _is_large(value: object) -> bool:
+    """Whether this is a large, dense array of numpy's or torch's own class."""
+    import torch
+
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject and value.nbytes >= _LEAST
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    is_dense = value.layout == torch.strided and not (value.is_meta or value.is_nested)
+    return is_dense and value.nbytes >= _LEAST
 
 
 def without_replicas(

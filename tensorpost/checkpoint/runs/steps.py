@@ -20,7 +20,7 @@ from typing import Literal
 
 from tensorpost.checkpoint.options import StorageOptions
 from tensorpost.checkpoint.ranks import RankFolder, RankIndex
-from tensorpost.errors import CorruptError, MissingFileError
+from tensorpost.errors import ConflictError, CorruptError, MissingFileError
 from tensorpost.storage.folders import file_errors, show_location
 from tensorpost.storage.opening import open_folder
 
@@ -99,7 +99,7 @@ class Step:
 
     @property
     def notes(self) -> Notes | None:
-        return self.index and Notes.of(self.index)
+        return None if self.index is None else Notes.of(self.index)
 
 
 class Run:
@@ -138,7 +138,9 @@ class Run:
     def tidy(self, name: str, keep: int | None, notes: Notes) -> list[str]:
         """Follow up the commit of this folder, and return the names of those that are set aside."""
         listing = self.listing()
-        saved = next(step for step in listing if step.name == name)
+        saved = next((step for step in listing if step.name == name), None)
+        if saved is None:
+            raise ConflictError(f"another job has removed {name}; give each run its own place")
         later = [step for step in listing if step.number >= saved.number and step is not saved]
         # The newest goes last, so that a crash in between leaves the run where it was.
         aside = [step for step in reversed(later) if not step.is_set_aside and step.index]

@@ -16,7 +16,7 @@ import copy
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
@@ -26,7 +26,6 @@ from tensorpost.checkpoint.ranks import Tree
 from tensorpost.integrations.dcp.values import Types
 
 Path = tuple[object, ...]
-Item = TypeVar("Item")
 
 _STANDARD_DICTS = (OrderedDict, Counter, defaultdict)
 
@@ -44,7 +43,7 @@ def holds_tensors(node: object) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in leaves(node))
 
 
-def emptied(mapping: dict[object, Item]) -> dict[object, Item]:
+def emptied(mapping: dict[object, Any]) -> dict[object, Any]:
     """Return an empty dict of the same type, with the same attributes or default factory."""
     empty = copy.copy(mapping)
     empty.clear()
@@ -138,7 +137,8 @@ def layout_of(tree: Tree, template: object, values: dict[str, bytes]) -> Tree:
         return name
     if isinstance(template, list) and (isinstance(tree, list) or not tree):
         unsaved = [item for item in template[len(tree) :] if _is_hollow(item)]
-        pairs = zip_longest(tree, [*template[: len(tree)], *unsaved])
+        saved = tree if isinstance(tree, list) else []
+        pairs = zip_longest(saved, [*template[: len(tree)], *unsaved])
         return [layout_of({} if child is None else child, item, values) for child, item in pairs]
     if not isinstance(template, dict) or not isinstance(tree, dict):
         return tree

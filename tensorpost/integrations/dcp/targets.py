@@ -68,7 +68,7 @@ class TargetShaper:
             target.clear()
         if not target:
             if type(saved) not in (dict, type(target)):
-                target = emptied(saved)  # type: ignore[assignment]
+                target = emptied(saved)
         elif target is not given:  # torch fills its tensors through the copy
             self.hidden.append((path, given))
         whole = whole or _is_optimizer_state(saved)

@@ -62,6 +62,7 @@ class Writer(Storage, StorageWriter):
     """
 
     _commit: RankCommit | None = None
+    _global_types = Types()
 
     def __getstate__(self) -> dict[str, object]:
         """For a save in another process, take along the types that are registered in this one."""
@@ -86,8 +87,8 @@ class Writer(Storage, StorageWriter):
         self, plan: SavePlan, planner: planning.SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
         """Save this rank's tensors. Its other values go to the coordinator, as messages."""
-        own = planner._types if isinstance(planner, SavePlanner) else None
-        self._types = types = own or getattr(self, "_global_types", Types())
+        types = planner._types if isinstance(planner, SavePlanner) else self._global_types
+        self._types = types  # for `finish`, which is not given the planner
         state = _nested_state(planner)
         refuse_meta(state, types.registry)
         template = None if state is None else types.encode(template_of(dict(state), types))
@@ -159,12 +160,14 @@ def _tensors_of(
 ) -> tuple[dict[Hashable, object], list[tuple[str, tuple[int, ...]]]]:
     """Return the value of a rank's file, and the boxes in it."""
     content: dict[Hashable, object] = {}
+    detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     boxes = []
     for item in plan.items:
         if item.tensor_data is None:
             continue
         name, shape, offset = item.index.fqn, item.tensor_data.size, item.tensor_data.chunk.offsets
-        local = _resolved(item, planner)
+        tensor = _resolved(item, planner)
+        _, local = detached.setdefault(id(tensor), (tensor, tensor.detach()))  # one stays one
         key = (name, *offset) if name in content else name
         # Only a dense tensor can be a `Shard`. For any other, the index alone has its box.
         is_shard = local.shape != shape and is_dense(local)
@@ -179,7 +182,7 @@ def _resolved(item: WriteItem, planner: planning.SavePlanner) -> torch.Tensor:
     assert isinstance(tensor, torch.Tensor)
     own = planner.lookup_object(item.index) if isinstance(planner, DefaultSavePlanner) else None
     is_own = own is not None and memory_of(own) == memory_of(tensor)
-    return tensor.detach() if is_own else tensor.detach().clone()
+    return tensor if is_own else tensor.detach().clone()
 
 
 def _small_replicas(content: dict[Hashable, object]) -> list[str]:
