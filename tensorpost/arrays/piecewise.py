@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.arrays.numpy_memory import Array, ArrayLeaf
@@ -20,12 +21,25 @@ from tensorpost.wire.specs import Order, Shape, make_spec
 _ANY_ADDRESS = 4096
 
 
+class _Backend(Protocol):
+    """The methods of an `ArrayBackend` that move its arrays in pieces."""
+
+    name: str
+    writable: bool
+
+    def describe(self, array: Any) -> tuple[Sequence[int], DTypeLike]: ...
+    def read(self, array: Any, index: tuple[slice, ...]) -> Array: ...
+    def write(self, array: Any, index: tuple[slice, ...], elements: Array) -> None: ...
+
+
 class PiecewiseLeaf(Leaf):
-    """A `box` of an array, or with None all of it, read with its axes in this `order`."""
+    """A `box` of an array, or all of it if that is None, read with its axes in this `order`."""
 
     __slots__ = ("_axes", "_box", "backend", "dtype")
 
-    def __init__(self, backend: Any, array: Any, box: Box | None = None, order: Order = None):
+    def __init__(
+        self, backend: _Backend, array: object, box: Box | None = None, order: Order = None
+    ) -> None:
         shape, dtype = backend.describe(array)
         self.backend, self.value, self.dtype = backend, array, np.dtype(dtype)
         if self.dtype.hasobject:
@@ -54,7 +68,7 @@ class PiecewiseLeaf(Leaf):
         return str(id(self.value)), footprint(_ANY_ADDRESS, 1, (1,), (1,))
 
     def boxes(self, first: int, last: int) -> Iterator[tuple[tuple[slice, ...], Shape, Shape]]:
-        """For these elements: each box's index in the array, its size, and its axes in order."""
+        """Yield the index, the size and the ordered axes of each box of this run of elements."""
         for run in runs(tuple(self.spec.shape[axis] for axis in self._axes), first, last):
             box = tuple(run[self._axes.index(axis)] for axis in range(len(run)))
             pairs = zip(box, self._box, strict=True)

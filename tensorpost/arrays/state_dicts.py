@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from tensorpost.arrays.libraries import is_module, is_tensor
 from tensorpost.arrays.matching import COMPILED
 from tensorpost.errors import EncodeError, Path, show_path
 from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.registry.walk import Walk
-from tensorpost.wire.outline import LiveNode
+from tensorpost.wire.nodes import LiveNode, Node
 from tensorpost.wire.paths import nodes, step_of
 from tensorpost.wire.table import PICKLE, TENSORS
 
@@ -24,7 +24,7 @@ class _ModuleWalk(Walk):
         super().__init__(registry)
         self.modules: list[LiveNode] = []
 
-    def other(self, value: object) -> object:
+    def other(self, value: object) -> Node:
         if is_module(value):
             self.modules.append(LiveNode(value))
             return self.modules[-1]
@@ -45,8 +45,14 @@ def with_state_dicts(value: object, registry: Registry) -> object:
         return value
     if not walk.modules:
         return value
-    states = {id(node): _state_dict(node.value) for node in walk.modules}
+    states: dict[int, object] = {id(node): _state_dict(node.value) for node in walk.modules}
     return walk.rebuilder(root, states).build(root)
+
+
+def as_state_dict(cls: type) -> Callable[[Any], object] | None:
+    """As `flatten`'s `substitute`, this writes each torch module as its state dict."""
+    torch = sys.modules.get("torch")
+    return _state_dict if torch is not None and issubclass(cls, torch.nn.Module) else None
 
 
 def _state_dict(module: torch.nn.Module) -> dict[str, object]:
@@ -64,7 +70,7 @@ class _MetaWalk(Walk):
         super().__init__(registry)
         self.missing: dict[int, list[object]] = {}  # by the id of a node: its meta tensors' keys
 
-    def outline(self, value: object) -> object:
+    def outline(self, value: object) -> Node:
         if is_tensor(value):
             return None
         node = super().outline(value)
@@ -72,10 +78,12 @@ class _MetaWalk(Walk):
             self.missing[id(node)] = keys
         return node
 
-    def other(self, value: object) -> object:
+    def other(self, value: object) -> Node:
         if is_module(value):
             node = LiveNode(value)
-            if keys := _meta_keys(_state_dict(node.value)):
+            # Under FSDP, `state_dict()` would wait for ranks that have no reason to call it.
+            tensors = dict([*node.value.named_parameters(), *node.value.named_buffers()])
+            if keys := _meta_keys(tensors):
                 self.missing[id(node)] = keys
             return node
         try:
@@ -90,7 +98,7 @@ def _is_meta(tensor: torch.Tensor) -> bool:
     return tensor.is_meta
 
 
-def _meta_keys(mapping: Mapping[object, object] | Mapping[str, object]) -> list[object]:
+def _meta_keys(mapping: Mapping[object, object]) -> list[object]:
     return [key for key, item in mapping.items() if is_tensor(item) and _is_meta(item)]  # type: ignore[arg-type]
 
 

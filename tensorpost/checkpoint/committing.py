@@ -135,7 +135,8 @@ class _Save:
     def _remove_shards(self) -> None:
         """Only files that were there before ours may go: their saves are over, or have lost."""
         commit = Commit(self._folder, self._index)
-        if not self._old_files.issuperset(filter(self._is_shard, self._named_by(commit.previous))):
+        named = self._named_by(commit.previous)
+        if any(self._is_shard(name) and name not in self._old_files for name in named):
             return  # a later save has committed already
         if commit.previous is not None:
             commit.finish(None, files=(), owns=lambda _: False)

@@ -146,7 +146,8 @@ def _flat_message(headers: dict[str, Header], listed: dict[str, str], limits: Li
                 if is_numpy and spec.dtype != "float4_e2m1fn_x2":  # only torch has that one
                     spec = make_spec("numpy", spec.dtype, spec.shape)
                 entries[name] = Entry(spec, body, offset, spec.nbytes, None)
-    tree, rows = TreeWriter(), []
+    tree = TreeWriter()
+    rows: list[Entry] = []
     tree.map_head(len(entries))
     for name, entry in entries.items():
         if entry is None:

@@ -183,8 +183,8 @@ class Header:
         metadata = document.pop(METADATA, None) or {}
         if not isinstance(metadata, dict) or not _is_text(metadata):
             raise _damaged(self._name, "its metadata is not text")
+        check_seal(document, METADATA, metadata, self._name)  # first, or damage may seem new
         tensors, as_bytes = _read_tensors(document, self._name)
-        check_seal(document, METADATA, metadata, self._name)
         end = 0
         for offset, nbytes in sorted([(offset, spec.nbytes) for spec, offset in tensors.values()]):
             if offset != end:

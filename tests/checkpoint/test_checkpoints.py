@@ -178,7 +178,7 @@ def test_a_flipped_bit_anywhere_is_noticed_or_harmless(tmp_path, max_shard_size)
             try:
                 assert_same(value, tp.load(tmp_path))
                 assert data[position] in b" \n", "only white space may change"
-            except tp.DecodeError:
+            except tp.CorruptError:
                 pass
         file.write_bytes(data)
 
