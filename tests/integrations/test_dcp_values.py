@@ -282,7 +282,7 @@ def test_planners_may_pass_every_tensor_through_one_buffer(tmp_path):
         def commit_tensor(self, item, tensor):
             super().resolve_tensor(item).copy_(tensor)
 
-    state = {"a": GRID, "b": GRID * 2}
+    state = {"a": GRID, "b": GRID * 2, "by number": {1: 2}}
     dcp.save(state, storage_writer=Writer(tmp_path), planner=Saving())
     dcp.load(target := blank(state), storage_reader=Reader(tmp_path), planner=Loading())
     assert_same(state, target)
@@ -290,9 +290,13 @@ def test_planners_may_pass_every_tensor_through_one_buffer(tmp_path):
 
 def test_a_subclass_of_torchs_planner_is_given_the_pickles_that_it_expects(tmp_path):
     save({"step": 3}, tmp_path)
-    planner = type("Own", (dcp.DefaultLoadPlanner,), {})()
-    dcp.load(target := {"step": 0}, storage_reader=Reader(tmp_path), planner=planner)
-    assert target == {"step": 3}
+
+    class Doubling(dcp.DefaultLoadPlanner):
+        def load_bytes(self, item, value):
+            self.original_state_dict["step"] = 2 * torch.load(value)
+
+    dcp.load(target := {"step": 0}, storage_reader=Reader(tmp_path), planner=Doubling())
+    assert target == {"step": 6}
 
 
 class Wrapped(torch.Tensor):

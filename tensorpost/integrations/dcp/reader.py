@@ -90,18 +90,24 @@ class Reader(Storage, StorageReader):
         self, plan: LoadPlan, planner: planning.LoadPlanner
     ) -> torch.futures.Future[None]:
         """Fill this rank's tensors in place, and hand its other values to the planner."""
-        if type(planner) is DefaultLoadPlanner:
-            planner = _replacement_for(planner)
-            plan = planner.create_local_plan()
+        items = plan.items
+        if isinstance(planner, DefaultLoadPlanner) and _plans_as_torch_does(planner):
+            items = [item for item in items if item.type != LoadItemType.BYTE_IO]
+            ours, taken = _replacement_for(planner), {item.dest_index.fqn for item in items}
+            rest = ours.create_local_plan().items
+            self._read([item for item in rest if item.dest_index.fqn not in taken], ours)
+        self._read(items, planner)
+        return finished(None)
+
+    def _read(self, items: list[ReadItem], planner: planning.LoadPlanner) -> None:
         types = planner._types if isinstance(planner, LoadPlanner) else Types()
         tensors = []
-        for item in plan.items:
+        for item in items:
             if item.type == LoadItemType.BYTE_IO:
                 _give_value(item, self._flat.values[item.storage_index.fqn], planner)
             elif item.lengths.numel():
                 tensors.append(item)
         fill(tensors, self._batches(tensors, types), planner)
-        return finished(None)
 
     def _batches(self, items: list[ReadItem], types: Types) -> Iterator[Batch]:
         """Yield the items' positions with their saved tensors, from a few files at a time."""
@@ -152,8 +158,22 @@ def _saved_tensor(content: dict[object, object], item: ReadItem) -> object:
     return value.local if isinstance(value, tp.Shard) else value
 
 
+def _plans_as_torch_does(planner: DefaultLoadPlanner) -> bool:
+    """Whether it changes at most how tensors are filled, so that ours can load all the rest.
+
+    torch's planner would leave out saved items, and add a text key beside each integer one.
+    """
+    methods = (
+        "set_up_planner",
+        "create_local_plan",
+        "create_global_plan",
+        "finish_plan",
+        "load_bytes",
+    )
+    return all(getattr(type(planner), m) is getattr(DefaultLoadPlanner, m) for m in methods)
+
+
 def _replacement_for(stock: DefaultLoadPlanner) -> LoadPlanner:
-    """torch's planner would leave out saved items, and add a text key beside each integer one."""
     planner = LoadPlanner(
         flatten_state_dict=stock.flatten_state_dict,
         flatten_sharded_tensors=stock.flatten_sharded_tensors,
