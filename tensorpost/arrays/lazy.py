@@ -71,7 +71,8 @@ class Origin(Protocol):
 class PendingArray(Lazy):
     """An array or a run of bytes. `spec` is what it will have once `arrays=` is applied."""
 
-    __slots__ = ("hold", "node", "origin", "spec")
+    __slots__ = ("attributes", "hold", "node", "origin", "spec")
+    attributes: dict[str, object] | None  # those of a tensor, which may hold lazies
     hold: Any  # on the lease, if it is a reference
     node: ArrayNode
     origin: Origin

@@ -16,6 +16,7 @@ Features import only the names below, and nothing of `reading/` or `writing/`.
 """
 
 from tensorpost.engine.containers import Bodies, Plan, ReadContainer, WriteContainer
+from tensorpost.engine.opaque import BoxReader, read_flat
 from tensorpost.engine.options import (
     DEFAULT_DECODE,
     DEFAULT_ENCODE,
@@ -41,7 +42,6 @@ from tensorpost.engine.reader import (
     outline_of,
     plan_read,
     read,
-    read_flat,
     refused,
 )
 from tensorpost.engine.reading.chains.container import Chains, Contents
@@ -65,6 +65,7 @@ __all__ = [
     "NO_BASE",
     "SUM_SIZE",
     "Bodies",
+    "BoxReader",
     "Chains",
     "Contents",
     "Copy",

@@ -20,7 +20,7 @@ from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.layout import Layout
 from tensorpost.transfer.download import Controls
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode
+from tensorpost.wire.nodes import ArrayNode, Node
 from tensorpost.wire.table import Entry
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ Bodies = Sequence[tuple[str | None, Sequence[int]]]  # each body's reference, an
 class Plan:
     """What one call to `read` wants of a container. Nothing has been written yet."""
 
-    root: object  # the outline of the result, after select= and rename=
+    root: Node  # the outline of the result, after select= and rename=
     reads: ReadPlan  # every read, of new arrays and of those in into=
     in_place: ReadPlan  # those of `reads` that fill arrays which the caller already had
     bases: Mapping[Entry, Base]  # what base= holds for the entries that are deltas
@@ -54,11 +54,11 @@ class ReadContainer(ABC):
         A source may be a URL or a path. A message that has none is read from `source=`.
         """
 
-    def join(self, outlines: list[object]) -> object:
+    def join(self, outlines: list[Node]) -> Node:
         """Make one outline of the messages' outlines. By default, they are the parts of ranks."""
         return merged(outlines) if len(outlines) > 1 else outlines[0]
 
-    def check_wanted(self, root: object, controls: Controls) -> None:  # noqa: B027 - optional
+    def check_wanted(self, root: Node, controls: Controls) -> None:  # noqa: B027 - optional
         """Raise if the part that `select=` leaves cannot be read. Nothing is written yet."""
 
     def are_equal(self, first: ArrayNode, second: ArrayNode, controls: Controls) -> bool | None:

@@ -9,12 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tensorpost.arrays.leaves import BytesLeaf, Leaf
-from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.engine.containers import Plan, ReadContainer
 from tensorpost.engine.options import DEFAULT_DECODE, DecodeConfig
 from tensorpost.engine.reading.bases import match_base, set_aside
-from tensorpost.engine.reading.build import NEEDS_OUTLINE, build_outlined, check_source, read_whole
+from tensorpost.engine.reading.blocks import Base
 from tensorpost.engine.reading.editing import edited
 from tensorpost.engine.reading.into import Placement, place
 from tensorpost.engine.reading.items import set_items
@@ -23,18 +21,24 @@ from tensorpost.engine.reading.lazy import read_lazily
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
 from tensorpost.engine.reading.replicas import check_replicas
 from tensorpost.engine.reading.types import UnusableType, check_types, resolve_types
-from tensorpost.engine.writing.flatten import Flattened
+from tensorpost.engine.reading.values import (
+    NEEDS_OUTLINE,
+    PARTLY_WRITTEN,
+    ValueBuilder,
+    check_source,
+    has_delta,
+    read_whole,
+)
 from tensorpost.errors import DecodeError, TensorpostError, restate
-from tensorpost.transfer.download import QUIET, Controls
+from tensorpost.transfer.download import Controls
 from tensorpost.transfer.lease import Hold, Lease
 from tensorpost.wire.limits import Limits, exceeded
-from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode, TypedNode, read_outline
+from tensorpost.wire.message import Message, budget_for
+from tensorpost.wire.nodes import Node
+from tensorpost.wire.outline import TypedNode, read_outline
 from tensorpost.wire.packing import out_of_stack
-from tensorpost.wire.paths import nodes
-from tensorpost.wire.specs import ArraySpec, make_spec
-
-PARTLY_WRITTEN = "into= may be partly written: discard it, or decode into it again to complete it"
+from tensorpost.wire.paths import array_nodes
+from tensorpost.wire.table import Entry
 
 _DEFAULT_RECEIVER = Receiver(DEFAULT_DECODE)
 
@@ -52,12 +56,12 @@ class Messages(ReadContainer):
 class Ranks(Messages):
     """The messages of a job's ranks, which must agree on every array that several of them hold."""
 
-    def join(self, outlines: list[object]) -> object:
+    def join(self, outlines: list[Node]) -> Node:
         """Even a single rank's shards become whole arrays."""
         self._merger = Merger()
         return self._merger.merge(outlines)
 
-    def check_wanted(self, root: object, controls: Controls) -> None:
+    def check_wanted(self, root: Node, controls: Controls) -> None:
         check_replicas(root, self._merger.rivals, controls)
 
 
@@ -82,12 +86,12 @@ def read(container: ReadContainer | Message, config: DecodeConfig) -> object:
 def plan_read(container: ReadContainer, config: DecodeConfig) -> Plan:
     """Return the plan that `read` would carry out. It writes nothing, not even to `into=`."""
     try:
-        return _Reading(container, _opened(container, config), Receiver(config)).plan()[0]
+        return _Reading(container, _opened(container, config), Receiver(config)).plan()
     except RecursionError:
         raise out_of_stack() from None
 
 
-def outline_of(container: ReadContainer) -> object:
+def outline_of(container: ReadContainer) -> Node:
     """Return the container's joined outline. It needs no registry, and reads no array."""
     return container.join([read_outline(message) for message in container.messages()])
 
@@ -120,7 +124,7 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
         is_single = len(messages) == 1
         value = (
             read_whole(messages[0], receiver)
-            if is_single and _is_plain(container)
+            if is_single and is_plain(container)
             else NEEDS_OUTLINE
         )
         if value is NEEDS_OUTLINE:
@@ -135,7 +139,7 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
     return value
 
 
-def _is_plain(container: ReadContainer) -> bool:
+def is_plain(container: ReadContainer) -> bool:
     """Whether it has no use for an outline, so that its tree can be parsed into the value."""
     cls, base = type(container), ReadContainer
     return (
@@ -151,44 +155,75 @@ class _Reading:
     ) -> None:
         self._container, self._messages = container, messages
         self._receiver, self._config = receiver, receiver.config
+        self._has_unusable_types = False
 
     def value(self, lease: Lease | None) -> object:
         try:
-            return self._lazy_value(lease) if self._config.lazy else self._eager_value()
+            with budget_for(self._messages, self._config.limits):
+                return self._lazy_value(lease) if self._config.lazy else self._eager_value()
         except RecursionError:
             raise out_of_stack() from None
 
-    def plan(self) -> tuple[Plan, Placement, NewArrays]:
+    def plan(self) -> Plan:
+        with budget_for(self._messages, self._config.limits):
+            root = self._wanted()
+            return self._as_plan(root, *self._destinations(root))
+
+    def _destinations(self, root: Node) -> tuple[Placement | None, NewArrays]:
         """Give each array a destination: its place in `into=`, or else a new array."""
-        config, root = self._config, self._wanted()
-        placement = Placement()
-        if config.into is not None:
-            placement = place(root, config.into, self._receiver, self._container.are_equal)
+        config, container, placement = self._config, self._container, None
         arrays = NewArrays(self._receiver)
-        arrays.plan += placement.plan
-        for _, node in nodes(root):
-            if type(node) is ArrayNode and id(node) not in placement.values:
+        placed: dict[int, object] = {}
+        if config.into is not None:
+            placement = place(
+                root, config.into, self._receiver, container.are_equal, container.sets_items
+            )
+            arrays.plan += placement.plan
+            placed = placement.values
+        for node in array_nodes(root):
+            if id(node) not in placed:
                 arrays.add(node)
-        entries = [read.entry for read in arrays.plan] if self._container.holds_entries else []
-        bases = match_base(self._base_roots(root), entries, config.base, config.registry)
-        set_aside(bases, placement.plan)
-        return Plan(root, arrays.plan, placement.plan, bases, arrays.leaf_of), placement, arrays
+        arrays.settle()
+        return placement, arrays
+
+    def _as_plan(self, root: Node, placement: Placement | None, arrays: NewArrays) -> Plan:
+        in_place = [] if placement is None else placement.in_place()
+        return Plan(root, arrays.plan, in_place, {}, arrays.leaf_of)
+
+    def _bases(
+        self, root: Node, placement: Placement | None, arrays: NewArrays
+    ) -> dict[Entry, Base] | None:
+        """Find and check the base of each delta, before anything is written."""
+        for message in self._messages:
+            if has_delta(message.table):
+                break
+        else:
+            return None
+        entries = [read.entry for read in arrays.plan]
+        bases = match_base(
+            self._base_roots(root), entries, self._config.base, self._config.registry
+        )
+        set_aside(bases, [] if placement is None else placement.plan)
+        return bases
 
     def _eager_value(self) -> object:
-        plan, placement, arrays = self.plan()
+        config, container, root = self._config, self._container, self._wanted()
+        placement, arrays = self._destinations(root)
+        bases = self._bases(root, placement, arrays) if container.holds_entries else None
         try:
-            if self._container.holds_entries:
-                arrays.run(self._config.controls, plan.bases)
+            if container.holds_entries:
+                arrays.run(config.controls, bases)
             else:
-                self._container.deliver(plan, self._config.controls)
-                arrays.plan = []
-                arrays.run(QUIET)
-            value, config = build_outlined(plan.root, placement, arrays), self._config
-            if config.into is not None and config.strict and self._container.sets_items:
+                container.deliver(self._as_plan(root, placement, arrays), config.controls)
+                arrays.finish()
+            if placement is None:
+                return ValueBuilder({}, arrays).build(root)
+            value = placement.build(ValueBuilder(placement.values, arrays), root)
+            if container.sets_items and config.strict:
                 set_items(config.into, value, config.registry, placement.filled)
             return value
         except TensorpostError as error:
-            if self._config.into is not None and self._container.holds_entries:
+            if placement is not None and container.holds_entries and not placement.is_restored:
                 restate(error, f"{error}. {PARTLY_WRITTEN}")
             raise
 
@@ -198,56 +233,34 @@ class _Reading:
             check_source(message)
         return read_lazily(root, self._base_roots(root), self._messages, self._receiver, lease)
 
-    def _as_sent(self) -> object:
-        outlines = [read_outline(m, resolve_types(m, self._receiver)) for m in self._messages]
+    def _as_sent(self) -> Node:
+        outlines = []
+        for message in self._messages:
+            types = resolve_types(message, self._receiver) if message.table.types else []
+            self._has_unusable_types |= UnusableType in map(type, types)
+            outlines.append(read_outline(message, types))
         return self._container.join(outlines)
 
-    def _wanted(self) -> object:
+    def _wanted(self) -> Node:
         """Return the outline of the result. Only its types need to be known here."""
         root = self._as_sent()
         if len(self._messages) > 1:
             check_joined_size(root, self._config.limits)
         root = edited(root, self._config, self._config.registry)
         self._container.check_wanted(root, self._config.controls)
-        if len(self._messages) > 1 or self._messages[0].table.types:
+        if self._has_unusable_types or len(self._messages) > 1:  # `join` may refuse a part
             check_types(root)
         return root
 
-    def _base_roots(self, root: object) -> Iterator[object]:
+    def _base_roots(self, root: Node) -> Iterator[Node]:
         """`base=` may have the shape of the result, or of the value that was sent."""
         yield root
         if self._config.select is not None or self._config.rename is not None:
             yield self._as_sent()
 
 
-def check_joined_size(root: object, limits: Limits) -> None:
+def check_joined_size(root: Node, limits: Limits) -> None:
     """Each message was within the limit. What is joined from them must be too."""
-    sizes = {node.key: node.spec.nbytes for _, node in nodes(root) if type(node) is ArrayNode}
+    sizes = {node.key: node.spec.nbytes for node in array_nodes(root)}
     if (size := sum(sizes.values())) > limits.max_bytes:
         raise exceeded(limits, "max_bytes", size)
-
-
-def read_flat(message: Message, config: DecodeConfig) -> Flattened:
-    """Return a message's tree and leaves for `write`. It needs neither its types nor torch."""
-    read_outline(message)  # a tree that is not valid is not passed on
-    arrays = NewArrays(_OpaqueReceiver(config))
-    for entry in message.table.entries:
-        arrays.add_entry(message, entry)
-    arrays.run(config.controls)
-    leaves: list[Leaf] = []
-    for entry in message.table.entries:
-        value, spec = arrays.get(entry, entry.spec, 0), entry.spec
-        leaves.append(ArrayLeaf(value) if spec.is_array else BytesLeaf(value))
-        leaves[-1].spec = make_spec(spec.kind, spec.dtype, spec.shape, leaves[-1].spec.order)
-    return Flattened(bytes(message.tree), message.version, message.table.types, leaves)
-
-
-class _OpaqueReceiver(Receiver):
-    """Takes each element as plain bytes."""
-
-    __slots__ = ()
-
-    def spec(self, sent: ArraySpec) -> ArraySpec:
-        if not sent.is_array:
-            return sent
-        return make_spec("numpy", f"|V{sent.itemsize}", sent.shape, sent.order)

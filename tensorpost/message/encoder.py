@@ -32,7 +32,7 @@ class InFrames(WriteContainer[list[Bytes]]):
 
     def store(self, layout: Layout) -> list[Bytes]:
         pieces = layout.pieces(whole_arrays=True, snapshot=self._snapshot)
-        if "torch" in sys.modules:
+        if sys.modules.get("torch"):
             from tensorpost.message.pinning import pinned
 
             pieces = map(pinned, pieces)

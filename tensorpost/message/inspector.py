@@ -16,6 +16,7 @@ from tensorpost.wire.paths import NODES, nodes, pieces
 from tensorpost.wire.table import PICKLE
 
 _LONG_TEXT = 256
+_MAX_DEPTH = 128  # the json module cannot write much more
 
 
 def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
@@ -72,10 +73,19 @@ class _Summary:
 
     def __init__(self, root: Any, is_graph: bool) -> None:
         self._root, self._is_graph = root, is_graph
+        self._depth = 0
         self._shown: set[int] = set()
         self._paths: dict[int, str] | None = None
 
     def plain(self, node: Any) -> Any:
+        if self._depth >= _MAX_DEPTH and type(node) in NODES:
+            return "<nested too deeply to show>"
+        self._depth += 1
+        shown = self._plain(node)
+        self._depth -= 1
+        return shown
+
+    def _plain(self, node: Any) -> Any:
         can_be_large = (type(node) in NODES and node != ()) or (
             type(node) is str and len(node) >= _LONG_TEXT
         )

@@ -276,8 +276,11 @@ def test_buffers_that_no_state_dict_holds_are_computed_or_reported():
     sent = Masked().state_dict()
     with torch.device("meta"):
         target = nn.Sequential(Masked())
-    with pytest.warns(UserWarning, match=r"meta device: 0\.forgotten;") as caught:
+    with pytest.raises(tp.DecodeError, match=r"(?s)nothing was written.*device: 0\.forgotten;"):
         tp.decode(tp.encode(sent), into=target, rename=lambda key: "0." + key)
+    assert target[0].weight.is_meta
+    with pytest.warns(UserWarning, match=r"meta device: 0\.forgotten;") as caught:
+        tp.decode(tp.encode(sent), into=target, rename=lambda key: "0." + key, strict=False)
     assert (target[0].filled.tolist(), target[0].assigned.tolist()) == ([1, 1], [0, 1])
     assert_same(dict(sent), dict(target[0].state_dict()))
     assert caught[0].filename == __file__
@@ -289,9 +292,11 @@ def test_a_tied_weight_may_come_twice_if_the_two_are_equal(compress):
     target = tied_net()
     tp.decode(tp.encode(sent, compress=compress), into=target)
     assert_same(sent, dict(target.state_dict()))
-    with pytest.raises(tp.DecodeError, match="tied"):  # it cannot look ahead
-        tp.read(io.BytesIO(tp.encode(sent)), into=target)
+    tp.read(io.BytesIO(tp.encode(sent)), into=(streamed := tied_net()))  # it cannot look ahead
+    assert_same(sent, dict(streamed.state_dict()))
     sent["2.weight"][8, 3] += 1
+    with pytest.raises(tp.DecodeError, match="tied"):
+        tp.read(io.BytesIO(tp.encode(sent)), into=streamed)
     sent["2.bias"] += 1
     with pytest.raises(tp.DecodeError, match=r'"2.weight"\]: tied'):
         tp.decode(tp.encode(sent, compress=compress), into=target)

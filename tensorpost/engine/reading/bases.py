@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from tensorpost.arrays.matching import LiveArray, Pair, pair_arrays
 from tensorpost.buffers.access import MemoryReader
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings.delta import block_digests
+from tensorpost.engine.pairing import LiveArray, Pair, pair_arrays
 from tensorpost.engine.reading.blocks import Base
 from tensorpost.engine.reading.plan import ReadPlan
 from tensorpost.errors import BaseMismatchError, show_path
@@ -18,7 +18,7 @@ from tensorpost.registry.registry import Registry
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
 from tensorpost.wire.encodings import DELTA, SAME, Encoding, blocks_of
-from tensorpost.wire.outline import ArrayNode, Piece
+from tensorpost.wire.outline import Piece
 from tensorpost.wire.table import Entry
 
 _SHOWN = 5
@@ -37,7 +37,7 @@ def match_base(
     pairs: dict[Entry, Pair] = {}
     for root in roots:
         for pair in pair_arrays(root, base, registry, "base"):
-            for piece in pair.sent.pieces if type(pair.sent) is ArrayNode else ():
+            for piece in () if pair.sent is None else pair.sent.pieces:
                 if piece.entry in unmatched:
                     found = _base_of(piece, pair)
                     if isinstance(found, Base):

@@ -1,199 +1,363 @@
-"""`into=`: a plan that fills arrays which already exist. All is checked before any is written."""
+"""`into=`: a plan that fills arrays which already exist. All is checked before any is written.
+
+`engine/pairing.py` pairs the message's arrays with the target's. Each pair then becomes a read, a
+problem, or a key that only one side has. A module is paired through a `ModuleTarget`, which shows
+either its own tensor or a new one for each key, and hands the new ones to `load_state_dict` last.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorpost.arrays.casting import why_no_cast
-from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.matching import EXTRA_STATE, NOT_DENSE, LiveArray, Pair, pair_arrays, path_of
-from tensorpost.engine.reading.overlaps import find_overlaps
+from tensorpost.engine.pairing import NOT_DENSE, LiveArray, Pair, Pairing, Trail, Unopened
+from tensorpost.engine.reading.direct import Read
 from tensorpost.engine.reading.plan import ReadPlan, reads_into
 from tensorpost.engine.reading.receiver import Receiver
 from tensorpost.engine.reading.sums import Comparison, have_same_bytes
+from tensorpost.engine.reading.targets.mismatches import Mismatches, dtype_advice
+from tensorpost.engine.reading.targets.overlaps import find_overlaps
+from tensorpost.engine.reading.targets.wholes import can_take, take
 from tensorpost.engine.reading.tiling import cover
-from tensorpost.errors import DecodeError, MismatchWarning, Path, printable, show_path, warn
+from tensorpost.engine.reading.views import origin_of_view
+from tensorpost.errors import Path, show_path, show_type, warn
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.walk import Builder
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
-from tensorpost.wire.outline import ArrayNode, TypedNode
-from tensorpost.wire.paths import holders, nodes
+from tensorpost.wire.nodes import ArrayNode, Node, TypedNode
+from tensorpost.wire.paths import array_nodes, holders, nodes
 
 if TYPE_CHECKING:  # they import torch
-    from tensorpost.engine.reading.meta import Successors
-    from tensorpost.engine.reading.modules import ModuleTarget
+    from tensorpost.engine.reading.targets.meta import Successors
+    from tensorpost.engine.reading.targets.modules import ModuleTarget
 
-_SHOWN = 3  # of each kind of mismatch
-_PREFIX_STEPS = 8
 _UNFILLABLE = (
     "the target is sparse, quantized, meta, or an array of objects; "
     "pass its module and not a state dict, or for DTensors call to_empty() first"
 )
 
 
-@dataclass(frozen=True, slots=True)
 class Placement:
-    """How a target is filled. `values` has what then stands for a node, by the node's id."""
+    """How a target is filled. Making one writes nothing.
 
-    plan: ReadPlan = field(default_factory=list)
-    values: dict[int, Any] = field(default_factory=dict)
-    modules: Sequence[ModuleTarget] = ()
-    filled: set[int] = field(default_factory=set)  # the ids of the target's arrays in the plan
+    Attributes:
+        plan: The reads that fill it.
+        values: What then stands for a node in the result, by the node's id.
+        is_restored: Set if `finish` has failed, and has put everything back as it was.
+    """
 
-    def finish(self, builder: Builder) -> None:
-        """Call this once the plan has run."""
-        for module in self.modules:
-            module.finish(builder, self.filled)
-
-
-def place(
-    root: Any, target: Any, receiver: Receiver, are_equal: Comparison = have_same_bytes
-) -> Placement:
-    """Match an outline with a target. What `strict=False` leaves unread is taken out of it."""
-    match = _Match(receiver, are_equal)
-    # Twice, since an array that is made anew each time is not the target's own.
-    pairs = pair_arrays(root, target, receiver.registry, "into", match.open_module)
-    again = pair_arrays(root, target, receiver.registry, "into", match.open_module)
-    for pair, repeated in zip(pairs, again, strict=False):
-        match.add(pair, repeated)
-    match.conclude()
-    missing, unexpected = match.missing, _keys_of(match.unexpected, root)
-    modules = [module for _, module in match.modules.values()]
-    has_match = match.filled or any(m.defers for m in modules) or (match.as_new and not missing)
-    is_strict = receiver.config.strict or not has_match
-    if match.problems or (is_strict and (missing or unexpected)):
-        raise _mismatch(match.problems, *((unexpected, missing) if is_strict else ([], [])))
-    if missing or unexpected:
-        warn(_warning(missing, unexpected))
-        _leave_out(root, [pair.sent for pair in match.unexpected], match.values)
-    return Placement(match.plan, match.values, modules, match.filled)
-
-
-class _Match:
-    """Sorts pairs into reads, problems, and keys that only one side has."""
+    __slots__ = (
+        "_are_equal",
+        "_comparisons",
+        "_doubles",
+        "_fillers",
+        "_matched",
+        "_modules",
+        "_problems",
+        "_receiver",
+        "_refused",
+        "_successors",
+        "_wholes",
+        "is_restored",
+        "plan",
+        "values",
+    )
 
     def __init__(self, receiver: Receiver, are_equal: Comparison) -> None:
         self._receiver, self._are_equal = receiver, are_equal
         self.plan: ReadPlan = []
-        self.values: dict[int, Any] = {}
-        self.filled: set[int] = set()
-        self.modules: dict[tuple[int, int], tuple[Any, ModuleTarget]] = {}  # each with its trail
-        self.problems: list[str] = []
-        self.unexpected: list[Pair] = []
-        self.missing: list[Path] = []
-        self.as_new: list[Any] = []  # the nodes for which the target has `...`
-        self._unsent: list[Pair] = []
-        self._sent_for: set[Hashable] = set()  # the keys of the target's leaves, filled or refused
+        self.values: dict[int, object] = {}
+        self.is_restored = False
+        self._problems: list[str] = []
+        self._matched: list[Pair] = []
+        self._fillers: dict[Hashable, Pair] = {}  # the first pair for each leaf of the target
+        self._refused: set[Hashable] = set()  # the keys of the leaves that did not match
         self._doubles: list[tuple[Pair, Pair]] = []  # two arrays of the message for one place
-        self._fillers: dict[Hashable, Pair] = {}  # by the key of a target's leaf
-        self._first_values: dict[Hashable, Any] = {}  # by the key of a message's array
+        self._comparisons: dict[tuple[Hashable, Hashable], bool | None] = {}
+        self._wholes: list[Unopened] = []
+        self._modules: dict[tuple[int, int], ModuleTarget] = {}
         self._successors: Successors | None = None
 
-    def open_module(self, module: Any, sent: Any, trail: Any) -> dict[Any, Any]:
-        """What stands for `module` when it is paired with the node `sent`."""
-        from tensorpost.engine.reading.meta import Successors
-        from tensorpost.engine.reading.modules import ModuleTarget
-
-        key = id(module), id(sent)
-        if key not in self.modules:
-            self._successors = self._successors or Successors(self._receiver.device("torch"))
-            self.modules[key] = trail, ModuleTarget(module, sent, self._successors)
-        return self.modules[key][1].state
-
-    def add(self, pair: Pair, repeated: Pair) -> None:
-        own = pair.own
-        if isinstance(own, LiveArray) and pair.sent is not None and own.leaf.key is not None:
-            self._sent_for.add(own.leaf.key)
-        if own is ...:
-            self.as_new += [] if pair.sent is None else [pair.sent]
-        elif own is None:
-            self.unexpected.append(pair)
-        elif not isinstance(own, LiveArray):
-            self._refuse(pair, _UNFILLABLE)
-        elif pair.sent is None:
-            self._unsent.append(pair)
-        elif not isinstance(repeated.own, LiveArray) or repeated.own.leaf.key != own.leaf.key:
-            self._refuse(pair, "the target gives a copy here, not its own array")
-        elif reason := self._why_not(pair.sent, own):
-            self._refuse(pair, reason)
-        else:
-            self._fill(pair, pair.sent, own)
-
-    def conclude(self) -> None:
-        self._settle_doubles()
-        # A file may leave out the second name of a tied weight.
-        self.missing = [p.path for p in self._unsent if p.own.leaf.key not in self._sent_for]
-        new = {id(node): node for _, node in nodes(self.as_new) if type(node) is ArrayNode}
-        # In a graph, one node may lie at several paths.
-        self.unexpected = [
-            pair
-            for pair in self.unexpected
-            if id(pair.sent) not in new and id(pair.sent) not in self.values
-        ]
-        for trail, module in self.modules.values():
-            self.missing += [path_of((trail, key)) for key in module.missing]
-            self.unexpected += [Pair((trail, key), None, None) for key in module.unexpected]
-        for node in (*new.values(), *(pair.sent for pair in self.unexpected if pair.sent)):
-            if node.key in self._first_values:
-                self.values.setdefault(id(node), self._first_values[node.key])
-        leaves: list[tuple[Any, Leaf]] = [(pair, pair.own.leaf) for pair in self._fillers.values()]
-        for pair, other in find_overlaps(leaves):
-            if other is pair:
-                self._refuse(pair, "the target overlaps itself, as an expanded array does")
+    def match(self, root: Node, target: object, sets_items: bool) -> None:
+        """Pair the outline with the target. What `strict=False` leaves unread is taken out."""
+        registry = self._receiver.registry
+        pairing = again = Pairing(root, target, registry, "into", self._open_module)
+        if pairing.may_copy:  # an array that is made anew each time is not the target's own
+            again = Pairing(root, target, registry, "into", self._open_module)
+        unexpected, unsent, as_new = [], [], pairing.as_new
+        for position in range(len(pairing.pairs)):
+            pair = pairing.pairs[position]
+            own = pair.own
+            if own is None:
+                unexpected.append(pair)
+            elif type(own) is Unopened:
+                self._add_whole(pair, own, as_new, sets_items)
+            elif pair.sent is None:
+                unsent.append(pair)
+            elif again is not pairing and _is_copy(pair, again.pairs[position : position + 1]):
+                self._refuse(pair, "the target gives a copy here, not its own array")
             else:
-                self._refuse(pair, f"overlaps {show_path(other.path)} in the target")
+                self._add(pair, pair.sent, own)  # type: ignore[arg-type]
+        if self._doubles:
+            unexpected += self._settle_doubles()
+        self._plan_reads()
+        if unexpected or unsent or as_new or self._problems or self._modules:
+            self._conclude(root, unexpected, unsent, as_new)
 
-    def _settle_doubles(self) -> None:
+    def in_place(self) -> ReadPlan:
+        """Return the reads that write the caller's own arrays, and not new ones for a module."""
+        staged = {id(tensor) for module in self._modules.values() for tensor in module.staged()}
+        if not staged:
+            return self.plan
+        fillers = [pair for pair in self._fillers.values() if id(_live(pair).value) not in staged]
+        own = {piece.entry for pair in fillers for piece in _sent(pair).pieces}
+        return [read for read in self.plan if read.entry in own]
+
+    @property
+    def filled(self) -> set[int]:
+        """The ids of the target's parts that the plan fills, or that take their value whole."""
+        wholes = {id(whole.value) for whole in self._wholes}
+        return {id(_live(pair).value) for pair in self._matched} | wholes
+
+    def build(self, builder: Builder, root: Node) -> object:
+        """Return the result, once the plan has run, and hand the targets what is not in place."""
+        for whole in self._wholes:
+            take(whole.value, builder.build(whole.sent), self._receiver.config.cast)
+            builder.values[id(whole.sent)] = whole.value
+        value = builder.build(root)
+        if self._modules:
+            self.finish(builder)
+        return value
+
+    def finish(self, builder: Builder) -> None:
+        is_alone = len(self._modules) == 1 and not (self._wholes or self.in_place())
+        filled = self.filled
+        for module in self._modules.values():
+            try:
+                module.finish(builder, filled, is_alone)
+            finally:
+                self.is_restored = is_alone and module.is_restored
+
+    def _open_module(self, module: Any, sent: Node, trail: Trail) -> dict[str, object]:
+        """Return what stands for `module` when it is paired with the node `sent`."""
+        from tensorpost.engine.reading.targets.meta import Successors
+        from tensorpost.engine.reading.targets.modules import ModuleTarget
+
+        key, config = (id(module), id(sent)), self._receiver.config
+        if key not in self._modules:
+            self._successors = self._successors or Successors(self._receiver.device("torch"))
+            self._modules[key] = ModuleTarget(
+                module, sent, trail, config, self._successors, self._compare
+            )
+        return self._modules[key].state
+
+    def _compare(self, first: ArrayNode, second: ArrayNode) -> bool | None:
+        key = first.key, second.key
+        if key not in self._comparisons:
+            self._comparisons[key] = self._are_equal(first, second, self._receiver.controls)
+        return self._comparisons[key]
+
+    def _refuse(self, pair: Pair, reason: str) -> None:
+        self._problems.append(f"{show_path(pair.path)}: {reason}")
+        if type(pair.own) is LiveArray:
+            self._refused.add(pair.own.leaf.key)
+
+    def _add(self, pair: Pair, sent: ArrayNode, own: LiveArray) -> None:
+        leaf = own.leaf
+        if sent.spec.dtype != leaf.spec.dtype or sent.shape != own.shape:
+            reason = _why_different(sent, own, self._receiver.config.cast)
+            if reason is not None:
+                self._refuse(pair, reason)
+                return
+        if not leaf.address() and (reason := leaf.why_unfillable()):
+            self._refuse(pair, f"the target {reason}")
+            return
+        first = pair if leaf.key is None else self._fillers.setdefault(leaf.key, pair)
+        if first is not pair and (_sent(first).key, _live(first).box) != (sent.key, own.box):
+            self._doubles.append((first, pair))
+            return
+        self._matched.append(pair)
+        self.values.setdefault(id(sent), own.value)
+
+    def _add_whole(self, pair: Pair, own: Unopened, as_new: list[Node], sets_items: bool) -> None:
+        sent, cls = own.sent, type(own.value)
+        if own.is_array:
+            if sets_items and type(sent) is TypedNode and sent.name in NOT_DENSE:
+                as_new.append(sent)  # it is set as any other item is
+            else:
+                self._refuse(pair, _UNFILLABLE)
+            return
+        is_tensor = hasattr(cls, "__tensor_flatten__")
+        is_alike = (
+            type(sent) is TypedNode
+            and isinstance(sent.kind, BoundType)
+            and issubclass(cls, sent.kind.binding.cls)
+        )
+        has_arrays = _has_arrays(sent)
+        if can_take(own.value) and (is_alike or (is_tensor and has_arrays)):
+            self._wholes.append(own)
+        elif is_tensor:
+            self._refuse(pair, _UNFILLABLE if has_arrays else "missing key: the message lacks it")
+        elif has_arrays and not sets_items:
+            self._refuse(
+                pair,
+                f"a {show_type(cls)} cannot take this value, and may share its arrays with other "
+                "values; put ... in its place to get a new one",
+            )
+        as_new.append(sent)
+
+    def _settle_doubles(self) -> list[Pair]:
         """Many checkpoints hold a tied weight twice. A module takes it if the two are equal."""
-        in_modules = {id(v) for _, module in self.modules.values() for v in module.state.values()}
+        in_modules = {id(v) for module in self._modules.values() for v in module.state.values()}
+        left_out = []
         for first, pair in self._doubles:
-            may_be_taken = id(pair.own.value) in in_modules and not self.problems
-            if may_be_taken and self._are_equal(first.sent, pair.sent, self._receiver.controls):
-                self.values.setdefault(id(pair.sent), pair.own.value)
+            value = _live(pair).value
+            may_be_taken = id(value) in in_modules and not self._problems
+            if may_be_taken and self._compare(_sent(first), _sent(pair)):
+                self.values.setdefault(id(pair.sent), value)
             elif self._receiver.config.strict:
                 self._refuse(pair, f"tied to {show_path(first.path)} in the target only")
             else:
-                self.unexpected.append(pair)
+                left_out.append(pair)
+        return left_out
 
-    def _refuse(self, pair: Pair, reason: str) -> None:
-        self.problems.append(f"{show_path(pair.path)}: {reason}")
-
-    def _why_not(self, sent: ArrayNode, own: LiveArray) -> str | None:
-        theirs, ours = sent.spec.dtype, own.leaf.spec.dtype
-        if sent.shape != own.shape or (theirs != ours and not self._receiver.config.cast):
-            return (
-                f"the message has {show_dtype(theirs)}{list(sent.shape)}, "
-                f"and the target {show_dtype(ours)}{list(own.shape)}"
-            )
-        if theirs != ours and (reason := why_no_cast(sent.spec, own.leaf.spec)):
-            return (
-                f"the message has {show_dtype(theirs)}, the target {show_dtype(ours)}, and {reason}"
-            )
-        reason = own.leaf.why_unfillable()
-        return reason and f"the target {reason}"
-
-    def _fill(self, pair: Pair, sent: ArrayNode, own: LiveArray) -> None:
-        first = pair if own.leaf.key is None else self._fillers.setdefault(own.leaf.key, pair)
-        if first is pair:
+    def _plan_reads(self) -> None:
+        fillers = list(self._fillers.values())
+        if not _are_apart(fillers):
+            fillers = _without_covered_views(fillers)
+            for pair, other in find_overlaps([(pair, _live(pair).leaf) for pair in fillers]):
+                if other is pair:
+                    self._refuse(pair, "the target overlaps itself, as an expanded array does")
+                else:
+                    self._refuse(pair, f"overlaps {show_path(other.path)} in the target")
+        for pair in fillers:
+            sent, own = _sent(pair), _live(pair)
+            if sent.entry is not None and own.box == sent.box:
+                self.plan.append(Read(sent.message, sent.entry, None, own.leaf))
+                continue
             parts, gaps = cover(sent, own.box)
             if gaps:
                 self._refuse(
                     pair, f"no shard that was given holds its elements {show_box(gaps[0])}"
                 )
             self.plan += reads_into(parts, own)
-        elif (first.sent.key, first.own.box) != (sent.key, own.box):
-            self._doubles.append((first, pair))
-            return
-        self.filled.add(id(own.value))
-        self.values.setdefault(id(sent), own.value)
-        self._first_values.setdefault(sent.key, own.value)
+
+    def _conclude(
+        self, root: Node, unexpected: list[Pair], unsent: list[Pair], as_new: list[Node]
+    ) -> None:
+        """Raise or warn for the keys that only one side has."""
+        new = array_nodes(as_new)
+        # In a graph, one node may lie at several paths.
+        placed = {*map(id, new), *self.values}
+        unexpected = [pair for pair in unexpected if id(pair.sent) not in placed]
+        self._keep_ties([*new, *map(_sent, unexpected)])
+        # A file may leave out the second name of a tied weight.
+        known = {*self._fillers, *self._refused} - {None}
+        missing = [pair.path for pair in unsent if _live(pair).leaf.key not in known]
+        found = Mismatches(self._problems, _keys_of(unexpected, root), missing)
+        has_match = bool(self._matched or self._wholes or (as_new and not missing))
+        for module in self._modules.values():
+            found.problems += module.mismatches.problems
+            found.missing += module.mismatches.missing
+            found.unexpected += module.mismatches.unexpected
+            has_match |= module.hands_over
+        is_strict = self._receiver.config.strict or not has_match
+        if found.problems or (is_strict and (found.missing or found.unexpected)):
+            found = found if is_strict else Mismatches(found.problems)
+            raise found.error(has_match, self._receiver.config.strict)
+        if found.missing or found.unexpected:
+            warn(found.warning())
+            _leave_out(root, [_sent(pair) for pair in unexpected], self.values)
+
+    def _keep_ties(self, others: list[ArrayNode]) -> None:
+        """An array that has no place of its own, but is tied to one that has, stays tied to it."""
+        first = {_sent(pair).key: pair for pair in reversed(self._matched)} if others else {}
+        objects: dict[Hashable, object] = {}
+        for node in others:
+            if (pair := first.get(node.key)) is not None:
+                own = _live(pair)
+                if node.alias != _sent(pair).alias and own.value is own.leaf.value:
+                    another = self._receiver.backend(own.leaf.spec)._mentioned(own.value, 0, 1)
+                    self.values.setdefault(
+                        id(node), objects.setdefault((node.key, node.alias), another)
+                    )
+                self.values.setdefault(id(node), own.value)
 
 
-def _keys_of(pairs: list[Pair], root: Any) -> list[Path]:
+def place(
+    root: Node,
+    target: object,
+    receiver: Receiver,
+    are_equal: Comparison = have_same_bytes,
+    sets_items: bool = False,
+) -> Placement:
+    """Return how to fill the target, or raise DecodeError if it does not match the outline."""
+    placement = Placement(receiver, are_equal)
+    placement.match(root, target, sets_items)
+    return placement
+
+
+def _sent(pair: Pair) -> ArrayNode:
+    assert pair.sent is not None
+    return pair.sent
+
+
+def _live(pair: Pair) -> LiveArray:
+    assert type(pair.own) is LiveArray
+    return pair.own
+
+
+def _are_apart(fillers: list[Pair]) -> bool:
+    """Whether addresses alone show that no two targets overlap, as they do for dense ones."""
+    ends = {}
+    for pair in fillers:
+        leaf = _live(pair).leaf
+        address = leaf.address()
+        if not address or address in ends:
+            return False
+        ends[address] = address + leaf.size
+    reached = 0
+    for address in sorted(ends):
+        if address < reached:
+            return False
+        reached = ends[address]
+    return True
+
+
+def _has_arrays(node: Node) -> bool:
+    return any(array.spec.is_array for array in array_nodes(node))
+
+
+def _is_copy(pair: Pair, repeated: list[Pair]) -> bool:
+    other = repeated[0].own if repeated else None
+    return type(other) is not LiveArray or other.leaf.key != _live(pair).leaf.key
+
+
+def _why_different(sent: ArrayNode, own: LiveArray, may_cast: bool) -> str | None:
+    theirs, ours = sent.spec.dtype, own.leaf.spec.dtype
+    both = (
+        f"the message has {show_dtype(theirs)}{list(sent.shape)}, "
+        f"and the target {show_dtype(ours)}{list(own.shape)}"
+    )
+    if sent.shape != own.shape:
+        return both
+    if reason := why_no_cast(sent.spec, own.leaf.spec):
+        return f"{both}, but {reason}"
+    return None if may_cast else f"{both}; {dtype_advice(theirs, ours)}"
+
+
+def _without_covered_views(fillers: list[Pair]) -> list[Pair]:
+    """A view needs no read if its target lies in its parent's target as it lay when it was sent."""
+    if all(_sent(pair).entry is None or _sent(pair).entry.view is None for pair in fillers):  # type: ignore[union-attr]
+        return fillers
+    origins = [(pair, *origin_of_view(_sent(pair), _live(pair).leaf)) for pair in fillers]
+    parents = {origin for _, origin, is_view in origins if not is_view} - {None}
+    return [pair for pair, origin, is_view in origins if not (is_view and origin in parents)]
+
+
+def _keys_of(pairs: list[Pair], root: Node) -> list[Path]:
     """A sparse or quantized tensor is one key, though it is made of several arrays."""
     found = nodes(root) if pairs else ()
     tensors = {tuple(at) for at, n in found if type(n) is TypedNode and n.name in NOT_DENSE}
@@ -201,65 +365,9 @@ def _keys_of(pairs: list[Pair], root: Any) -> list[Path]:
     return list(dict.fromkeys(path[:-1] if path[:-1] in tensors else path for path in paths))
 
 
-def _mismatch(problems: list[str], unexpected: list[Path], missing: list[Path]) -> DecodeError:
-    """A few of each kind, so that a wrong prefix shows on both sides."""
-    groups = {
-        "mismatches": problems,
-        "unexpected keys": [
-            f"{show_path(path)}: unexpected key: the target has no array here"
-            for path in unexpected
-        ],
-        "missing keys": [
-            f"{show_path(path)}: missing key: the message lacks "
-            + ("this extra state" if path and str(path[-1]).endswith(EXTRA_STATE) else "it")
-            for path in missing
-        ],
-    }
-    is_long = sum(map(len, groups.values())) > 3 * _SHOWN
-    lines = []
-    for what, found in groups.items():
-        if is_long and len(found) > _SHOWN:
-            found = [*found[:_SHOWN], f"and {len(found) - _SHOWN:,} more {what}"]
-        lines += found
-    if prefix := _prefix(unexpected, missing):
-        lines.append(f'the message has the missing keys under "{prefix}": select= takes that off')
-    elif prefix := _prefix([path for path in missing if len(path) == 1], unexpected):
-        lines.append(f'the target has the unexpected keys under "{prefix}": rename= can add that')
-    return DecodeError(
-        "into= does not match the message, and nothing was written. Pass select= or rename= "
-        "for other keys, strict=False to fill what matches, or cast=True for other dtypes; "
-        "or put ... in it where arrays are to come as new ones:\n  " + "\n  ".join(lines)
-    )
-
-
-def _prefix(longer: list[Path], shorter: list[Path]) -> str | None:
-    """What stands before at least half of the `shorter` keys, in the `longer` ones."""
-    keys = {path[0] for path in shorter if len(path) == 1 and type(path[0]) is str}
-    counts: Counter[str] = Counter()
-    for path in longer if keys else ():
-        if path and type(path[-1]) is str:
-            parts = path[-1].split(".", _PREFIX_STEPS)
-            ends = (n for n in range(len(parts)) if ".".join(parts[n:]) in keys)
-            counts.update(".".join(map(str, (*path[:-1], *parts[:n]))) for n in ends)
-    best = counts.most_common(2)
-    if not best or 2 * best[0][1] < len(shorter) or (best[1:] and best[1][1] == best[0][1]):
-        return None
-    return printable(best[0][0], 80)
-
-
-def _warning(missing: list[Path], unexpected: list[Path]) -> MismatchWarning:
-    keys = [[".".join(map(str, path)) for path in paths] for paths in (missing, unexpected)]
-    parts = [
-        f"{len(names):,} {what} key{'s' * (len(names) > 1)} ({printable(', '.join(names), 300)})"
-        for what, names in zip(("missing", "unexpected"), keys, strict=True)
-        if names
-    ]
-    return MismatchWarning(f"into= and the message differ: {' and '.join(parts)}", *keys)
-
-
-def _leave_out(root: Any, unread: list[ArrayNode], values: dict[int, Any]) -> None:
+def _leave_out(root: Node, unread: list[ArrayNode], values: dict[int, object]) -> None:
     """Drop unread arrays, and what cannot be made without them, from dicts. Elsewhere put None."""
-    unread = [node for node in unread if node and id(node) not in values]
+    unread = [node for node in unread if id(node) not in values]
     affected, dropped = holders(root, unread), {id(node) for node in unread}
     everything = [node for _, node in nodes(root)]
     fields = set()  # the dicts that hold the attributes of objects

@@ -14,8 +14,9 @@ from operator import is_
 from tensorpost.errors import DecodeError, Path, show_path
 from tensorpost.registry.node_types import BoundType
 from tensorpost.wire.boxes import whole
+from tensorpost.wire.budget import OBJECT_COST, spend
 from tensorpost.wire.dtypes import show_dtype
-from tensorpost.wire.outline import ArrayNode, TypedNode
+from tensorpost.wire.nodes import ArrayNode, TypedNode
 from tensorpost.wire.paths import NODES, keyed_steps
 from tensorpost.wire.specs import make_spec
 from tensorpost.wire.table import TENSORS
@@ -68,6 +69,7 @@ class Merger:
         parts = {rank: part for rank, part in parts.items() if _are_alike(part, chosen)}
         key = (id(chosen), *map(id, parts.values()))
         if key not in self._done:
+            spend(OBJECT_COST * len(parts))  # ranks that share nodes differently multiply the keys
             if isinstance(chosen, ArrayNode):
                 arrays = [part for part in parts.values() if isinstance(part, ArrayNode)]
                 self._done[key] = self._array(chosen, arrays)
@@ -168,4 +170,4 @@ def joined(parts: Sequence[ArrayNode], path: Path) -> ArrayNode:
     pieces = [piece for piece in pieces if piece.entry.spec.nbytes] or pieces  # these are not tied
     spec = make_spec(first.spec.kind, first.spec.dtype, first.shape)
     key = frozenset((piece.entry, piece.box) for piece in pieces)
-    return ArrayNode(spec, first.flags, pieces, first.shape, whole(first.shape), False, key)
+    return first.replace(spec=spec, pieces=pieces, box=whole(first.shape), is_shard=False, key=key)

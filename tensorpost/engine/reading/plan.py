@@ -5,21 +5,24 @@ Eager, lazy, sliced, in-place and resharded reads differ only in how their plan 
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Final
 
 from tensorpost.arrays.casting import CastWriter
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.matching import LiveArray
+from tensorpost.arrays.libraries import backend_for
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.threads import map_threads, thread_count
+from tensorpost.engine.pairing import LiveArray
 from tensorpost.engine.reading.blocks import Base, Sink, Task, targets_for
+from tensorpost.engine.reading.direct import Read, copy_at_once, targets_of
 from tensorpost.engine.reading.tiling import cover as cover
 from tensorpost.errors import CorruptError, DecodeError, EncodeError, show_path
+from tensorpost.registry.registry import default_registry
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare
-from tensorpost.transfer.download import Controls, download
+from tensorpost.transfer.download import QUIET, Controls, download
 from tensorpost.transfer.source import FrameSource, LocalSource, Source
 from tensorpost.wire.boxes import Box, within
 from tensorpost.wire.message import Message
@@ -27,25 +30,19 @@ from tensorpost.wire.outline import Piece, read_outline
 from tensorpost.wire.paths import pieces
 from tensorpost.wire.table import ON_DEVICE, BodyInfo, Entry
 
+__all__ = [
+    "Read",
+    "ReadPlan",
+    "Spares",
+    "damaged_paths",
+    "origin_of",
+    "reads_into",
+    "run",
+    "where_is",
+]
+
 _SHOWN = 8
-
-
-class Read:
-    """A `box` of an entry, or with None all of it, and where it goes.
-
-    The destination is an array of the box's shape, to whose dtype the elements are cast. Or it is
-    a writer that takes the bytes as they are stored.
-    """
-
-    __slots__ = ("box", "destination", "entry", "message")
-
-    def __init__(
-        self, message: Message, entry: Entry, box: Box | None, destination: Leaf | ByteWriter
-    ) -> None:
-        self.message: Final = message
-        self.entry: Final = entry
-        self.box: Final = box
-        self.destination: Final = destination
+_SPARE_CHUNKS, _SPARE_BODIES = 2, 4
 
 
 ReadPlan = list[Read]
@@ -59,29 +56,113 @@ def reads_into(parts: Iterable[tuple[Piece, Box]], target: LiveArray) -> Iterato
         yield Read(piece.message, piece.entry, inside, destination)
 
 
+class Spares:
+    """The last few chunks that were read only in part, for the reads of their neighbours."""
+
+    def __init__(self) -> None:
+        self._recent: dict[BodyInfo, Spare] = {}
+
+    def of(self, body: BodyInfo) -> Spare:
+        """Return those of one body. The chunks of all but the latest bodies are dropped."""
+        spare = self._recent.pop(body, None)
+        recent = dict(list(self._recent.items())[1 - _SPARE_BODIES :])
+        recent[body] = deque(maxlen=_SPARE_CHUNKS) if spare is None else spare
+        self._recent = recent
+        return recent[body]
+
+
 def run(
     plan: ReadPlan,
     controls: Controls,
     bases: Mapping[Entry, Base] | None = None,
-    spares: Mapping[BodyInfo, Spare] | None = None,
-    mapped: Mapping[BodyInfo, Any] | None = None,
+    spares: Spares | None = None,
+    mapped: Mapping[BodyInfo, memoryview | None] | None = None,
 ) -> None:
-    """Carry out every read. A body that is `mapped` is read from that memory."""
-    jobs: dict[BodyInfo, Job] = {}
-    sinks: dict[Entry, tuple[Job, list[Sink]]] = {}
+    """Carry out every read, in one download. A body that is `mapped` is read from that memory."""
+    is_located, tensors = True, []
+    for read in plan:
+        if not read.locate():
+            is_located = False
+        elif isinstance(read.destination, Leaf):
+            leaf = read.destination
+            if leaf.spec.kind == "torch":
+                tensors.append(leaf.value)
+    if tensors:
+        backend_for("torch", default_registry)._written(tensors)
+    if not (is_located and controls is QUIET and _copied_at_once(plan)):
+        _download(plan, controls, bases, spares, mapped)
+
+
+def _copied_at_once(plan: ReadPlan) -> bool:
+    """A small message in memory needs no download: setting one up would cost more than all else."""
+    if not plan:
+        return True
+    read = plan[0]
+    message = read.message
+    if type(message.attached) is not memoryview or len(message.table.bodies) != 1:
+        return False
+    for read in plan:
+        if read.message is not message:
+            return False
+    body = message.table.bodies[0]
+    return body.ref is None and copy_at_once(plan, body, message.attached)
+
+
+def _repeated_entries(plan: ReadPlan) -> set[Entry]:
+    seen, repeated = set(), set()
+    for read in plan:
+        if read.entry in seen:
+            repeated.add(read.entry)
+        seen.add(read.entry)
+    return repeated
+
+
+def _sort_out(
+    plan: ReadPlan,
+    jobs: dict[BodyInfo, Job],
+    sinks: dict[Entry, tuple[Job, list[Sink]]],
+    bases: Mapping[Entry, Base] | None,
+    spares: Spares | None,
+    mapped: Mapping[BodyInfo, memoryview | None] | None,
+) -> None:
+    """Give each read a target in its body's job if its bytes go straight there, or else a sink."""
+    located: dict[BodyInfo, ReadPlan] = {}
+    repeated = _repeated_entries(plan)  # a job's targets must not overlap, so these share theirs
     for read in plan:
         entry, destination = read.entry, read.destination
         body = read.message.table.bodies[entry.body]
         job = jobs.get(body)
         if job is None:
             origin = (mapped and mapped.get(body)) or origin_of(read.message, body)
-            job = jobs[body] = Job(body, origin, [], spares.get(body) if spares else None)
-        is_plain = entry.encoding is None and body.algorithm != ON_DEVICE
-        if is_plain and read.box is None and isinstance(destination, ByteWriter) and destination.memory:
+            job = jobs[body] = Job(body, origin, [], spares.of(body) if spares else None)
+            located[body] = []
+        is_plain = entry.encoding is None and body.algorithm != ON_DEVICE and entry not in repeated
+        if is_plain and read.address:
+            located[body].append(read)
+        elif (
+            is_plain
+            and read.box is None
+            and isinstance(destination, ByteWriter)
+            and destination.memory
+        ):
             job.targets.append((entry.offset, entry.offset + entry.size, destination))
         elif entry.spec.nbytes:
             base = bases.get(entry) if bases else None
             sinks.setdefault(entry, (job, []))[1].append(_sink(read, base))
+    for body, reads in located.items():
+        jobs[body].targets += targets_of(reads)
+
+
+def _download(
+    plan: ReadPlan,
+    controls: Controls,
+    bases: Mapping[Entry, Base] | None,
+    spares: Spares | None,
+    mapped: Mapping[BodyInfo, memoryview | None] | None,
+) -> None:
+    jobs: dict[BodyInfo, Job] = {}
+    sinks: dict[Entry, tuple[Job, list[Sink]]] = {}
+    _sort_out(plan, jobs, sinks, bases, spares, mapped)
     tasks: list[Task] = []
     later = tasks if bases and _is_worth_postponing([e for e in sinks if e in bases]) else None
     on_device: dict[Job, dict[Entry, list[Sink]]] = {}
@@ -104,7 +185,7 @@ def run(
             nbytes = sum(entry.spec.nbytes for entry in sinks if entry.encoding)
             map_threads(partial(_unless_cancelled, controls), tasks, nbytes)
     except DamagedChunkError as error:
-        message = next(read.message for read in plan if error.body in read.message.table.bodies)
+        message = next(r.message for r in plan if error.body in r.message.table.bodies)
         raise CorruptError(_damage_report(message, error)) from None
     except EncodeError as error:
         raise DecodeError(f"base= can no longer be read: {error}") from error
@@ -128,7 +209,7 @@ def _unless_cancelled(controls: Controls, task: Task) -> None:
     task()
 
 
-def origin_of(message: Message, body: BodyInfo) -> Any:
+def origin_of(message: Message, body: BodyInfo) -> memoryview | Source:
     if body.ref is None:
         attached = message.attached
         return FrameSource(attached) if isinstance(attached, Body) else attached
@@ -154,7 +235,7 @@ def _sink(read: Read, base: Base | None) -> Sink:
     if isinstance(destination, ByteWriter):
         return Sink(entry, read.box, destination, False)
     writer = destination.writer(entry.stored_order())
-    if destination.spec.dtype != entry.spec.dtype:
+    if destination.spec.dtype not in (entry.spec.dtype, f"|V{entry.spec.itemsize}"):  # not opaque
         writer = CastWriter(entry.spec, destination.spec, writer)
     return Sink(entry, read.box, writer, base is not None and base.key == destination.key)
 

@@ -1,33 +1,45 @@
 cimport cython
 
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.digests cimport memory_digests
+from tensorpost.engine.reading.direct cimport AtAddress, Read
+from tensorpost.engine.reading.plan cimport run
 from tensorpost.wire.message cimport Message
-from tensorpost.wire.table cimport BodyInfo, Entry, Table
+from tensorpost.wire.nodes cimport ArrayNode
+from tensorpost.wire.specs cimport ArraySpec
+from tensorpost.wire.table cimport Entry
 
 
 cdef class Receiver:
     cdef readonly object arrays, config, controls, options, registry
-    cdef readonly bint wants_all_as_sent
+    cdef readonly bint copies, wants_all_as_sent
 
-    cpdef object spec(self, sent)
-    cpdef object backend(self, spec)
+    cpdef ArraySpec spec(self, ArraySpec sent)
+    cpdef object backend(self, ArraySpec spec)
     cpdef object device(self, kind)
 
 
 @cython.final
 cdef class NewArrays:
     cdef public list plan
-    cdef dict _flagged, _mapped, _values
-    cdef list _made
+    cdef dict _mentions, _mapped, _values, _views
+    cdef list _made, _gathering
+    cdef object _backend
+    cdef ArraySpec _last_spec
     cdef Receiver _receiver
 
     @cython.locals(entry=Entry)
-    cdef int add_all(self, Message message) except -1
-    cdef object _copying_backend(self, spec)
-    @cython.locals(table=Table, body=BodyInfo)
-    cdef object _verified_small_body(self, Message message)
-    cpdef object run(self, controls, bases=*, spares=*)
-    cpdef object get(self, key, sent, int flags, Py_ssize_t alias=*)
-    cdef int _remember(self, key, Message message, Entry entry, spec, array) except -1
-    cdef ByteWriter _allocate(self, Message message, Entry entry, spec)
+    cpdef int add_all(self, Message message) except -1
+    @cython.locals(spec=ArraySpec)
+    cpdef int add_entry(self, Message message, Entry entry) except -1
+    @cython.locals(writer=ByteWriter)
+    cdef int _add_new(self, Message message, Entry entry, ArraySpec spec) except -1
+    cdef ByteWriter _on_host(self, ArraySpec spec)
+    cpdef int add(self, ArrayNode node, box=*) except -1
+    @cython.locals(read=Read)
+    cpdef int settle(self) except -1
+    cpdef int run(self, controls, bases=*, spares=*) except -1
+    cpdef int finish(self) except -1
+    cpdef object get(self, key, ArraySpec sent, int flags, Py_ssize_t alias=*)
+    cpdef object value(self, ArrayNode node)
+    cdef int _remember(self, key, Message message, Entry entry, ArraySpec spec, array) except -1
+    cdef ByteWriter _allocate(self, Message message, Entry entry, ArraySpec spec)

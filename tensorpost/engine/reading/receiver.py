@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Mapping
 from typing import Any, Final
 
 from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.libraries import backend_for
-from tensorpost.arrays.matching import LiveArray
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.buffer import buffer_of
-from tensorpost.buffers.digests import memory_digests
-from tensorpost.buffers.memory import SMALL, Bytes, address_of, unfilled
+from tensorpost.buffers.memory import HUGE_PAGE, Bytes, address_of, unfilled
 from tensorpost.engine.options import DecodeConfig
+from tensorpost.engine.pairing import LiveArray
 from tensorpost.engine.reading.blocks import Base
+from tensorpost.engine.reading.direct import AtAddress, Read
 from tensorpost.engine.reading.plan import (
-    Read,
     ReadPlan,
+    Spares,
     origin_of,
     reads_into,
     run,
     where_is,
 )
 from tensorpost.engine.reading.tiling import cover
+from tensorpost.engine.reading.views import parted
 from tensorpost.errors import (
     DecodeError,
     LimitError,
@@ -45,7 +47,15 @@ from tensorpost.wire.table import BodyInfo, Entry
 class Receiver:
     """What kind of array each entry becomes under a config, and on which device."""
 
-    __slots__ = ("arrays", "config", "controls", "options", "registry", "wants_all_as_sent")
+    __slots__ = (
+        "arrays",
+        "config",
+        "controls",
+        "copies",
+        "options",
+        "registry",
+        "wants_all_as_sent",
+    )
 
     def __init__(self, config: DecodeConfig) -> None:
         self.config: Final = config
@@ -53,6 +63,7 @@ class Receiver:
         self.registry: Final = config.registry
         self.arrays: Final = config.arrays
         self.controls: Final = config.controls
+        self.copies: Final = config.copy
         self.wants_all_as_sent: Final = not config.lazy and (
             config.into is config.select is config.rename is None
         )
@@ -66,7 +77,7 @@ class Receiver:
     def backend(self, spec: ArraySpec) -> ArrayBackend[Any]:
         return backend_for(spec.kind, self.registry)
 
-    def device(self, kind: str) -> Any:
+    def device(self, kind: str) -> object:
         return self.config.device if kind == (self.arrays or "torch") else None
 
 
@@ -88,76 +99,85 @@ class _Discard(ByteWriter):
 class NewArrays:
     """Makes arrays and the plan that fills them. After `run`, it gives their values.
 
-    One array with one set of flags is one object, however often it is named.
+    One array with one set of flags and one alias is one object, however often it is named. Reads
+    for other destinations may be added to `plan`, so that one download serves all.
     """
 
-    __slots__ = ("_flagged", "_made", "_mapped", "_receiver", "_values", "plan")
+    __slots__ = (
+        "_backend",
+        "_gathering",
+        "_last_spec",
+        "_made",
+        "_mapped",
+        "_mentions",
+        "_receiver",
+        "_values",
+        "_views",
+        "plan",
+    )
 
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self.plan: ReadPlan = []
-        self._made: list[tuple[Hashable, Message, Entry, ArraySpec, Any]] = []
         self._values: dict[Hashable, Any] = {}
-        self._flagged: dict[tuple[Hashable, int], Any] = {}
-        self._mapped: dict[BodyInfo, Any] = {}
+        self._last_spec: ArraySpec | None = None  # like arrays tend to come in a row
+        self._backend: ArrayBackend[Any] | None = None  # for `_last_spec`, if it is for the host
+        # Few values need these, so each is made when it is first used.
+        self._made: list[tuple[Hashable, Message, Entry, ArraySpec, object]] | None = None
+        self._views: dict[Entry, Message] | None = None
+        self._gathering: ReadPlan | None = None
+        self._mentions: dict[tuple[Hashable, int, int], object] | None = None
+        self._mapped: dict[BodyInfo, memoryview | None] | None = None
 
     def add_all(self, message: Message) -> None:
-        """Small arrays that are at hand are copied at once: planning them would cost more."""
-        at_hand = self._verified_small_body(message)
-        sent: Any = None
-        spec: Any = None
-        backend = None
+        """Add every entry of a message."""
         for entry in message.table.entries:
-            if at_hand is not None and entry.spec is not sent:
-                sent, spec = entry.spec, self._receiver.spec(entry.spec)
-                backend = self._copying_backend(spec)
-            if backend is None or entry.encoding is not None:
-                self.add_entry(message, entry)
-                continue
-            try:
-                array = backend._copied(spec, at_hand, entry.offset)
-            except Exception:
-                self.add_entry(message, entry)  # it fails too, and says where
-            else:
-                self._remember(entry, message, entry, spec, array)
-
-    def _copying_backend(self, spec: ArraySpec) -> Any:
-        if not (spec.is_array and spec.nbytes) or self._receiver.device(spec.kind) is not None:
-            return None
-        try:
-            return self._receiver.backend(spec)
-        except DecodeError:
-            return None
-
-    def _verified_small_body(self, message: Message) -> memoryview | None:
-        table, attached = message.table, message.attached
-        if (
-            type(attached) is not memoryview
-            or len(table.bodies) != 1
-            or not 0 < table.attached_size() <= SMALL * len(table.entries)
-            or self._receiver.controls is not QUIET
-            or not self._receiver.config.copy
-        ):
-            return None
-        body = table.bodies[0]
-        # If it is damaged, the plan finds that too, and says where.
-        found = memory_digests(attached, body.chunk_size, body.algorithm)
-        return attached if found == body.digests and len(attached) == body.size else None
+            self.add_entry(message, entry)
 
     def add_entry(self, message: Message, entry: Entry) -> None:
+        """Add one whole entry."""
+        if entry.view is not None:
+            self._views = self._views or {}
+            self._views[entry] = message  # it waits, since its parent may still be added
+            return
         spec = self._receiver.spec(entry.spec)
-        array = None if self._receiver.config.copy else self._view(message, entry, spec)
+        array = None if self._receiver.copies else self._view(message, entry, spec)
         if array is None:
+            self._add_new(message, entry, spec)
+        else:
+            self._remember(entry, message, entry, spec, array)
+
+    def _add_new(self, message: Message, entry: Entry, spec: ArraySpec) -> None:
+        writer = self._on_host(spec) if entry.encoding is None else None
+        if writer is None:
             writer = self._allocate(message, entry, spec)
-            array, destination = writer.value, writer
-            if spec.order is not None and entry.stored_order() is None:
-                destination = self._receiver.backend(spec)._holder(array)  # type: ignore[assignment]
-            self.plan.append(Read(message, entry, None, destination))
-        self._remember(entry, message, entry, spec, array)
+        destination: Leaf | ByteWriter = writer
+        if spec.order is not None and entry.stored_order() is None:
+            destination = self._receiver.backend(spec)._holder(writer.value)
+        self.plan.append(Read(message, entry, None, destination))
+        self._remember(entry, message, entry, spec, writer.value)
+
+    def _on_host(self, spec: ArraySpec) -> ByteWriter | None:
+        """Make an array that is filled by its address, if it can be. That is the cheapest way."""
+        try:
+            if spec is not self._last_spec:
+                self._last_spec, self._backend = spec, None
+                is_plain = spec.is_array and 0 < spec.nbytes < HUGE_PAGE
+                if is_plain and self._receiver.device(spec.kind) is None:
+                    self._backend = self._receiver.backend(spec)
+            if self._backend is None:
+                return None
+            array, address = self._backend._empty(spec)
+        except Exception:
+            return None  # `_allocate` fails too, and says where
+        return AtAddress(array, address) if address else None
 
     def add(self, node: ArrayNode, box: Box | None = None) -> None:
-        """All of an array, or only this box of it."""
+        """Add all of an array, or only this box of it."""
         if node.key in self._values:
+            return
+        if box is None and node.entry is not None:
+            self.add_entry(node.message, node.entry)
             return
         first = node.pieces[0]
         if box is None and node.key is first.entry:
@@ -177,16 +197,50 @@ class NewArrays:
         self.plan += reads_into(parts, target)
         self._remember(node.key, first.message, first.entry, spec, array)
 
+    def settle(self) -> None:
+        """Complete the plan, once all is added. It then reads no view, only their parents."""
+        if self._views is not None:
+            self._add_views(self._views)
+            self._views = None
+        for read in self.plan:
+            if read.entry.view is not None:
+                self._part_views()
+                break
+
+    def _add_views(self, views: dict[Entry, Message]) -> None:
+        for entry, message in views.items():
+            assert entry.view is not None
+            spec, array = self._receiver.spec(entry.spec), None
+            parent = self._values.get(message.table.entries[entry.view.parent])
+            if parent is not None:
+                with contextlib.suppress(DecodeError):  # `_allocate` fails too, and says where
+                    array = self._receiver.backend(spec)._view(parent, spec, entry.view)
+            if array is None:
+                self._add_new(message, entry, spec)
+            else:
+                self._remember(entry, message, entry, spec, array)
+
+    def _part_views(self) -> None:
+        parents, self._gathering = parted([r for r in self.plan if r.entry.view is not None])
+        self.plan = [r for r in self.plan if r.entry.view is None] + parents
+
     def run(
         self,
         controls: Controls,
         bases: Mapping[Entry, Base] | None = None,
-        spares: Mapping[BodyInfo, Any] | None = None,
+        spares: Spares | None = None,
     ) -> None:
-        if self.plan or controls is not QUIET:
-            run(self.plan, controls, bases, spares, self._mapped)
+        """Carry out the plan, and finish the arrays."""
+        self.settle()
+        run(self.plan, controls, bases, spares, self._mapped)
+        self.finish()
+
+    def finish(self) -> None:
+        """Make the arrays ready for use, once the plan's reads have been carried out."""
         self.plan = []
-        self._made.reverse()
+        if self._gathering is not None:
+            run(self._gathering, QUIET)
+            self._gathering = None
         while self._made:  # a backend may copy, so each array is let go before the next
             key, message, entry, spec, array = self._made.pop()
             try:
@@ -198,18 +252,21 @@ class NewArrays:
                 ) from error
 
     def get(self, key: Hashable, sent: ArraySpec, flags: int, alias: int = 0) -> Any:
+        """Return the object for one mention of an array."""
         if flags and sent.is_array and self._receiver.arrays not in (None, sent.kind):
             flags = 0
         if not (flags or alias):
             return self._values[key]
-        if (key, flags, alias) not in self._flagged:
+        if self._mentions is None:
+            self._mentions = {}
+        if (key, flags, alias) not in self._mentions:
             try:
                 backend = self._receiver.backend(self._receiver.spec(sent))
-                flagged = backend._mentioned(self._values[key], flags, alias)
+                mention = backend._mentioned(self._values[key], flags, alias)
             except Exception:
                 raise malformed("an array has flags that its kind or its dtype lacks") from None
-            self._flagged[key, flags, alias] = flagged
-        return self._flagged[key, flags, alias]
+            self._mentions[key, flags, alias] = mention
+        return self._mentions[key, flags, alias]
 
     def value(self, node: ArrayNode) -> Any:
         return self.get(node.key, node.spec, node.flags, node.alias)
@@ -230,6 +287,7 @@ class NewArrays:
     ) -> None:
         self._values[key] = array
         if spec.is_array and spec.kind != "numpy" and spec.kind != "torch":  # those are complete
+            self._made = self._made or []
             self._made.append((key, message, entry, spec, array))
 
     def _allocate(self, message: Message, entry: Entry, spec: ArraySpec) -> ByteWriter:
@@ -275,6 +333,8 @@ class NewArrays:
         )
         if body.ref is None and isinstance(message.attached, Body):
             return message.attached.uncopied(start, stop)
+        if self._mapped is None:
+            self._mapped = {}
         if body not in self._mapped:
             origin = origin_of(message, body)
             view = getattr(origin, "view", lambda ref: None)

@@ -13,7 +13,8 @@ from tensorpost.engine.reading.tiling import cover
 from tensorpost.errors import DecodeError, Path, show_path
 from tensorpost.transfer.download import Controls
 from tensorpost.wire.boxes import Box, intersection
-from tensorpost.wire.outline import ArrayNode, Piece
+from tensorpost.wire.budget import OBJECT_COST, spend
+from tensorpost.wire.nodes import ArrayNode, Piece
 from tensorpost.wire.paths import arrays
 
 _SHOWN = 3
@@ -59,6 +60,7 @@ def _overlaps(node: ArrayNode, more: list[Piece]) -> Iterator[tuple[Content, Con
         if twin is not piece:  # whatever else overlaps both is compared with the twin
             yield Content(twin, piece.box), Content(piece, piece.box)
             continue
+        spend(OBJECT_COST * len(read))
         for other, box in read:
             if other is not piece and (both := intersection(box, piece.box)) is not None:
                 yield Content(other, both), Content(piece, both)

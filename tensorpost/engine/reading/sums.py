@@ -16,7 +16,9 @@ from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.digests import DIGEST_SIZES, digest
 from tensorpost.buffers.memory import Bytes
+from tensorpost.engine.options import DEFAULT_DECODE
 from tensorpost.engine.reading.plan import Read, run
+from tensorpost.engine.reading.receiver import NewArrays, Receiver
 from tensorpost.transfer.download import Controls
 from tensorpost.transfer.source import OneWaySource
 from tensorpost.wire.boxes import Box, size_of, within
@@ -80,14 +82,15 @@ def _lie_alike(first: Content, second: Content) -> bool:
     """Whether both are whole entries, whose bytes arrive in the same order and blocks."""
     entries = first.piece.entry, second.piece.entry
     blocks = {(e.stored_order(), (e.encoding and e.encoding.block_size) or 0) for e in entries}
-    return first.piece.box == first.box == second.piece.box and len(blocks) == 1
+    are_whole = first.piece.box == first.box == second.piece.box
+    return are_whole and len(blocks) == 1 and not any(entry.view for entry in entries)
 
 
 def _are_known_equal(first: Content, second: Content) -> bool | None:
     ours, theirs = first.piece, second.piece
     if ours.box != first.box or theirs.box != first.box:
         return None
-    if ours.entry.spec.order != theirs.entry.spec.order:
+    if ours.entry.view or theirs.entry.view or ours.entry.spec.order != theirs.entry.spec.order:
         return None
     sums = _sum_of(ours), _sum_of(theirs)
     if _UNKNOWN not in sums:
@@ -104,7 +107,7 @@ def _sum_of(piece: Piece) -> bytes:
         if encoding.name == DELTA:
             results = range(size, len(encoding.digests), 2 * size)
             return digest(b"".join([encoding.digests[at : at + size] for at in results]))
-    sums: bytes = getattr(piece.message.table, "sums", b"")
+    sums = piece.message.table.sums
     return sums[piece.index * size : (piece.index + 1) * size] or _UNKNOWN
 
 
@@ -122,7 +125,9 @@ def _chunks_of(piece: Piece) -> object:
 
 def _can_be_read_ahead(content: Content) -> bool:
     """A stream gives each byte once, and a delta needs its base."""
-    encoding, attached = content.piece.entry.encoding, content.piece.message.attached
+    entry, message = content.piece.entry, content.piece.message
+    stored = entry if entry.view is None else message.table.entries[entry.view.parent]
+    encoding, attached = stored.encoding, message.attached
     is_delta = encoding is not None and encoding.name in (DELTA, SAME)
     return not (is_delta or isinstance(attached, OneWaySource))
 
@@ -145,5 +150,7 @@ def _are_equal_in_memory(pair: tuple[Content, Content], controls: Controls) -> b
         found.append(np.empty(size_of(box), f"V{piece.entry.spec.itemsize}"))
         writer = ArrayLeaf(found[-1]).writer(piece.entry.stored_order())
         plan.append(Read(piece.message, piece.entry, within(box, piece.box), writer))
-    run(plan, controls)
+    arrays = NewArrays(Receiver(DEFAULT_DECODE))
+    arrays.plan += plan
+    arrays.run(controls)
     return found[0].tobytes() == found[1].tobytes()

@@ -14,7 +14,8 @@ import numpy as np
 
 from tensorpost.errors import LimitError
 from tensorpost.wire.boxes import Box, difference, intersection
-from tensorpost.wire.outline import ArrayNode, Piece
+from tensorpost.wire.budget import OBJECT_COST, spend
+from tensorpost.wire.nodes import ArrayNode, Piece
 
 Parts = list[tuple[Piece, Box]]
 
@@ -30,6 +31,7 @@ def cover(node: ArrayNode, box: Box) -> tuple[Parts, list[Box]]:
     """
     if not all(start < stop for start, stop in box):
         return [], []
+    spend(OBJECT_COST * len(node.pieces))
     touching = [(p, part) for p in node.pieces if (part := intersection(p.box, box)) is not None]
     if touching and touching[0][1] == box:
         return touching[:1], []
@@ -80,10 +82,13 @@ def _without(box: Box, others: Sequence[Box], work: _Allowance) -> list[Box]:
 
 
 class _Allowance:
+    """The work that one array may take. It counts against the message's budget as well."""
+
     def __init__(self, cells: int) -> None:
         self._left = cells
 
     def spend(self, cells: int) -> None:
+        spend(cells)
         self._left -= cells
         if self._left < 0:
             raise LimitError("an array's shards are too scattered to join; cut them along a grid")

@@ -93,6 +93,10 @@ def lay_out(
         )
         table.bodies.append(BodyInfo(ref, offset, size, XXH3 if key is None else BLAKE3, b""))
         bodies.append(parts)
+    for index, view in flat.views.items():
+        if table.entries[index] is None:  # a group may also hold it, as an ordinary array
+            body = table.entries[view.parent].body
+            table.entries[index] = Entry(flat.leaves[index].spec, body, 0, 0, None, view)
     for forward in forwards:
         body, sent = len(table.bodies), forward.info
         for index, entry in forward.entries.items():

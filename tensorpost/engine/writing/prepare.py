@@ -7,9 +7,11 @@ from typing import Any
 
 from tensorpost.arrays.leaves import UnreadableError
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.digests import digest
 from tensorpost.engine.options import EncodeConfig
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.forwarding import Forward, LazyLeaf, settle_lazies
+from tensorpost.engine.writing.hashing import hash_blocks
 from tensorpost.engine.writing.layout import (
     ALIGNED_FROM,
     Layout,
@@ -23,7 +25,7 @@ from tensorpost.errors import UsageError
 from tensorpost.transfer.provider import TensorBody
 from tensorpost.transfer.source import Source
 from tensorpost.wire.encodings import C_ORDER, Encoding, word_width
-from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, ON_DEVICE, BodyInfo, Table
+from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, ON_DEVICE, SHARD, BodyInfo, Table
 
 
 def prepare_bodies(
@@ -58,12 +60,16 @@ def prepare_flat(flat: Flattened, config: EncodeConfig) -> tuple[Layout, dict[st
         leaves, forwards = settle_lazies(flat.leaves, forwarder, config.key is not None)
         flat = flat.with_leaves(leaves)
         local = [index for index in local if type(leaves[index]) is not LazyLeaf]
-    stored = _shrunk(flat, config) if shrinks else {}
+    if flat.views and config.quantize is None:  # rounding a parent would move a view's error bound
+        local = [index for index in local if index not in flat.views]
+    stored = _shrunk(flat, local, config) if shrinks else {}
     groups: list[tuple[str | None, Sequence[int]]] = [(None, local)]
     tensors: dict[int, Any] = {}
     if provider is not None:
         if device is not None and config.key is None:
-            tensors = _on_device(flat, stored, device, config.snapshot)
+            tensors = _on_device(
+                flat, [i for i in local if i not in stored], device, config.snapshot
+            )
             local = [index for index in local if index not in tensors]
         inline = _smallest(flat, stored, local, config.inline_limit)
         groups = [
@@ -87,15 +93,27 @@ def prepare_flat(flat: Flattened, config: EncodeConfig) -> tuple[Layout, dict[st
                 offers[str(info.ref)] = TensorBody(list(tensors.values()))
             elif info.ref is not None:
                 offers[info.ref] = referenced_body(layout, position, config.snapshot)
+        if offers and (SHARD, 1) in flat.types:
+            layout.table.sums = _sums(layout, local)
     return layout, offers
 
 
-def _shrunk(flat: Flattened, config: EncodeConfig) -> dict[int, Stored]:
+def _sums(layout: Layout, indices: Sequence[int]) -> bytes:
+    """Return a checksum for each leaf, by which a receiver compares replicas with no download."""
+    leaves = layout.flat.leaves
+    try:
+        found = dict(zip(indices, hash_blocks([leaves[i] for i in indices], digest), strict=True))
+    except UnreadableError as error:
+        raise layout.located(error) from error.__cause__
+    return b"".join([found.get(index, bytes(8)) for index in range(len(leaves))])
+
+
+def _shrunk(flat: Flattened, indices: Sequence[int], config: EncodeConfig) -> dict[int, Stored]:
     base = config.base
     bases = {} if base is None else find_bases(flat, base, config.registry)
     try:
         return shrink(
-            dict(enumerate(flat.leaves)),
+            {index: flat.leaves[index] for index in indices},
             bases,
             config.compress,
             config.quantize,
@@ -106,12 +124,12 @@ def _shrunk(flat: Flattened, config: EncodeConfig) -> dict[int, Stored]:
 
 
 def _on_device(
-    flat: Flattened, stored: Mapping[int, Stored], device: Any, snapshot: bool
+    flat: Flattened, indices: Sequence[int], device: Any, snapshot: bool
 ) -> dict[int, Any]:
     """By index, the bytes of the leaves that can leave `device` as they are."""
     from tensorpost.arrays.device_memory import leaf_bytes  # it needs torch
 
-    found = ((i, leaf_bytes(leaf, device)) for i, leaf in enumerate(flat.leaves) if i not in stored)
+    found = ((index, leaf_bytes(flat.leaves[index], device)) for index in indices)
     return {i: data.clone() if snapshot else data for i, data in found if data is not None}
 
 

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from tensorpost.arrays.casting import CastLeaf, is_float
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.matching import LiveArray, pair_arrays
 from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.threads import map_threads
@@ -18,6 +17,7 @@ from tensorpost.encodings.compression import compress_block, rotates
 from tensorpost.encodings.delta import diff_with_digests
 from tensorpost.encodings.planes import zstandard
 from tensorpost.encodings.quantization import quantize_block
+from tensorpost.engine.pairing import LiveArray, pair_arrays
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.registry.registry import Registry
 from tensorpost.transfer.log import log
@@ -34,7 +34,6 @@ from tensorpost.wire.encodings import (
     blocks_of,
     word_width,
 )
-from tensorpost.wire.outline import ArrayNode
 from tensorpost.wire.packing import pack
 
 T = TypeVar("T")
@@ -56,7 +55,7 @@ def find_bases(flat: Flattened, base: Any, registry: Registry) -> dict[int, Byte
     readers: dict[int, ByteReader] = {}
     tried, any_found = set(), False
     for pair in pair_arrays(flat.outline(), base, registry, "base"):
-        if type(pair.sent) is not ArrayNode or pair.own is ...:
+        if pair.sent is None:
             continue
         any_found |= isinstance(pair.own, LiveArray)
         for piece in pair.sent.pieces:
