@@ -92,8 +92,10 @@ class Passes:
     def _hash_again(self) -> None:
         _compare(list(self._on_device), self._sums, self._device_sums())
         for shard in self._contents.shards:
-            skipped, names = self._on_device, shard.names
-            at = [i for i, n in enumerate(names) if i not in shard.produced and n not in skipped]
+            # A leaf that is its own value reads a stored array, and no memory of the caller's.
+            names, at = shard.names, [i for i, x in enumerate(shard.leaves) if x.value is not x]
+            if shard.produced or self._on_device:
+                at = [i for i in at if i not in shard.produced and names[i] not in self._on_device]
             found = map_threads(_digest_of, [shard.parts[i] for i in at], shard.body.size)
             _compare([names[i] for i in at], [shard.digests[i] for i in at], found)
 

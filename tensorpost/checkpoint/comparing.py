@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorpost import engine
+from tensorpost.engine import DEFAULT_DECODE, BoxReader
 from tensorpost.errors import Aside, DecodeError, Path, brief
 from tensorpost.wire.boxes import Box, runs, show_box, size_of
 from tensorpost.wire.dtypes import WireDtype, show_dtype, to_numpy
@@ -172,7 +172,7 @@ class _Arrays:
     """Compares arrays a box at a time. Tied arrays are read once."""
 
     def __init__(self) -> None:
-        self._readers = [engine.BoxReader(engine.DEFAULT_DECODE) for _ in range(2)]
+        self._readers = BoxReader(DEFAULT_DECODE), BoxReader(DEFAULT_DECODE)
         self._known: dict[Hashable, Change | None] = {}
 
     def change(self, a: ArrayNode, b: ArrayNode) -> Change | None:

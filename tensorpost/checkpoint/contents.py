@@ -216,7 +216,7 @@ class InSafetensors(WriteContainer[Contents]):
     def store(self, layout: Layout) -> Contents:
         # A view's bytes stay in the body for other tools, and its entry points at its parent.
         entries = layout.table.entries
-        for index, view in {}.items():
+        for index, view in layout.flat.views.items():
             entries[index] = Entry(entries[index].spec, entries[view.parent].body, 0, 0, None, view)
         return Contents(layout, self._bodies, {"format": "pt", **(self._config.metadata or {})})
 

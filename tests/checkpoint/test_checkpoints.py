@@ -396,3 +396,21 @@ def test_a_wrong_option_is_named(path, options):
 def test_a_tree_too_large_for_the_header_is_refused(path):
     with pytest.raises(tp.EncodeError, match=r"tensorpost\.write"):
         tp.save("x" * 76_000_000, path)
+
+
+@pytest.mark.parametrize("max_shard_size", [None, 30])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_view_is_a_view_for_us_and_a_tensor_for_other_tools(tmp_path, max_shard_size, turned):
+    fused = torch.arange(24.0).view(4, 6).T if turned else torch.arange(24.0).view(6, 4)
+    value = {"q": fused[:2], "fused": fused, "column": fused[:, 1], "wide": np.ones(3)}
+    tp.save(value, tmp_path, max_shard_size=max_shard_size)
+    theirs = {}
+    for file in tmp_path.glob("*.safetensors"):
+        theirs |= safetensors.torch.load_file(file)
+    assert tp.digest(theirs) == tp.digest(value)
+    assert torch.equal(tp.load(tmp_path, select="column"), value["column"])
+    for options in ({}, {"mmap": True}):
+        ours = tp.load(tmp_path, **options)
+        assert tp.digest(ours) == tp.digest(value)
+        ours["fused"][1, 1] = -1
+        assert ours["q"][1, 1] == ours["column"][1] == -1

@@ -179,3 +179,14 @@ def test_memory_is_bounded(tmp_path, how):
     tracemalloc.stop()
     assert peak < count * size * 4 / 3
     assert tp.load(tmp_path / "b", select="w31")[-1] == (2 if how == "merge" else 1)
+
+
+def test_a_lazy_view_and_its_attributes_are_passed_on(tmp_path):
+    whole, provider = torch.arange(6.0), tp.MemoryProvider()
+    whole.role = "bias"
+    tp.save({"whole": whole, "part": whole[2:4]}, tmp_path / "a")
+    lazy = tp.load(tmp_path / "a", lazy=True)
+    tp.save(lazy, tmp_path / "b")
+    message = tp.encode(lazy, provider=provider, inline_limit=0)
+    for found in (tp.load(tmp_path / "b"), tp.decode(message, source=provider)):
+        assert found["part"].tolist() == [2, 3] and found["whole"].role == "bias"

@@ -30,7 +30,7 @@ class LazyLeaf(ProducedLeaf):
         return _fetched([self])[0]
 
     def attributes(self) -> dict[str, object] | None:
-        return getattr(self.value[0], "attributes", None)
+        return self.value[0].attributes
 
     def close(self) -> None:
         for lazy in self.value:
@@ -71,6 +71,7 @@ def settle_lazies(
                 provider is None
                 or info.ref is None
                 or leaf.value[0].node.only_piece() is None
+                or piece.entry.view is not None
                 or origin.lease is None
                 or piece.entry in origin.bases
                 or not is_checked
