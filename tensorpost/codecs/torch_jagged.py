@@ -10,17 +10,22 @@ from torch.nested._internal.nested_tensor import (
     nested_view_from_values_offsets_lengths,
 )
 
+from tensorpost.arrays.attributes import attributes_of, set_attributes
 from tensorpost.codecs.codec import Codec, check
 from tensorpost.codecs.torch_parts import check_plain
-from tensorpost.registry.shapes import OneOf
+from tensorpost.registry.shapes import ANY, DictOf, Maybe, OneOf
 from tensorpost.wire.budget import once
 
 _INVALID = "its offsets are not valid for its values"
+# What torch itself keeps on an instance. Any other attribute is the user's.
+_OWN = frozenset(
+    "_values _offsets _lengths _ragged_idx _size _strides _metadata_cache _is_param".split()
+)
 
 
 def _decompose(tensor: NestedTensor) -> object:
     offsets, lengths = tensor._offsets, tensor._lengths
-    return {
+    data = {
         "values": _without_holes(tensor._values.detach(), tensor._ragged_idx - 1, offsets, lengths),
         "offsets": offsets,
         "lengths": lengths,
@@ -28,6 +33,8 @@ def _decompose(tensor: NestedTensor) -> object:
         "requires_grad": tensor.requires_grad,
         "parameter": isinstance(tensor, torch.nn.Parameter),
     }
+    attributes = {n: item for n, item in (attributes_of(tensor) or {}).items() if n not in _OWN}
+    return data | {"attributes": attributes} if attributes else data
 
 
 def _without_holes(
@@ -50,7 +57,7 @@ def _check(
     offsets: torch.Tensor,
     lengths: torch.Tensor | None,
     jagged_dim: int,
-    **_: bool,
+    **_: object,
 ) -> None:
     check_plain(values, offsets, lengths)
     check(1 <= jagged_dim <= values.ndim, "its jagged dimension is out of range")
@@ -79,14 +86,18 @@ def _recompose(
     jagged_dim: int,
     requires_grad: bool,
     parameter: bool,
+    attributes: dict[str, object] | None = None,
 ) -> torch.Tensor:
     with torch.inference_mode(False):
         tensor: torch.Tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
             values, offsets, lengths, jagged_dim
         ).detach()
-        if parameter:
-            return torch.nn.Parameter(tensor, requires_grad)
-        return tensor.requires_grad_(requires_grad)
+        tensor = torch.nn.Parameter(tensor, requires_grad) if parameter else tensor
+        tensor.requires_grad_(requires_grad)
+    if attributes:
+        check(_OWN.isdisjoint(attributes), "an attribute would hide one of its parts")
+        set_attributes(tensor, attributes)
+    return tensor
 
 
 _SHAPE = {
@@ -96,6 +107,7 @@ _SHAPE = {
     "jagged_dim": int,
     "requires_grad": bool,
     "parameter": bool,
+    "attributes": Maybe(DictOf(str, ANY)),
 }
 DECOMPOSERS = [
     Codec(

@@ -1,16 +1,16 @@
 """Values that arrive must also behave as the ones that were sent."""
 
 import array
+import collections
 import io
 import sys
-import traceback
+import types
 
 import numpy as np
 import pytest
 import torch
 
 import tensorpost as tp
-from tensorpost.registry.exceptions import ExceptionDecomposer
 from tests.codecs.values import assert_alike, need, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -34,15 +34,12 @@ def train():
         raise ValueError("bad settings") from error
 
 
-def test_an_exception_keeps_its_cause_and_the_text_of_its_traceback():
-    sent = caught(train)
-    got = trip(trip(sent))
+def test_an_exception_keeps_its_cause_but_not_the_senders_source():
+    message = tp.encode(caught(train))
+    got = tp.decode(message)
     assert repr(got.__cause__) == repr(got.__context__) == "KeyError('lr')"
     assert got.__suppress_context__ and got.__traceback__ is None
-    (note,) = got.__notes__
-    assert "in train" in note and not hasattr(sent, "__notes__")
-    if sys.version_info >= (3, 11):
-        assert '{}["lr"]' in "".join(traceback.format_exception(got))
+    assert b"test_behaviour" not in message and b"raise ValueError" not in message
 
 
 def test_what_an_exception_hides_stays_behind():
@@ -52,7 +49,7 @@ def test_what_an_exception_hides_stays_behind():
     assert (got.name, got.obj, got.__context__) == ("nothing", None, None)
 
 
-def test_an_exceptions_slots_travel_and_hidden_state_is_refused(registry):
+def test_an_exceptions_slots_travel(registry):
     class SiteError(OSError):
         __slots__ = ("site", "unset")
 
@@ -60,11 +57,9 @@ def test_an_exceptions_slots_travel_and_hidden_state_is_refused(registry):
             super().__init__(2, "gone")
             self.site = site
 
-    registry.register(ExceptionDecomposer(SiteError))
+    registry.register(SiteError)
     got = tp.decode(tp.encode(SiteError(None), registry=registry), registry=registry)
     assert (str(got), got.site, hasattr(got, "unset")) == ("[Errno 2] gone", None, False)
-    with pytest.raises(ValueError, match="hidden state"):
-        ExceptionDecomposer(need("pydantic").ValidationError)
 
 
 def test_an_array_can_grow_while_its_provider_holds_it():
@@ -131,3 +126,67 @@ def test_a_lazy_module_loads_its_uninitialized_state():
     module = torch.nn.LazyLinear(2)
     module.load_state_dict(trip(module.state_dict()))
     assert module(torch.ones(3)).shape == (2,)
+
+
+def test_sparse_indices_are_validated_on_the_host_whatever_the_device():
+    from tensorpost.codecs import torch_sparse
+
+    class Checks(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if (keywords or {}).get("check_invariants"):
+                devices.update(a.device.type for a in arguments if isinstance(a, torch.Tensor))
+            return function(*arguments, **keywords or {})
+
+    devices, values = set(), torch.ones(2, device="meta")  # the one other device that is always here
+    rows = [torch.tensor([0, 1, 2]), torch.tensor([0, 1])]
+    with Checks():
+        torch_sparse._check_coordinates(torch.tensor([[0, 1]]), values, [2], True)
+        torch_sparse._checked_compressed(rows, values, [2, 2], "sparse_csr")
+        with pytest.raises(RuntimeError, match="size is inconsistent"):
+            torch_sparse._check_coordinates(torch.tensor([[0, 2]]), values, [2], True)
+    assert devices == {"cpu"}
+
+
+def special_tensors():
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+    return [
+        *(torch.eye(2).to_sparse(), torch.ones(2, device="meta"), nested),
+        torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8),
+        torch.nn.Parameter(torch.ones(2, device="meta")),
+        torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
+        *(torch.nn.UninitializedParameter(), torch.nn.UninitializedBuffer()),
+    ]
+
+
+def test_attributes_travel_on_special_tensors_and_sparse_matrices():
+    sparse = need("scipy.sparse")
+    for value in *special_tensors(), sparse.csr_array(np.eye(2)), sparse.dok_matrix((1, 1)):
+        value.notes = notes = ["frozen"]
+        got, got_notes = trip([value, notes])
+        assert got.notes is got_notes and type(got) is type(value)
+
+
+def test_values_keep_the_parts_that_they_share_and_no_others():
+    pd, bits = need("pandas"), np.random.PCG64(1)
+    frame, image = pd.DataFrame({"a": [1]}), need("PIL.Image").new("L", (1, 1))
+    wrapped = collections.UserDict()
+    wrapped.data = collections.OrderedDict(a=1)
+    got = trip([frame, frame.index, frame.attrs, image, image.info, wrapped, wrapped.data])
+    assert got[0].index is got[1] and got[0].attrs is got[2] and got[3].info is got[4]
+    assert got[5].data is got[6]
+    first, second = trip([np.random.Generator(bits), np.random.Generator(bits)])
+    assert first.bit_generator is second.bit_generator
+    # Each of these is taken apart into temporaries, whose addresses Python soon uses again.
+    rows = [pd.Series([n], dtype="Int8").mask([n % 2 == 0]) for n in range(50)]
+    assert [row.tolist() for row in trip(rows)] == [row.tolist() for row in rows]
+    frames = trip([pd.DataFrame({"a": [1]}) for _ in range(20)])
+    assert len({id(frame.attrs) for frame in frames}) == 20
+
+
+def test_a_library_that_is_too_old_is_named():
+    from tensorpost.codecs.codec import version_of
+
+    library = types.SimpleNamespace(__name__="pandas", __version__="1.5.3")
+    assert version_of(library, (1, 5)) == (1, 5)
+    with pytest.raises(ImportError, match=r"needs pandas 2\.0 or later"):
+        version_of(library, (2, 0))
