@@ -26,6 +26,7 @@ from tensorpost.wire.budget import follow, reserve, spend
 
 INDEX = Instance(pd.Index)
 
+_MAX_RANGE = 1 << 21
 _NULLABLE = [f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)]
 _NULLABLE += ["Float32", "Float64", "Boolean"]
 _SCALAR = OneOf(
@@ -42,6 +43,7 @@ def _charge_hashing(labels: pd.Index) -> None:
         for level in labels._levels:
             _charge_hashing(level)
     elif isinstance(labels, pd.RangeIndex):
+        check(len(labels) <= _MAX_RANGE, f"its categories are a range of more than {_MAX_RANGE:,}")
         reserve(8 * len(labels))  # pandas lists the range, and keeps the list
     elif labels.dtype == object:
         follow([labels._values])

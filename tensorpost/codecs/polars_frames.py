@@ -23,6 +23,7 @@ _OPTIONS = {"compat_level": pl.CompatLevel.oldest()} if hasattr(pl, "CompatLevel
 _DTYPES = {c: None for c in vars(pl).values() if isinstance(c, type) and issubclass(c, pl.DataType)}
 # Without nulls, a column of one of these types is written with nothing but its rows.
 _PLAIN = {cls for cls in _DTYPES if cls.is_numeric() or cls.is_temporal()} | {pl.Utf8, pl.Binary}
+_MOST_NULLS = 1 << 26
 _WITH_PARAMETERS = {pl.Datetime, pl.Duration, pl.Decimal}
 _SIMPLE = _PLAIN - _WITH_PARAMETERS | {pl.Boolean, pl.Null}
 
@@ -46,7 +47,9 @@ def _write(frame: pl.DataFrame) -> bytes:
 def _check(stream: bytes | None) -> None:
     if stream is not None:
         # Nulls take no room in a stream but do in polars, which aborts when memory runs out.
-        reserve(max(0, check_stream(stream) - 8 * len(stream)))
+        nulls = max(0, check_stream(stream) - 8 * len(stream))
+        check(nulls <= _MOST_NULLS + 256 * len(stream), "it is almost all columns of the Null type")
+        reserve(nulls // 8)
 
 
 def _read(stream: bytes) -> pl.DataFrame:

@@ -69,9 +69,8 @@ def _packed(
 
 def _uninitialized(cls: Any) -> Codec[torch.Tensor]:
     def decompose(value: torch.Tensor) -> object:
-        attributes = dict(attributes_of(value) or {})
-        attributes.pop("_is_buffer", None)  # the constructor sets it
-        persistent = attributes.pop("persistent", None)  # a buffer's
+        attributes = attributes_of(value, ("_is_buffer", "persistent"))
+        persistent = vars(value).get("persistent")  # a buffer's
         data = [value.requires_grad, value.dtype, value.device.type == "meta", persistent]
         return [*data, attributes] if attributes else data
 

@@ -33,7 +33,7 @@ def _decompose(tensor: NestedTensor) -> object:
         "requires_grad": tensor.requires_grad,
         "parameter": isinstance(tensor, torch.nn.Parameter),
     }
-    attributes = {n: item for n, item in (attributes_of(tensor) or {}).items() if n not in _OWN}
+    attributes = attributes_of(tensor, _OWN)
     return data | {"attributes": attributes} if attributes else data
 
 

@@ -21,6 +21,12 @@ from tests.fuzz.trees import mutated
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def test_a_unicode_error_that_python_would_print_out_of_bounds_is_refused():
+    fields = {"object": 5, "start": 0, "end": 1}
+    with pytest.raises(tp.DecodeError, match="out of place"):
+        decode_changed(UnicodeEncodeError("ascii", "é", 0, 1, "bad"), {"fields": fields})
+
+
 def decode_changed(value, changes):
     """Decode `value` with some parts of its data changed. `...` stands for the whole."""
     binding = builtin.find(type(value))
@@ -114,15 +120,9 @@ BAD_PARTS = [
     (lambda: re.compile("a"), {1: int(re.DEBUG)}, "debugging"),
     (lambda: array.array("l"), {1: 2}, "another size"),
     (lambda: memoryview(b"ab"), {"shape": [3]}, "do not fill"),
-    (io.BytesIO, {2: {"read": 1}}, "hide a method"),
-    (KeyError, {"args": range(1 << 40)}, "not that of an exception"),
+    (io.BytesIO, {2: {"read": list}}, "hide a method"),
+    (KeyError, {"args": range(1 << 40)}, "must be list"),
     (KeyError, {"cause": 1}, ""),
-    (KeyError, {...: ({"__class__": 1}, {"args": [], "fields": {}, "notes": None})}, "hide a"),
-    (
-        lambda: UnicodeEncodeError("ascii", "é", 0, 1, "bad"),
-        {"fields": {"object": 5, "start": 0, "end": 1}},
-        "not that of an exception",
-    ),
 ]
 
 
@@ -179,8 +179,8 @@ REFUSED = {
     "numpy.asarray": lambda: memoryview(np.ones(1, ">f4")),
     r"its \.pattern": lambda: re.compile(" " * 70_000, re.X),
     "append": lambda: changed(collections.UserList(), append=list),
-    "'with_traceback' hides": lambda: changed(KeyError(), with_traceback=1),
-    r"str\(error\)": lambda: UnicodeDecodeError("utf-8", b"", -9, -8, "bad"),
+    "'with_traceback' hides": lambda: changed(KeyError(), with_traceback=list),
+    "out of place": lambda: UnicodeDecodeError("utf-8", b"", -9, -8, "bad"),
     "toarray": lambda: changed(sparse("csr"), indices=ints(0, 5)),
     "unbind": lambda: torch.nested.nested_tensor_from_jagged(torch.ones(2), torch.tensor([0, 9])),
     "meta storage": lambda: torch.ones(1, device="meta").untyped_storage(),

@@ -173,7 +173,7 @@ def test_the_planted_nodes_would_notice():
             return data["args"]
 
     registry = planted()[0].copy()
-    registry.register(Careless)
+    registry.register(Careless, name="Careless")
     message = tp.encode(collections.UserList([planted()[1][18]]), registry=registry)
     RAN.clear(), WATCHING.append(True)
     with pytest.raises(tp.DecodeError):

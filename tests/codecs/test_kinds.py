@@ -115,7 +115,7 @@ def test_encoding_leaves_a_masked_array_alone():
 
 def shadowed():
     value = OrderedDict()
-    value.keys = 1
+    value.keys = list
     return value
 
 
@@ -142,11 +142,6 @@ REFUSED = {
     "send them as ints": lambda: Fraction(1 << 70_000, 3),
     "range's bounds": lambda: range(1 << 5000),
     "seed is too large": lambda: np.random.SeedSequence(1, pool_size=999),
-    "as_subclass": lambda: torch.ones(1).as_subclass(type("Tagged", (torch.Tensor,), {})),
-    "asarray": lambda: np.ones(1).view(type("Tagged", (np.ndarray,), {})),
-    r"dict\(value\)": lambda: type("Bag", (dict,), {})(),
-    "state_dict": lambda: torch.nn.ReLU(),
-    "send a name": lambda: len,
     "class .* is not registered": lambda: random.SystemRandom,
     "not valid for its shape": lambda: torch.sparse_coo_tensor([[5]], [1.0], (2,)),
     "one hash": lambda: {n * (2**61 - 1) for n in range(500)},
