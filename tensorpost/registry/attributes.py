@@ -118,6 +118,14 @@ class Attributes:
                 raise DecodeError(f"the attribute {brief(name)} would hide a method")
         return items
 
+    def is_assignable(self, name: str) -> bool:
+        """Whether `object.__setattr__` may store any value under this name, and runs no code."""
+        if name in self.slots:
+            return getattr(self.cls, name) is self.slots[name]
+        owner = owner_of(self.cls, name)
+        is_property = owner is not None and hasattr(type(vars(owner)[name]), "__set__")
+        return self.has_dict and not is_property and self.may_set(name, len)
+
     def may_set(self, name: object, item: object) -> bool:
         """Whether a message may give an instance this attribute."""
         if type(name) is not str:

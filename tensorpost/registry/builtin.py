@@ -48,14 +48,6 @@ def provide_family(names: Iterable[str], modules: Iterable[str], loader: Loader)
             table.setdefault(prefix, []).append(family)
 
 
-def provide(family: str, loader: Loader) -> None:
-    provide_family([family], [family], loader)
-
-
-def provide_fallbacks(family: str, modules: Iterable[str], loader: Loader) -> None:
-    provide_family([f"tensorpost.{family}"], modules, loader)
-
-
 def find(key: type | str) -> Binding | None:
     """Return the built-in binding of an exact type or a name.
 
@@ -77,6 +69,3 @@ def find_if_installed(key: type | str) -> Binding | None:
         return find(key)
     except ImportError:
         return None
-
-
-fallback = find

@@ -13,6 +13,7 @@ from tensorpost.errors import DecodeError
 from tensorpost.registry.attributes import Items
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.restorer import Restorer
+from tensorpost.wire.columns import Column, all_are, new_instances, set_attribute_column
 
 Data = tuple[Any, Any]  # a container's items and extra, which the sender chose
 
@@ -21,7 +22,6 @@ class Derived(Decomposer[Any]):
     """A decomposer for the instances of exactly one class."""
 
     container = True
-    identity = True
 
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         self.cls = cls
@@ -67,6 +67,19 @@ def state_in(data: Data) -> object:
         raise DecodeError("it has items, and its class here is not a container")
     # A `__setstate__` may keep or empty its dict, which an outline may still hold.
     return dict(items) if items else extra.get("state")
+
+
+def with_attributes(cls: type, names: tuple[str, ...], fields: list[Column]) -> list[Any]:
+    """Make many instances from a column for each attribute. No name may have a property."""
+    values = new_instances(cls, len(fields[0]))
+    for name, field in zip(names, fields, strict=True):
+        set_attribute_column(values, name, field)
+    return values
+
+
+def has_no_extras(columns: list[Column]) -> bool:
+    """Whether the extra of each value in a run is None."""
+    return all_are(columns[1], type(None))
 
 
 def extra_of(data: Data) -> Items:

@@ -1,1 +1,5 @@
-# Compiled as it is.
+cimport cython
+
+
+@cython.locals(row=dict)
+cdef bint _have_only(list rows, set names) except -1

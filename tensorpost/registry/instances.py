@@ -8,9 +8,10 @@ from typing import Any
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.registry.attributes import Items
 from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.derived import Data, Derived, extra_of, pack, state_in
+from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras, pack, state_in, with_attributes
 from tensorpost.registry.hooks import COLLECTIONS, IMMUTABLES, MAPPINGS, hook_owner
 from tensorpost.wire.budget import copied
+from tensorpost.wire.columns import Column, Columns, attribute_column
 
 
 class InstanceDecomposer(Derived):
@@ -27,14 +28,14 @@ class InstanceDecomposer(Derived):
             restorer.takes_arguments or self._adds_items or base in (*IMMUTABLES, set, bytearray)
         )
         self._safe_names = attributes.safe_names
-        # Such an instance is just its `__dict__`, if the names in that are known to be harmless.
-        self._is_its_dict = (
+        # No code of such a class runs, so an instance is just its attributes.
+        self._is_plain = (
             restorer.compiled_base is object
-            and attributes.has_dict
-            and not (attributes.slots or restorer.hidden or restorer.gets_state or self.reads_items)
+            and not (restorer.hidden or restorer.gets_state or self.reads_items)
             and not restorer.has_own_new
             and cls.__getattribute__ is object.__getattribute__
         )
+        self._is_its_dict = self._is_plain and attributes.has_dict and not attributes.slots
 
     def decompose(self, value: object) -> Data | Constructed:
         if self._is_its_dict and self._safe_names.issuperset(value.__dict__):
@@ -57,6 +58,29 @@ class InstanceDecomposer(Derived):
         data = self._pack(state, self._contents(value) if self._has_contents else None, extra)
         return Constructed(arguments, *data) if arguments else data
 
+    def _decompose_many(self, values: list[object]) -> list[Column] | None:
+        if not self._is_plain:
+            return None
+        attributes, extras = self.restorer.attributes, [None] * len(values)
+        if self._is_its_dict:
+            rows = [value.__dict__ for value in values]
+            attributes.check_sent(rows[0])  # this adds the harmless names to the known ones
+            return [rows, extras] if _have_only(rows, self._safe_names) else None
+        if attributes.has_dict or not attributes.slots or hasattr(self.cls, "__getattr__"):
+            return None
+        if not all(map(attributes.is_assignable, attributes.slots)):
+            return None
+        fields: list[Column] = [attribute_column(values, name) for name in attributes.slots]
+        return [Columns(dict, fields, tuple(attributes.slots)), extras]
+
+    def _recompose_many(self, columns: list[Column]) -> list[object] | None:
+        items = columns[0]
+        if not (self._is_plain and isinstance(items, Columns) and has_no_extras(columns)):
+            return None
+        if items.keys is None or not all(map(self.restorer.attributes.is_assignable, items.keys)):
+            return None
+        return with_attributes(self.cls, items.keys, items.columns)
+
     def _pack(self, state: object, contents: object, extra: Items) -> Data:
         return pack(state, contents, extra)
 
@@ -64,9 +88,12 @@ class InstanceDecomposer(Derived):
         return state_in(data)
 
     def _holds(self, value: object, state: object) -> bool:
-        return id(state) in map(id, self.restorer.attributes.dict_of(value).values()) and (
-            type(state) is dict
-        )
+        """Whether the state is a dict that the value also has as an attribute."""
+        if type(state) is dict:
+            for item in self.restorer.attributes.dict_of(value).values():
+                if item is state:
+                    return True
+        return False
 
     def _contents(self, value: Any) -> object:
         if self._base in MAPPINGS:
@@ -79,7 +106,7 @@ class InstanceDecomposer(Derived):
 
     def create(self, *arguments: object) -> object:
         restorer = self.restorer
-        if self._is_its_dict and not arguments:
+        if self._is_plain and not arguments:
             return object.__new__(self.cls)
         if restorer.takes_arguments and len(arguments) == 2:
             value = restorer.make("new", *arguments)
@@ -128,3 +155,11 @@ class InstanceDecomposer(Derived):
             base.__init__(value, contents[0])
         else:
             raise DecodeError(f"its items are not those of a {base.__name__}")
+
+
+def _have_only(rows: list[Items], names: set[str]) -> bool:
+    for row in rows:
+        for name in row:
+            if name not in names:
+                return False
+    return True

@@ -21,7 +21,6 @@ class MethodDecomposer(Decomposer[Any]):
     """Its data is `[function, object]`. Another tool's pickle gives a name for the function."""
 
     name = METHOD
-    identity = True
     _shape = shape_of([ANY, ANY])
 
     def __init__(self, name_of: Callable[[object], str | None]) -> None:

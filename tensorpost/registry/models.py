@@ -13,9 +13,11 @@ from tensorpost.errors import DecodeError
 from tensorpost.registry.derived import Data, Derived
 from tensorpost.registry.hooks import compiled_base, has_own_hooks
 from tensorpost.registry.names import library_of
-from tensorpost.registry.records import Field, RecordDecomposer, check_fields, missing_field
+from tensorpost.registry.records import Field, RecordDecomposer, all_have_keys, check_fields, missing_field
 from tensorpost.registry.shapes import ListOf, OneOf, shape_of
+from tensorpost.wire.columns import Column, Columns, all_are, attribute_column, fields_of, new_instances, rows_of, set_attribute_column
 
+_PYDANTIC_DICTS = ("__pydantic_extra__", "__pydantic_private__")
 _ATTRS_HASH = "_attrs_cached_hash"
 _ATTRS_HOOKS = ("slots_getstate", "slots_setstate")
 
@@ -82,11 +84,44 @@ class PydanticDecomposer(Derived):
     As with pickle, validators do not run again, since they need not accept their own results.
     """
 
+    _NAMES = shape_of(ListOf(ListOf(str)))
     _EXTRA = shape_of([ListOf(str), OneOf(None, dict), OneOf(None, dict), OneOf(None, dict)])
 
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
         self.reads_items = self.restorer.needs_finish
+        self._is_plain = not (
+            self.reads_items or self.restorer.has_own_new or cls.__pydantic_root_model__
+        )
+
+    def _decompose_many(self, values: list[object]) -> list[Column] | None:
+        rows, count = attribute_column(values, "__dict__"), len(values)
+        if not (self._is_plain and all_have_keys(rows, list(self.cls.model_fields))):
+            return None
+        sets = attribute_column(values, "__pydantic_fields_set__")
+        names: Column
+        if sets[0] and sets.count(sets[0]) == count:
+            names = Columns(list, [[name] * count for name in sorted(sets[0])])
+        else:
+            names = list(map(sorted, sets))
+        extra, private = (attribute_column(values, name) for name in _PYDANTIC_DICTS)
+        return [rows, Columns(list, [names, extra, private, [None] * count])]
+
+    def _recompose_many(self, columns: list[Column]) -> list[object] | None:
+        parts = fields_of(columns[1], list, 4)
+        has_fields = fields_of(columns[0], dict, tuple(self.cls.model_fields)) is not None
+        if parts is None or not (self._is_plain and has_fields and all_are(parts[3], type(None))):
+            return None
+        names, extra, private = map(rows_of, parts[:3])
+        self._NAMES.check(names)
+        if not set(map(type, extra + private)) <= {dict, type(None)}:
+            return None
+        values = new_instances(self.cls, len(names))
+        set_attribute_column(values, "__dict__", columns[0])
+        set_attribute_column(values, "__pydantic_fields_set__", list(map(set, names)))
+        for name, column in zip(_PYDANTIC_DICTS, (extra, private), strict=True):
+            set_attribute_column(values, name, column)
+        return values
 
     def decompose(self, value: Any) -> Data:
         fields, stored = self.cls.model_fields, vars(value)

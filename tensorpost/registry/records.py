@@ -9,14 +9,16 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable, Collection
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from tensorpost.errors import DecodeError, EncodeError, brief, show_type
 from tensorpost.registry import reduced
 from tensorpost.registry.attributes import Items, owner_of
 from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.derived import Data, Derived, extra_of
+from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras, with_attributes
 from tensorpost.registry.hooks import has_own_hooks
+from tensorpost.wire.columns import Column, Columns, all_are, attribute_column, fields_of, rows_of
 
 _new_object = object.__new__
 # This key in the extra marks data that is a reduction. No attribute can have its name.
@@ -97,6 +99,23 @@ class RecordDecomposer(Derived):
         }
         return items, others or None
 
+    def _decompose_many(self, values: list[object]) -> list[Column] | None:
+        attributes, names = self.restorer.attributes, self.names
+        if self._is_its_dict:
+            rows = [value.__dict__ for value in values]
+            return [rows, [None] * len(values)] if all_have_keys(rows, names) else None
+        if attributes.has_dict or not names or attributes.slots.keys() - {*names, *self.ignored}:
+            return None
+        fields: list[Column] = [attribute_column(values, name) for name in names]
+        return [Columns(dict, fields, tuple(names)), [None] * len(values)]
+
+    def _recompose_many(self, columns: list[Column]) -> list[object] | None:
+        names = tuple(self.names)
+        fields = fields_of(columns[0], dict, names)
+        if fields is None or not (self._is_plain and has_no_extras(columns)):
+            return None
+        return with_attributes(self.cls, names, fields)
+
     def create(self, *arguments: object) -> object:
         if arguments:
             raise DecodeError("it takes no constructor arguments here")
@@ -138,9 +157,17 @@ def _has_keys(items: object, names: list[str]) -> bool:
     keys: dict[object, object] = items
     position = 0
     for key in keys:
-        if type(key) is not str or key != names[position]:
+        if key is not names[position] and (type(key) is not str or key != names[position]):
             return False
         position += 1  # noqa: SIM113 - with enumerate, the compiled loop would make an iterator
+    return True
+
+
+def all_have_keys(rows: list[Items], names: list[str]) -> bool:
+    """Whether each dict has just these keys, in this order."""
+    for row in rows:  # noqa: SIM110 - a generator would be slow in the compiled build
+        if not _has_keys(row, names):
+            return False
     return True
 
 
@@ -200,6 +227,21 @@ class NamedTupleDecomposer(Derived):
         others = restorer.attributes.read(value) if restorer.attributes.has_dict else None
         return dict(zip(self.names, tuple.__iter__(value), strict=True)), others or None
 
+    def _decompose_many(self, values: list[tuple[object, ...]]) -> list[Column] | None:
+        if self._has_hooks or not self.names:
+            return None
+        if self.restorer.attributes.has_dict and any(attribute_column(values, "__dict__")):
+            return None
+        fields = _transposed(values, len(self.names))
+        return [Columns(dict, fields, tuple(self.names)), [None] * len(values)]
+
+    def _recompose_many(self, columns: list[Column]) -> list[object] | None:
+        fields = fields_of(columns[0], dict, tuple(self.names))
+        if fields is None or self.reads_items or not has_no_extras(columns):
+            return None
+        rows = zip(*map(rows_of, fields), strict=True)
+        return list(map(tuple.__new__, repeat(self.cls), rows))
+
     def recompose(self, data: Data) -> object:
         restorer, extra = self.restorer, extra_of(data)
         if self._has_hooks and _REDUCED in extra:
@@ -224,11 +266,17 @@ class NamedTupleDecomposer(Derived):
         return value
 
 
+def _transposed(rows: list[tuple[object, ...]], width: int) -> list[Column]:
+    flat = list(chain.from_iterable(map(tuple.__iter__, rows)))
+    if set(map(tuple.__len__, rows)) != {width}:
+        raise EncodeError("it has another number of items than of fields")
+    return [flat[position::width] for position in range(width)]
+
+
 class EnumDecomposer(Derived):
     """Its data is a member's name or a flag's value, or else `[value]`, which `_missing_` takes."""
 
     container = False
-    identity = False
 
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
@@ -245,6 +293,11 @@ class EnumDecomposer(Derived):
         if not self._has_own_missing:
             raise EncodeError("it is not one of its enum's members; write a Decomposer for it")
         return [value._value_]
+
+    def _recompose_many(self, columns: list[Column]) -> list[object] | None:
+        if self._is_flag or self.restorer.needs_finish or not all_are(columns[0], str):
+            return None
+        return list(map(self._members.__getitem__, rows_of(columns[0])))
 
     def recompose(self, data: Any) -> object:
         if self._is_flag and type(data) is int:

@@ -238,7 +238,6 @@ class AnyReduction(Decomposer[object]):
 
     name = REDUCTION
     container = True
-    identity = True
     reads_items = True
 
     def __init__(self, registered: Callable[[type], Restorer | None]) -> None:

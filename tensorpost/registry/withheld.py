@@ -9,6 +9,7 @@ or factory holds a stand-in that refuses to be called.
 from __future__ import annotations
 
 import enum
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
@@ -16,73 +17,82 @@ from types import FunctionType
 from typing import Any
 
 from tensorpost.errors import DecodeError, printable
-from tensorpost.registry.attributes import slots_of
+from tensorpost.registry.attributes import Slot, slots_of
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.functions import is_function
 from tensorpost.registry.methods import METHOD
 from tensorpost.registry.names import label_of
 from tensorpost.registry.node_types import BoundType, NamedType
-from tensorpost.wire.budget import current_budget, once
+from tensorpost.wire.budget import current_budget
 from tensorpost.wire.message import Message
+from tensorpost.wire.node_type import NodeType
 from tensorpost.wire.table import PICKLE, PICKLED_ITEM
-from tensorpost.wire.tree_reader import NodeType
 
 _FACTORY = vars(defaultdict)["default_factory"]
 
 
 class WithholdingType(BoundType):
-    """A type in a message that names the `functions` with these ids, or has partials."""
+    """A type of a message that can hold a function. `functions` has the ids of those it names."""
 
     __slots__ = ("_methods", "functions")
 
     def __init__(
         self, binding: Binding, version: int, message: Message | None, functions: set[int]
     ) -> None:
-        super().__init__(binding, version, message)
+        BoundType.__init__(self, binding, version, message)
         self.functions = functions
         self._methods: list[object] = []
 
-    def make(self, children: list[Any], position: int) -> Any:
+    def make(self, children: list[object], position: int) -> object:
         value = BoundType.make(self, children, position)
         if self.name == METHOD and callable(value):
             self.functions.add(id(value))
             self._methods.append(value)  # so that no other object gets its id
-        withhold(value, self.functions)
+        else:
+            withhold(value, self.functions)
         return value
 
-    def fill(self, value: Any, children: list[Any], position: int) -> None:
+    def fill(self, value: object, children: list[object], position: int) -> None:
         BoundType.fill(self, value, children, position)
         withhold(value, self.functions)
 
 
 def withholding(types: list[NodeType], message: Message) -> list[NodeType]:
-    """A message's types, or if it can hold a function, types that withhold it."""
-    functions, has_partials = set(), False
+    """Wrap a message's types so that no function in it can be called until decoding ends."""
+    functions, makes_functions = set(), False
     for kind in types:
         if type(kind) is BoundType:
-            has_partials |= issubclass(kind.binding.cls, partial) or kind.name == METHOD
+            makes_functions |= issubclass(kind.binding.cls, partial) or kind.name == METHOD
         elif type(kind) is NamedType and is_function(kind.itself()):
             functions.add(id(kind.itself()))
-    if not (functions or has_partials):
+    if not (functions or makes_functions):
         return types
     return [
         WithholdingType(kind.binding, kind.version, message, functions)
-        if type(kind) is BoundType and kind.name not in (PICKLE, PICKLED_ITEM)
+        if type(kind) is BoundType and _may_hold_functions(kind)
         else kind
         for kind in types
     ]
 
 
-class _StandIn:
-    """Equal to its function. A copy that some `__setstate__` has kept works after this call."""
+def _may_hold_functions(kind: BoundType) -> bool:
+    cls = kind.binding.cls
+    if kind.name in (PICKLE, PICKLED_ITEM) or issubclass(cls, enum.Enum):
+        return False
+    is_exact = kind.binding.built_in and not kind.binding.subclasses and kind.name != METHOD
+    return not is_exact or bool(cls.__dictoffset__ or _slots(cls))
 
-    __slots__ = ("_call", "function")
+
+class _StandIn:
+    """It equals its function. A copy that a `__setstate__` has kept works after this decode."""
+
+    __slots__ = ("_budget", "function")
 
     def __init__(self, function: Any) -> None:
-        self.function, self._call = function, current_budget()
+        self.function, self._budget = function, current_budget()
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if current_budget() is self._call:
+    def __call__(self, *arguments: object, **keywords: object) -> object:
+        if current_budget() is self._budget:
             name = "a partial" if isinstance(self.function, partial) else label_of(self.function)
             raise DecodeError(
                 f"it would call {printable(name)}, and decoding calls no "
@@ -97,39 +107,44 @@ class _StandIn:
         return hash(self.function)
 
 
-def withhold(value: Any, functions: Collection[int]) -> None:
-    """Put stand-ins in a finished object, until the current call ends."""
-    call, cls = current_budget(), type(value)
-    if call is None or isinstance(value, (type, enum.Enum, FunctionType)):  # those are global
+def withhold(value: object, functions: Collection[int]) -> None:
+    """Put stand-ins in a finished object, until the current decode ends."""
+    cls = type(value)
+    if issubclass(cls, (type, enum.Enum, FunctionType)):  # those are global
         return
+    for slot in _slots(cls):
+        if _is_withheld(_read_slot(slot, value), functions):
+            _swap(partial(_read_slot, slot, value), partial(slot.__set__, value))
+    if cls.__dictoffset__:
+        stored = getattr(value, "__dict__", {})
+        for name in [name for name, item in stored.items() if _is_withheld(item, functions)]:
+            _swap(partial(stored.get, name), partial(stored.__setitem__, name))
 
-    def is_withheld(item: Any) -> bool:  # a partial has arguments of the message's choosing
-        return id(item) in functions or isinstance(item, partial)
 
-    def swap(read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+def _is_withheld(item: object, functions: Collection[int]) -> bool:
+    # A partial has arguments of the message's choosing.
+    return callable(item) and (id(item) in functions or issubclass(type(item), partial))
+
+
+def _swap(read: Callable[[], object], write: Callable[[object], None]) -> None:
+    budget = current_budget()
+    if budget is not None:
         write(_StandIn(read()))
-        call.at_exit.append(partial(_release, read, write))
-
-    question: tuple[str, object] = "slots", cls
-    for slot in once(question, (), partial(_slots, cls)):
-        if is_withheld(_read_slot(slot, value)):
-            swap(partial(_read_slot, slot, value), partial(slot.__set__, value))
-    stored = getattr(value, "__dict__", {}) if cls.__dictoffset__ else {}
-    for name in [name for name, item in stored.items() if is_withheld(item)]:
-        swap(partial(stored.get, name), partial(stored.__setitem__, name))
+        budget.at_exit.append(partial(_release, read, write))
 
 
-def _release(read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+def _release(read: Callable[[], object], write: Callable[[object], None]) -> None:
     if type(found := read()) is _StandIn:
         write(found.function)
 
 
-def _slots(cls: type) -> list[Any]:
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[Slot]:
     return [*slots_of(cls).values(), *([_FACTORY] if issubclass(cls, defaultdict) else [])]
 
 
-def _read_slot(slot: Any, value: Any) -> Any:
+def _read_slot(slot: Slot, value: object) -> object:
     try:
         return slot.__get__(value)
-    except AttributeError:  # never assigned
+    except AttributeError:  # it was never assigned
         return None
