@@ -8,6 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import tensorpost as tp
+from tests.registry.following import carried_by_advice
 from tests.support.fobs_setup import register_nvflare_decomposers
 from tests.support.processes import ROOT
 
@@ -27,6 +28,7 @@ def module(name):
 
 sys.modules["same"] = module("same")  # the name under which `everyday` imports it
 cases, everyday, difference = module("cases"), module("everyday"), sys.modules["same"].difference
+libraries = module("libraries")
 OPTIONS = {"registry": tp.Registry()}
 for cls in cases.USER_TYPES:
     OPTIONS["registry"].register(cls)
@@ -91,6 +93,21 @@ def test_everyday_values_need_no_pickle(name, server, tmp_path):
         return tp.load(path, registry=registry)
 
     assert [everyday.check(case, trip) for trip in (attached, by_reference, saved)] == [None] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", libraries.CASES)
+def test_libraries_objects_need_only_the_lines_that_the_errors_give(name):
+    build, check = libraries.CASES[name]
+    try:
+        value = build()
+    except ImportError as error:
+        pytest.skip(f"the value needs another library: {error}")
+    trusted = ["statsmodels.base.data.PandasData"] if name == "statsmodels.formula" else []
+    got, line = carried_by_advice(value, trusted)
+    assert check(value, got)
+    if name.partition(".")[0] in ("sklearn", "scipy", "torch") and "hf_" not in name:
+        assert "[" not in line  # the presets alone cover it
 
 
 @pytest.mark.parametrize("name", cases.REFUSED)

@@ -113,6 +113,13 @@ def unknown_types_error(
             f"{_quoted(sorted(hazards))} {_HAZARD}, so error.missing leaves that out. "
             "Do not register it unless you would run the sender's code."
         )
+    ours = {name for name in names if name.startswith("tensorpost.")}
+    if ours:
+        lines.append(
+            f"{_quoted(sorted(ours))} is built in on the sender. Upgrade tensorpost here, "
+            "or the library that the name mentions."
+        )
+    hazards |= ours
     if any(preset is None and name not in hazards for name, preset in presets.items()):
         lines.append(
             "The sender chose these names. Pass those that you trust, from error.missing, to "

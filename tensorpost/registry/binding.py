@@ -37,8 +37,6 @@ class Binding:
         self.upgrade: Final = upgrade
         self.built_in: Final = built_in
         self.container: Final = bool(decomposer.container)
-        # The sharing of these values, and of all that they hold, is kept without `shared=True`.
-        self.identity: Final = bool(decomposer.identity)
         # With `create` and `fill`, its values can be part of a cycle.
         kind = type(decomposer)
         self.two_phase: Final = (

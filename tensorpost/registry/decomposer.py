@@ -1,4 +1,4 @@
-"""`Decomposer`: how one type is taken apart and put together."""
+"""`Decomposer`, which says how one type is taken apart and put together."""
 
 from __future__ import annotations
 
@@ -76,9 +76,6 @@ class Decomposer(ABC, Generic[T]):
     array_kind: str | None = None
     """The kind of array that `recompose` needs, such as `"numpy"`. Another `arrays=` is refused."""
 
-    identity: bool = False
-    """Keep the sharing of these values, and of all that they hold, even without `shared=True`."""
-
     # The private members are for tensorpost's own decomposers.
     _shape: Shape | None = None  # the data is checked against it before any method gets it
     _arguments_shape: Shape | None = None  # the same for the list of `create`'s arguments
@@ -94,20 +91,20 @@ class Decomposer(ABC, Generic[T]):
         return None
 
     def supported_type(self) -> type[T]:
-        """The class that it takes: by default the `T` of `Decomposer[T]`."""
+        """Return the class that it takes, by default the `T` of `Decomposer[T]`."""
         found: type[T] = type_argument(type(self), Decomposer)
         return found
 
     @abstractmethod
     def decompose(self, value: T) -> Any:
-        """Anything encodable. Arrays in it must be the value's own for `into=` to fill them."""
+        """Return anything encodable. `into=` fills its arrays only if they are the value's own."""
 
     @abstractmethod
     def recompose(self, data: Any) -> T:
-        """The value again. `data` comes from the sender: check what matters."""
+        """Build the value again. `data` comes from the sender, so check what matters."""
 
     def create(self) -> T:
-        """An empty value. Define this and `fill` to let the type take part in a cycle."""
+        """Return an empty value. Define this and `fill` to let the type take part in a cycle."""
         raise NotImplementedError
 
     def fill(self, value: T, data: Any) -> None:
@@ -115,12 +112,12 @@ class Decomposer(ABC, Generic[T]):
         raise NotImplementedError
 
     def upgrade(self, data: Any, version: int) -> Any:
-        """Today's data, from what an older `version` wrote."""
+        """Turn the data that an older `version` wrote into today's."""
         raise NotImplementedError
 
 
 def type_argument(cls: type, generic: type) -> Any:
-    """The T of a class that derives from `generic[T]`."""
+    """Return the T of a class that derives from `generic[T]`."""
     found = _argument(cls, generic)
     found = typing.get_origin(found) or found
     if not isinstance(found, type) or found is Any:

@@ -292,9 +292,15 @@ def test_an_instance_comes_back_the_same(kind):
         assert_same(value.note, carry(value).note)
 
 
-def test_neither_new_nor_init_runs_without_being_asked():
+def test_a_new_that_needs_arguments_which_no_hook_gives_is_passed_over():
     assert vars(carry(having(Pooled(3), size=3))) == {"size": 3}
     assert vars(carry(Plain[int]())).keys() == {"weights", "_Plain__secret"}
+
+
+@pytest.mark.parametrize("kind", [k for k, make in VALUES.items() if type(make()) is type(make())])
+def test_a_long_list_of_one_class_comes_back_the_same(kind):
+    values = [VALUES[kind]() for _ in range(9)]
+    assert_roundtrip(values, registry=registry_of(type(values[0])))
 
 
 def test_setstate_rebuilds_what_was_left_behind():
@@ -363,12 +369,6 @@ class Stateful:
         vars(self).update(state)
 
 
-class Wrapper(torch.Tensor):
-    @classmethod
-    def __torch_dispatch__(cls, *arguments, **keywords):
-        raise NotImplementedError
-
-
 def reducing(reduction):
     return type("Odd", (), {"__reduce__": lambda self: reduction(type(self))})()
 
@@ -379,11 +379,10 @@ REFUSED = {
     "local": (lambda: type("Sub", (threading.local,), {})(), "hidden state"),
     "mixin": (lambda: type("Sub", (Stateful, threading.local), {})(), "hidden state"),
     "generator": (lambda: (n for n in ()), "hidden state"),
-    "wrapper": (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), "__torch_dispatch__"),
-    "global": (lambda: reducing(lambda cls: "NAME"), "names a global"),
-    "function": (lambda: reducing(lambda cls: (print, (cls,))), "print, which decoding will not"),
-    "base": (lambda: reducing(lambda cls: (dict, ())), "dict, which decoding will not"),
-    "setter": (lambda: reducing(lambda cls: (cls, (), 1, None, None, print)), "sets its state"),
+    "global": (lambda: reducing(lambda cls: "NAME"), "but it is not that"),
+    "function": (lambda: reducing(lambda cls: (print, (cls,))), "rebuilt by builtins.print"),
+    "base": (lambda: reducing(lambda cls: (dict, ())), "rebuilt by builtins.dict"),
+    "setter": (lambda: reducing(lambda cls: (cls, (), 1, None, None, print)), "rebuilt by builtins.print"),
     "state": (lambda: reducing(lambda cls: (cls, (), [1])), "give its class a __setstate__"),
 }
 

@@ -1,6 +1,7 @@
 import dataclasses
 import enum
 import functools
+import pickle
 import sys
 from collections import defaultdict
 from decimal import Decimal
@@ -143,8 +144,17 @@ def test_a_copy_is_independent():
     second.register(Color)
     assert carry([Money(1), Color.BLUE], second, second)[0].cents == 1
     for registry in (first, tp.default_registry):
-        with pytest.raises(tp.EncodeError, match=r"register\(Color\)"):
+        with pytest.raises(tp.EncodeError, match="Color is not registered"):
             tp.encode(Color.RED, registry=registry)
+
+
+def test_a_pickled_registry_keeps_what_pickle_can_carry(registry):
+    registry.register([MoneyDecomposer, Point, len, "decimal.Context"])
+    registry.register(Pair, name="app.Pair", trusted=True)
+    registry.register(lambda: 0, name="app.zero")
+    copy = pickle.loads(pickle.dumps(registry))
+    got = carry([Money(1), Point(2), Pair(3), len], registry, copy)
+    assert (got[0].cents, *got[1:]) == (1, Point(2), Pair(3), len)
 
 
 def test_a_subclass_is_refused_unless_the_decomposer_takes_the_family():
@@ -180,12 +190,14 @@ def test_a_replaced_decomposer_no_longer_reads_its_name():
         tp.decode(message, registry=registry)
 
 
-def test_a_package_is_registered_whole(tmp_path, monkeypatch, registry):
+def test_a_package_is_registered_whole_but_for_its_tests(tmp_path, monkeypatch, registry):
     source = "import tensorpost as tp\nclass {0}: pass\nclass D(tp.Decomposer[{0}]):\n"
     source += "    decompose = lambda self, value: 0\n    recompose = lambda self, data: {0}()\n"
     (tmp_path / "shop" / "inner").mkdir(parents=True)
     (tmp_path / "shop" / "__init__.py").write_text(source.format("Top"))
     (tmp_path / "shop" / "__main__.py").write_text("raise SystemExit")
+    for name in "conftest", "tests", "test_inner", "inner/money_test":
+        (tmp_path / "shop" / f"{name}.py").write_text("raise SystemExit")
     (tmp_path / "shop" / "inner" / "__init__.py").write_text(source.format("Deep"))
     monkeypatch.syspath_prepend(tmp_path)
     shop = registry.register(__import__("shop"))
@@ -207,7 +219,7 @@ class Box(Generic[T]):
 
     @functools.cached_property
     def handle(self):
-        return object()
+        return [self.calls]
 
 
 class Pair(NamedTuple):
@@ -227,16 +239,16 @@ def test_dataclasses_enums_and_named_tuples_need_no_code(registry):
     box.calls, _ = 7, box.handle
     value = [box, Color.RED, Sends.A | Sends.B, Sends(0), {Color.BLUE: 1}, defaultdict(Point)]
     assert_roundtrip(value, registry=registry)
-    assert vars(carry(box, registry, registry)).keys() == {"item", "calls"}
+    assert vars(carry(box, registry, registry)).keys() == {"item", "calls", "handle"}
     assert carry(box, registry, registry).calls == 7
     with pytest.raises(tp.EncodeError, match=r"obj\[0\]\.item\.left: "):
         tp.encode([Box(Pair(len))], registry=registry)
 
 
-def test_an_attribute_may_not_hide_a_method():
+def test_a_callable_attribute_may_not_hide_a_method():
     cls, sender = record("x")
     value = cls(1)
-    value.run = 5
+    value.run = list
     receiver = registry_of(
         dataclasses.make_dataclass("R", ["x"], namespace={"run": len}), name="app.Record"
     )
@@ -311,9 +323,7 @@ def test_an_unknown_type_is_raised_before_any_download():
     shelf, sender = Shelf(), registry_of(MoneyDecomposer, name="shop.Money")
     message = tp.encode({"a": [Money(np.ones(99_999))]}, provider=shelf, registry=sender)
     assert len(message) < 400
-    with pytest.raises(
-        tp.UnknownTypeError, match=r'obj\["a"\]\[0\].*shop\.Money.*tensorpost\.register'
-    ):
+    with pytest.raises(tp.UnknownTypeError, match=r'obj\["a"\]\[0\].*shop\.Money'):
         tp.decode(message, source=shelf)
     assert not shelf.requests and not shelf.finished
 

@@ -69,6 +69,7 @@ class Plain:
         alarm("load")
 
     knob = property(alarm, alarm)
+    maybe = functools.partialmethod(run)
 
 
 class Restoring:
@@ -144,12 +145,14 @@ def test_an_attribute_cannot_replace_behaviour(cls, items):
         receive(PLACES[cls](items), cls, *more)
 
 
-def test_a_method_cannot_be_hidden_by_data_or_a_default_class_by_a_function():
-    for items in ({"load": None}, {"factory": alarm}, {"knob": alarm}):
+def test_data_may_shadow_a_method_and_nothing_callable_may():
+    data = {"load": None, "run": [1], "__cache__": {}, "knob": alarm}
+    assert vars(receive((data, None), Plain)) == data
+    for items in ({"load": list}, {"factory": alarm}, {"maybe": alarm}):
         with pytest.raises(tp.DecodeError, match="hide a method"):
             receive((items, None), Plain)
     with pytest.raises(tp.EncodeError, match="hides a method"):
-        tp.encode(having(Restoring(), run=None), registry=registry_of(Restoring))
+        tp.encode(having(Restoring(), run=list), registry=registry_of(Restoring))
 
 
 def test_no_code_of_a_plain_class_runs():
@@ -170,8 +173,8 @@ def test_a_message_cannot_choose_how_a_reduced_class_is_made(way):
         receive(Constructed((way, (1,), {}), {}, None), Reducing, Plain)
 
 
-def test_the_function_in_a_reduction_is_not_used_even_if_it_is_registered():
-    with pytest.raises(tp.EncodeError, match="alarm, which decoding will not call"):
+def test_the_function_in_a_reduction_is_not_used_if_it_is_only_a_value():
+    with pytest.raises(tp.EncodeError, match="alarm, which is not registered as a constructor"):
         tp.encode(Reducing(), registry=registry_of(Reducing, alarm))
     assert type(receive(Constructed(("call", (), {}), {}, None), Reducing)) is Reducing
 
@@ -219,6 +222,12 @@ def test_a_partial_is_withheld_like_a_function():
     with pytest.raises(tp.DecodeError, match="would call a partial"):
         receive(({"table": table}, None), Getting, functools.partial)
     assert receive(({"table": table}, None), Plain, functools.partial).table.get.func is alarm
+
+
+def test_a_bound_method_is_withheld_like_a_function():
+    table = SimpleNamespace(get=object.__new__(Plain).run)
+    with pytest.raises(tp.DecodeError, match=r"would call .*Plain\.run"):
+        receive(({"table": table}, None), Getting, Plain, Plain.run)
 
 
 def test_a_namespace_cannot_pose_as_an_array_at_an_address():
