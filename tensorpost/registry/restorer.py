@@ -175,6 +175,8 @@ class Restorer:
         copied(*arguments)
         if way == "new" and types == ([self.base] if self.base in IMMUTABLES else []):
             return self.new(*arguments)
+        if way == "new" and self.base is complex and types == [float, float]:
+            return self.new(complex(*arguments))
         if way == "base" and types == ([] if self.base is object else [self.base]):
             return self._initialized(self.base, arguments)
         if way == "call":

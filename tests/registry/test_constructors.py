@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import tensorpost as tp
+from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.functions import Constructor
 from tensorpost.registry.methods import METHOD
 from tensorpost.registry.reduced import REDUCTION
@@ -121,8 +122,6 @@ class RecordWriter(tp.Decomposer[Record]):
     name, container = REDUCTION.swapcase(), True
 
     def decompose(self, record):
-        from tensorpost.registry.decomposer import Constructed
-
         function, arguments, state, appended, pairs = record.parts
         making = function, "call", arguments, {}
         if function is copyreg.__newobj__:
@@ -160,7 +159,7 @@ class Color(enum.Enum):
 Row = collections.namedtuple("Row", "a b")
 # Pickle itself fails on the first ones, and the others have reductions of their libraries.
 NOT_RECORDS = {"ordered_dict", "ndarray", "masked", "tensor", "parameter", "msgspec"}
-NOT_RECORDS |= {"datetime", "decimal", "fraction", "path", "counter"}  # these lose attributes
+NOT_RECORDS |= {"datetime", "decimal", "fraction", "path", "defaultdict"}  # these lose attributes
 RECORDS = {kind: make for kind, make in VALUES.items() if kind not in NOT_RECORDS}
 RECORDS |= {
     "dataclass": lambda: Point(1),

@@ -5,7 +5,9 @@ import copy
 import dataclasses
 import enum
 import functools
+import io
 import itertools
+import pickle
 import threading
 
 import attrs
@@ -75,9 +77,6 @@ def class_with(base, arguments, hooks):
 
 def by_pickle(value):
     """Pickle's own copy. A persistent id carries the class, which no import reaches."""
-    import io
-    import pickle
-
     file = io.BytesIO()
     writer = pickle.Pickler(file, 4)
     writer.persistent_id = lambda found: 0 if found is type(value) else None
@@ -97,7 +96,7 @@ def test_each_mix_of_hooks_gives_pickles_calls_and_pickles_result(kind):
                 CALLS.clear()
                 results.append((trip(value), list(CALLS)))
             assert results[0][1] == results[1][1], hooks
-            assert_same(vars(results[0][0]), vars(results[1][0]))
+            assert vars(results[0][0]) == vars(results[1][0]), hooks
             assert repr(results[0][0]).split(" at ")[0] == repr(results[1][0]).split(" at ")[0]
 
 

@@ -256,7 +256,7 @@ def test_a_callable_attribute_may_not_hide_a_method():
         carry(value, sender, receiver)
     cls.run = len
     with pytest.raises(tp.EncodeError, match="hides a method"):
-        tp.encode(value, registry=sender)
+        tp.encode(value, registry=registry_of(cls))
 
 
 def test_fields_come_and_go():

@@ -1,0 +1,117 @@
+"""scipy's objects travel with the preset alone, and no text in them is evaluated."""
+
+import copy
+
+import numpy as np
+import pytest
+from scipy import interpolate, optimize, spatial, stats
+from scipy.stats._distr_params import distcont, distdiscrete
+
+import tensorpost as tp
+from tensorpost.testing import assert_same
+from tests.presets.forging import assert_refused, carried, with_preset
+from tests.registry.test_classes import carry
+from tests.registry.test_constructors import from_record
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+POINTS = np.random.default_rng(0).random((20, 2))
+STEPS, HEIGHTS, AT = np.arange(20.0), POINTS[:, 0], [[0.5, 0.5]]
+PARAMETERS = {name: shapes for name, shapes in [*distcont, *distdiscrete] if type(name) is str}
+
+
+@pytest.mark.slow
+def test_every_distribution_travels():
+    for name, shapes in PARAMETERS.items():
+        sent = getattr(stats, name)(*shapes)
+        got = carried(sent, "scipy")
+        assert (type(got.dist), got.support()) == (type(sent.dist), sent.support()), name
+        density = "pdf" if hasattr(sent.dist, "pdf") else "pmf"
+        assert_same(getattr(sent, density)(1), getattr(got, density)(1))
+
+
+def test_a_distribution_is_its_name_its_arguments_and_its_own_generator():
+    sent = stats.gamma(2, scale=3)
+    assert len(tp.encode(sent, registry=with_preset("scipy"))) < 1500
+    assert carried(sent, "scipy").random_state is sent.random_state
+    sent.random_state = 7
+    assert carried(sent, "scipy").rvs() == sent.rvs()
+
+
+class Ramp(stats.rv_continuous):
+    def _pdf(self, x, slope):
+        return slope * x
+
+
+def test_a_users_distribution_and_a_pickled_one_take_the_same_way():
+    assert carry(Ramp(a=0, b=1)).pdf(0.5, 2) == 1
+    sent = stats.norm(1, 2).dist
+    sent._parse_arg_template += "\nraise SystemExit"
+    assert from_record(sent, with_preset("scipy")).cdf(1, 1, 2) == 0.5
+    sent.shapes = "a=print()"
+    with pytest.raises(tp.DecodeError, match="not a list of names"):
+        from_record(sent, with_preset("scipy"))
+
+
+def used(mesh):
+    return (mesh.transform, mesh.vertex_to_simplex, mesh.vertex_neighbor_vertices, mesh)[-1]
+
+
+# Each makes a value, and uses it.
+HONEST = {
+    "histogram": (lambda: stats.rv_histogram(np.histogram(HEIGHTS)), lambda d: d.cdf(0.5)),
+    "sample": (lambda: stats.rv_discrete(values=([1, 2], [0.3, 0.7])), lambda d: d.entropy()),
+    "dirichlet": (lambda: stats.dirichlet([1, 2]), lambda d: d.mean()),
+    "kde": (lambda: stats.gaussian_kde(HEIGHTS), lambda d: d(0.5)),
+    "kde_rule": (lambda: stats.gaussian_kde(HEIGHTS, "silverman"), lambda d: d.covariance_factor()),
+    "kde_width": (lambda: stats.gaussian_kde(HEIGHTS, 0.2), lambda d: d.covariance_factor()),
+    "test": (lambda: stats.ttest_1samp(HEIGHTS, 0), lambda r: tuple(r.confidence_interval())),
+    "cubic": (lambda: interpolate.CubicSpline(STEPS, POINTS), lambda f: f(1.5)),
+    "b_spline": (lambda: interpolate.make_interp_spline(STEPS, HEIGHTS), lambda f: f(1.5)),
+    "fitpack": (lambda: interpolate.UnivariateSpline(STEPS, HEIGHTS), lambda f: f(1.5)),
+    "interp1d": (lambda: interpolate.interp1d(STEPS, HEIGHTS, "cubic"), lambda f: f(1.5)),
+    "grid": (lambda: interpolate.RegularGridInterpolator((STEPS, [0, 1]), POINTS), lambda f: f(AT)),
+    "radial": (lambda: interpolate.RBFInterpolator(POINTS, HEIGHTS), lambda f: f(AT)),
+    "local": (lambda: interpolate.RBFInterpolator(POINTS, HEIGHTS, neighbors=5), lambda f: f(AT)),
+    "linear": (lambda: interpolate.LinearNDInterpolator(POINTS, HEIGHTS), lambda f: f(AT)),
+    "index": (lambda: spatial.KDTree(POINTS, 2, boxsize=1), lambda tree: tree.query(AT, 3)),
+    "mesh": (lambda: used(spatial.Delaunay(POINTS)), lambda mesh: mesh.find_simplex(AT)),
+    "hull": (lambda: spatial.ConvexHull(POINTS), lambda hull: hull.vertices),
+    "rotation": (lambda: spatial.transform.Rotation.random(2, 0), lambda r: r.as_matrix()),
+    "result": (lambda: optimize.minimize(optimize.rosen, [1, 2]), lambda r: r.x),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_honest_state_passes(name):
+    make, use = HONEST[name]
+    sent = make()
+    assert_same(use(sent), use(carried(sent, "scipy")))
+
+
+@pytest.mark.parametrize(
+    ("name", "attribute", "change"),
+    [
+        ("kde", "_weights", lambda weights: weights[:1]),
+        ("cubic", "x", lambda breaks: breaks[:1]),
+        ("b_spline", "k", lambda _: 99),
+        ("fitpack", "_eval_args", lambda parts: (*parts[:2], 30)),
+        ("grid", "values", lambda values: values[:1]),
+        ("radial", "_coeffs", lambda matrix: matrix[:1]),
+        ("linear", "values", lambda values: values[:1]),
+        ("mesh", "neighbors", lambda indices: indices + 99),
+        ("mesh", "simplices", lambda indices: indices - 1),
+        ("mesh", "nsimplex", lambda total: total + 1),
+    ],
+)
+def test_forged_state_is_refused(name, attribute, change):
+    value = copy.deepcopy(HONEST[name][0]())
+    setattr(value, attribute, change(getattr(value, attribute)))
+    assert_refused(value, "scipy")
+
+
+def test_a_spatial_index_is_built_again_from_its_points():
+    sent = spatial.cKDTree(POINTS, 2)
+    expected = sent.query(AT, 3)
+    sent.indices[:] = 1 << 40
+    assert_same(expected, carried(sent, "scipy").query(AT, 3))
+    assert_same(expected, from_record(sent, with_preset("scipy")).query(AT, 3))
