@@ -101,6 +101,8 @@ class Restorer:
         """Return the state that pickle would take, or None. Raises EncodeError."""
         if self.gets_state:
             return self.checked_state(value, self.cls.__getstate__(value))
+        if self.safeguard.get_state is not None:
+            return self.checked_state(value, self.attributes.dict_of(value))
         items = self.attributes.read(value)
         slots = self.attributes.slots
         if self.sets_state and not items.keys().isdisjoint(slots):

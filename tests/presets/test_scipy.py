@@ -16,6 +16,7 @@ from tests.registry.test_constructors import from_record
 pytestmark = pytest.mark.filterwarnings("ignore")
 POINTS = np.random.default_rng(0).random((20, 2))
 STEPS, HEIGHTS, AT = np.arange(20.0), POINTS[:, 0], [[0.5, 0.5]]
+RGI = interpolate.RegularGridInterpolator
 PARAMETERS = {name: shapes for name, shapes in [*distcont, *distdiscrete] if type(name) is str}
 
 
@@ -24,7 +25,8 @@ def test_every_distribution_travels():
     for name, shapes in PARAMETERS.items():
         sent = getattr(stats, name)(*shapes)
         got = carried(sent, "scipy")
-        assert (type(got.dist), got.support()) == (type(sent.dist), sent.support()), name
+        assert type(got.dist) is type(sent.dist)
+        assert_same(sent.support(), got.support())
         density = "pdf" if hasattr(sent.dist, "pdf") else "pmf"
         assert_same(getattr(sent, density)(1), getattr(got, density)(1))
 
@@ -69,7 +71,7 @@ HONEST = {
     "b_spline": (lambda: interpolate.make_interp_spline(STEPS, HEIGHTS), lambda f: f(1.5)),
     "fitpack": (lambda: interpolate.UnivariateSpline(STEPS, HEIGHTS), lambda f: f(1.5)),
     "interp1d": (lambda: interpolate.interp1d(STEPS, HEIGHTS, "cubic"), lambda f: f(1.5)),
-    "grid": (lambda: interpolate.RegularGridInterpolator((STEPS, [0, 1]), POINTS), lambda f: f(AT)),
+    "grid": (lambda: RGI((STEPS, [0, 1]), POINTS), lambda f: f(AT)),
     "radial": (lambda: interpolate.RBFInterpolator(POINTS, HEIGHTS), lambda f: f(AT)),
     "local": (lambda: interpolate.RBFInterpolator(POINTS, HEIGHTS, neighbors=5), lambda f: f(AT)),
     "linear": (lambda: interpolate.LinearNDInterpolator(POINTS, HEIGHTS), lambda f: f(AT)),
@@ -95,7 +97,7 @@ def test_honest_state_passes(name):
         ("cubic", "x", lambda breaks: breaks[:1]),
         ("b_spline", "k", lambda _: 99),
         ("fitpack", "_eval_args", lambda parts: (*parts[:2], 30)),
-        ("grid", "values", lambda values: values[:1]),
+        ("grid", "_values" if hasattr(RGI, "values") else "values", lambda values: values[:1]),
         ("radial", "_coeffs", lambda matrix: matrix[:1]),
         ("linear", "values", lambda values: values[:1]),
         ("mesh", "neighbors", lambda indices: indices + 99),

@@ -14,6 +14,7 @@ from tests.presets.estimators import LABELS, METHODS, TARGETS, X, fitted
 from tests.presets.forging import assert_refused, carried
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+ESTIMATORS = dict(utils.all_estimators())
 THREE = np.arange(len(X)) % 3
 SPARSE = scipy.sparse.csr_array(X)
 
@@ -25,12 +26,15 @@ def outputs(estimator, data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "cls"), utils.all_estimators(), ids=lambda part: str(part)[:40])
-def test_every_estimator_travels_with_the_preset_alone(name, cls):
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_every_estimator_travels_with_the_preset_alone(name):
+    cls = ESTIMATORS[name]
     estimator, data = fitted(name, cls)
     got = carried(estimator, "sklearn")
     assert type(got) is cls and vars(got).keys() == vars(estimator).keys()
-    assert_same(outputs(estimator, data), outputs(got, data))
+    # BLAS may round otherwise for a copy than for a view, or for the very array that was fitted.
+    for sent, back in zip(outputs(estimator, data), outputs(got, data), strict=True):
+        np.testing.assert_allclose(sent, back, atol=1e-9)
 
 
 HONEST = {

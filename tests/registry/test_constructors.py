@@ -143,7 +143,7 @@ def from_record(value, registry, protocol=4):
     sender.register(RecordWriter)
     message = tp.encode(Record(value, protocol), registry=sender)
     registry = registry.copy()
-    registry._state[0][RecordWriter.name] = registry._for_name(REDUCTION)
+    registry._install({**registry._state[0], RecordWriter.name: registry._for_name(REDUCTION)})
     return tp.decode(message, registry=registry)
 
 

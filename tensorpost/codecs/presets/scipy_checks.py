@@ -79,6 +79,17 @@ def _density(density: Any) -> None:
     array("weights", density.weights, rows)
 
 
+def _result_state(_: object, state: Items) -> Items:
+    """A result keeps the module that made its arrays, and a module cannot travel."""
+    return {**state, "_xp": None} if "_xp" in state else state
+
+
+def _restore_result(result: Any, state: object) -> None:
+    Attributes(type(result)).write(result, state)
+    if "_xp" in vars(result):
+        result._xp = sys.modules["scipy._lib._array_api"].array_namespace(result.statistic)
+
+
 def _index_state(_: object, state: tuple[object, ...]) -> tuple[object, ...]:
     """The buffer of nodes holds the sender's addresses, and the receiver builds its own."""
     return None, *state[1:]
@@ -173,6 +184,7 @@ SAFEGUARDS = {
     "gaussian_kde": Safeguard(
         check_value=_density, get_state=_density_state, set_state=_restore_density
     ),
+    "TtestResult": Safeguard(get_state=_result_state, set_state=_restore_result),
     "cKDTree": Safeguard(get_state=_index_state, set_state=_rebuild_index),
     "Delaunay": Safeguard(check_value=_triangulation),
     "LinearNDInterpolator": Safeguard(check_value=_on_triangulation),

@@ -117,7 +117,7 @@ def _histogram_boosting(model: Any) -> None:
     preprocessor = getattr(model, "_preprocessor", None)
     if preprocessor is not None:
         need(is_a(preprocessor, "sklearn", "ColumnTransformer"), "_preprocessor is not one")
-        (_, encoder, first), (_, checker, second) = preprocessor.transformers_
+        (_, encoder, first), (_, checker, second) = preprocessor.transformers_[:2]
         is_whole = (array("columns", first, width) != array("columns", second, width)).all()
         need(is_whole and first.dtype == second.dtype == bool, "_preprocessor drops columns")
         need(is_a(encoder, "sklearn", "OrdinalEncoder"), "_preprocessor drops columns")

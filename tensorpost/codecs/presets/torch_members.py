@@ -28,7 +28,7 @@ _CLASSES = {
     "torch.amp.grad_scaler": "GradScaler|OptState",
     "torch.distributions": _ALL,
     "torch.distributions.transforms": _ALL,
-    "torch.distributions.constraints": _ALL,
+    "torch.distributions.constraints": r"(?!\w*[Pp]roperty)\w+",
     "torch.utils.data.dataset": _ALL,
     "torch.utils.data.sampler": _ALL,
 }
