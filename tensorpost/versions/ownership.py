@@ -223,7 +223,9 @@ class Ownership:
 
     def clear(self) -> None:
         """Remove all parts. The index goes too, unless it must tell a displaced owner so."""
-        index = self._replace(self.hold().keeping([]), self._data)
+        index = self.hold()
+        # If the numbers start again, they must not meet another rank's parts from before.
+        index = self._replace(replace(index.keeping([]), settled=index.reached), self._data)
         if index.retired:
             raise FileError(f"some files of {self._topic} were not removed; check your access")
         if not self._displaced_another:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Hashable, Sequence
 
-from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.body import JoinedBody
 from tensorpost.buffers.digests import digest
@@ -34,7 +34,7 @@ from tensorpost.transfer.memory import MemoryProvider
 from tensorpost.transfer.provider import offer_all
 from tensorpost.versions.index import Index, Part
 from tensorpost.versions.places import Topic
-from tensorpost.versions.snapshots import Checksums, fill, first_reading, keys_of
+from tensorpost.versions.snapshots import Checksums, fill, first_reading, keys_of, stored_leaves
 from tensorpost.wire.message import open_message
 
 _WORTHLESS = 0.9  # a delta of this share of the full size is not stored
@@ -85,26 +85,28 @@ class PartWriter:
 
     def store(self, index: Index, flat: Flattened, config: EncodeConfig) -> Link:
         """Store the files of the part that follows the last one of this index."""
-        keys, old = keys_of(flat.outline(), flat.leaves), self._copies
+        leaves = stored_leaves(flat, config)
+        keys, old = keys_of(flat.outline(), leaves), self._copies
         self.forget()  # the copies are about to change
         bases = [old.pop(key, None) for key in keys]
         old.clear()  # before new copies are made
         copies = [
             Copy(leaf.spec) if base is None else base[1]
-            for leaf, base in zip(flat.leaves, bases, strict=True)
+            for leaf, base in zip(leaves, bases, strict=True)
         ]
-        for copy, leaf in zip(copies, flat.leaves, strict=True):
+        for copy, leaf in zip(copies, leaves, strict=True):
             copy.key = leaf.key  # by which like tiles are laid side by side
         known = KnownBases((at, b[1]) for at, b in enumerate(bases) if b and b[1].spec.is_array)
         # Workers of a quantized topic hold other bits than the trainer, so no delta would fit them.
         has_base = any(bases) and config.quantize is None
-        layout, checksums = _snapshot(flat, copies, known if has_base else None, config)
+        layout, checksums = _snapshot(flat, leaves, copies, known if has_base else None, config)
         delta_name, full_name = index.next_names()
         delta = full = None
         if layout is not None:
             delta = self._store(delta_name, layout)
-        if delta is None or self._needs_full(index, delta, _size_of(flat)):
-            layout = write(flat.with_leaves([*copies]), config, _Unstored())
+        if delta is None or self._needs_full(index, delta, _size_of(flat, leaves)):
+            steady = [c if c.size else leaf for c, leaf in zip(copies, flat.leaves, strict=True)]
+            layout = write(flat.with_leaves(steady), config, _Unstored())
             if config.quantize is None:
                 full = self._store(full_name, layout)
             else:
@@ -151,25 +153,29 @@ class PartWriter:
 
 
 def _snapshot(
-    flat: Flattened, copies: Sequence[Copy], bases: KnownBases | None, config: EncodeConfig
+    flat: Flattened,
+    leaves: Sequence[Leaf],
+    copies: Sequence[Copy],
+    bases: KnownBases | None,
+    config: EncodeConfig,
 ) -> tuple[Layout | None, Checksums]:
     """Fill the copies with the value. Return its delta from what they held, if that is worth it.
 
     If an array changes meanwhile, the delta is given up, and the value is read until it is steady.
     """
     # A compressed entry has no checksum of its own, so the first reading must come before it.
-    earlier = first_reading(flat.leaves) if config.compress or bases is None else None
+    earlier = first_reading(leaves) if config.compress or bases is None else None
     layout = None if bases is None else write(flat, config.replace(base=bases), _Unstored())
     if layout is not None:
-        earlier = earlier or first_reading(flat.leaves, layout.table.entries)
+        earlier = earlier or first_reading(leaves, layout.table.entries)
         # An entry that is stored as it is has not been read yet, and is read from its copy.
-        copy_of = {id(leaf): copy for leaf, copy in zip(flat.leaves, copies, strict=True)}
+        copy_of = {id(leaf): copy for leaf, copy in zip(leaves, copies, strict=True)}
         for parts in layout.parts:
             parts[:] = [copy_of.get(id(part), part) for part in parts]
-        if layout.table.attached_size() >= _WORTHLESS * _size_of(flat):
+        if layout.table.attached_size() >= _WORTHLESS * _size_of(flat, leaves):
             layout = None
     for _ in range(_READINGS):
-        checksums = fill(copies, flat.leaves)
+        checksums = fill(copies, leaves)
         unsteady = checksums.first_unlike(earlier or ())
         if unsteady is None:
             return layout, checksums
@@ -181,8 +187,8 @@ def _snapshot(
     )
 
 
-def _size_of(flat: Flattened) -> int:
-    return len(flat.tree) + sum(leaf.size for leaf in flat.leaves)
+def _size_of(flat: Flattened, leaves: Sequence[Leaf]) -> int:
+    return len(flat.tree) + sum(leaf.size for leaf in leaves)
 
 
 def _needed(index: Index, part: Part) -> list[File]:

@@ -6,7 +6,7 @@ import threading
 from functools import partial
 from typing import SupportsIndex
 
-from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.arrays.state_dicts import may_hold_meta, refuse_meta
 from tensorpost.encodings.planes import zstandard
 from tensorpost.engine import (
@@ -24,6 +24,7 @@ from tensorpost.versions.ownership import Ownership, now
 from tensorpost.versions.parts import PartWriter
 from tensorpost.versions.places import Location, Topic, open_place
 from tensorpost.versions.releases import run_of_process_group
+from tensorpost.versions.snapshots import stored_leaves
 from tensorpost.wire.boxes import whole
 from tensorpost.wire.limits import DEFAULT_LIMITS
 from tensorpost.wire.paths import arrays
@@ -94,6 +95,7 @@ class Publisher:
         self._ownership = Ownership(self._topic, rank or 0, self._ranks, self._run, run is not None)
         self._writer, self._lock = PartWriter(self._topic, full_every), threading.Lock()
         self._since: tuple[int, int] | None = None  # a series, and when this rank began it
+        self._is_current = self._is_rank  # whether no other publisher can have outdated `version`
         if self._is_rank:
             self._ownership.hold()
         newest = self._ownership.newest()
@@ -147,6 +149,7 @@ class Publisher:
                     self.version = self._publish(flat, number, rewind, config)
             except UnreadableError as error:
                 raise located(flat, error) from error.__cause__
+            self._is_current = True
             return self.version
 
     def clear(self) -> None:
@@ -164,10 +167,11 @@ class Publisher:
         self, flat: Flattened, number: int | None, rewind: bool, config: EncodeConfig
     ) -> int:
         # A call that is refused must not displace the topic's owner.
-        index = self._ownership.hold(partial(self._position, flat, number, rewind))
+        position_in = partial(self._position, stored_leaves(flat, config), number, rewind)
+        index = self._ownership.hold(position_in)
         self._ownership.refuse_if_ousted(index)
         self._writer.catch_up(index)
-        position, last = self._position(flat, number, rewind, index), index.last
+        position, last = position_in(index), index.last
         if last is not None and position == last.position:
             if flat.tree == self._writer.found_tree:  # it got through, and the caller was not told
                 return position.version
@@ -185,20 +189,20 @@ class Publisher:
         return position.version
 
     def _position(
-        self, flat: Flattened, number: int | None, rewind: bool, index: Index
+        self, leaves: list[Leaf], number: int | None, rewind: bool, index: Index
     ) -> Position:
         """Return where the version goes. That is the last part's place if it may be a repeat."""
         series, reached = index.reached
         last = index.last
         is_own = last is not None and last.owner == self._ownership.owner
         # With nothing stored, the topic was cleared or lost, and its numbers may start again.
-        is_empty = not index.parts and self.version is None
+        is_empty = not index.parts and (self.version is None or not self._is_current)
         if number is None:
             number = 1 if is_empty or reached < 0 else reached + 1
         if number > reached and not rewind:
             return Position(series, number)
         may_repeat = not rewind or (is_own and self._writer.found_tree is not None)
-        if last and last.position == (series, number) and may_repeat and _has_sums(flat, last):
+        if last and last.position == (series, number) and may_repeat and _has_sums(leaves, last):
             return last.position
         if rewind or is_empty:
             return Position(series + 1, number)
@@ -229,9 +233,9 @@ def _checked_run(run: object) -> str | None:
     return str(run)
 
 
-def _has_sums(flat: Flattened, part: Part) -> bool:
-    leaves = [(leaf, leaf.spec.order) for leaf in flat.leaves]
-    return b"".join(checksums_of(leaves, on_devices=False)) == part.link.sums
+def _has_sums(leaves: list[Leaf], part: Part) -> bool:
+    arrays = [(leaf, leaf.spec.order) for leaf in leaves]
+    return b"".join(checksums_of(arrays, on_devices=False)) == part.link.sums
 
 
 def _refuse_shards(flat: Flattened) -> None:

@@ -15,7 +15,7 @@ from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.digests import digest, digest_all
 from tensorpost.buffers.memory import Bytes, copy_into
 from tensorpost.encodings.delta import block_digests
-from tensorpost.engine import Copy, checksums_of, hash_blocks
+from tensorpost.engine import Copy, EncodeConfig, Flattened, checksums_of, hash_blocks
 from tensorpost.wire.encodings import BLOCK_SIZE, DELTA, SAME
 from tensorpost.wire.paths import first_paths
 from tensorpost.wire.table import Entry
@@ -49,6 +49,12 @@ class _Filling(ByteReader):
         block = self._copy.view(offset, n)
         self.rows[offset] = row_sums(block)
         return block
+
+
+def stored_leaves(flat: Flattened, config: EncodeConfig) -> list[Leaf]:
+    """Return what each entry stores. A view stores nothing, unless the value is quantized."""
+    views = flat.views if config.quantize is None else ()
+    return [Copy.of_view() if at in views else leaf for at, leaf in enumerate(flat.leaves)]
 
 
 def fill(copies: Sequence[Copy], leaves: Sequence[Leaf]) -> Checksums:

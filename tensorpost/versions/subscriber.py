@@ -72,8 +72,8 @@ class Subscriber:
     """That version's value, as `decode` would return it."""
 
     changed: list[str]
-    """The dotted names of the arrays that the last `pull` or `apply` changed. An array of `into`
-    counts if it had to be written, and a new one if it differs from the one in the value before."""
+    """The dotted names of the arrays that the last `pull` or `apply` changed, sorted. An array of
+    `into` counts if it had to be written, and a new one if it differs from the version before."""
 
     def __init__(
         self,
@@ -288,9 +288,9 @@ class Subscriber:
             raise
         (contents, new), before = container.contents(), self._contents
         written = self._written.union(container.written())
-        self.changed = [
+        self.changed = sorted(
             name
             for name, content in contents.items()
             if name in written or (name in new and content != before.get(name))
-        ]
+        )
         self.value, self._contents, self._written = value, contents, set()

@@ -26,6 +26,11 @@ def value(version):
     return {"step": version, **added, **state, "notes": [b"x" * 5000, f"v{version}"]}
 
 
+def with_a_view(version):
+    whole = value(version)
+    return {**whole, "rows": whole["weight"][3:9]}
+
+
 def part(version, rank):
     whole = value(version)
     rows = tp.Shard(whole["weight"][32 * rank : 32 * rank + 32], (64, 48), (32 * rank, 0))
@@ -57,7 +62,7 @@ def write(folder, layout):
         publisher = tp.Publisher(folder / "rewound", "policy", key=KEY)
         publisher.publish(value(1), 9)
         for version in range(2, LAST + 1):
-            publisher.publish(value(version), version, rewind=version == 2)
+            publisher.publish(with_a_view(version), version, rewind=version == 2)
 
 
 if __name__ == "__main__":

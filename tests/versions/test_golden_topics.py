@@ -8,7 +8,7 @@ import tensorpost as tp
 from tensorpost.testing import assert_same
 from tests.support.processes import ROOT
 from tests.support.versions import CountingStore, stored_files, stored_index
-from tests.versions.golden import KEY, LAST, joined, part, value, write
+from tests.versions.golden import KEY, LAST, joined, part, value, with_a_view, write
 
 GOLDEN = ROOT / "tests/golden/topics"
 TOPICS = sorted(f"{path.parent.name}/{path.name}" for path in GOLDEN.glob("*/*"))
@@ -16,7 +16,7 @@ TOPICS = sorted(f"{path.parent.name}/{path.name}" for path in GOLDEN.glob("*/*")
 
 def settings(name):
     key = {"key": KEY} if name.endswith(("signed", "rewound")) else {}
-    return key, joined if name.endswith("sharded") else value
+    return key, {"sharded": joined, "rewound": with_a_view}.get(name.split("/")[-1], value)
 
 
 def check(folder, name):
@@ -64,7 +64,7 @@ def test_a_golden_topic_is_carried_on_with_deltas(name, tmp_path):
             subscriber.wait()
         publisher = tp.Publisher(folder, "policy", **options, **key)
         assert publisher.version == LAST
-        publisher.publish(part(7, rank) if options else value(7), LAST + 1)
+        publisher.publish(part(7, rank) if options else expected(7), LAST + 1)
         assert stored_index(folder, "policy", rank, **key)["versions"][-1]["delta"]
     assert subscriber.wait() == subscriber.pull() == LAST + 1
     assert_same(expected(7), subscriber.value)

@@ -14,7 +14,7 @@ from tensorpost.engine.reading.chains.stored import unlike_the_index
 from tensorpost.engine.reading.plan import Read
 from tensorpost.transfer.download import Controls
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode
+from tensorpost.wire.nodes import ArrayNode
 from tensorpost.wire.paths import children, nodes
 from tensorpost.wire.table import Entry
 
@@ -61,9 +61,9 @@ class Chains(ReadContainer):
 
     def copies(self, controls: Controls) -> list[Copy]:
         """Return the decoded bytes of every entry, with no type looked up and no array made."""
-        copies = [Copy(entry.spec) for entry in self._places]
+        copies = [Copy.of_view() if e.view else Copy(e.spec) for e in self._places]
         pairs = zip(self._places.items(), copies, strict=True)
-        routes = [Route(*place, entry, copy) for (entry, place), copy in pairs]
+        routes = [Route(*place, entry, copy) for (entry, place), copy in pairs if copy.size]
         self._follower.choose(routes, controls)
         self._follower.carry_out(routes, controls)
         return copies
@@ -77,7 +77,7 @@ class Chains(ReadContainer):
         """Return the names of the arrays of `into=` that `deliver` changed, even if it failed."""
         written = self._follower.written & {read.entry for read in self._plan.in_place}
         named = _named_arrays(self._plan.root) if written else ()
-        return [name for name, node in named if any(p.entry in written for p in node.pieces)]
+        return [name for name, node in named if not written.isdisjoint(_stored_entries(node))]
 
     def contents(self) -> tuple[Contents, set[str]]:
         """Return what `deliver` left in each array, and the names of the arrays that are new."""
@@ -86,7 +86,7 @@ class Chains(ReadContainer):
         contents: Contents = {}
         new = set()
         for name, node in _named_arrays(self._plan.root):
-            entries = [piece.entry for piece in node.pieces]
+            entries = _stored_entries(node)
             if not read.isdisjoint(entries):
                 contents[name] = self._content(node)
                 if in_place.isdisjoint(entries):
@@ -94,9 +94,9 @@ class Chains(ReadContainer):
         return contents, new
 
     def _content(self, node: ArrayNode) -> Hashable:
-        places = [self._places[piece.entry] for piece in node.pieces]
+        places = [self._places[entry] for entry in _stored_entries(node)]
         return tuple(
-            (piece.box, piece.entry.spec.packed, chain[0].sum(position))
+            (piece.box, piece.entry.spec.packed, _window(piece.entry), chain[0].sum(position))
             for piece, (chain, position) in zip(node.pieces, places, strict=True)
         )
 
@@ -128,6 +128,20 @@ def _make_target(route: Route, read: Read, leaf: Leaf | None) -> bool:
         route.target = Copy(spec, memory=destination.memory)
         route.kept = BytesLeaf(destination.value)
     return route.target is not None
+
+
+def _stored_entries(node: ArrayNode) -> list[Entry]:
+    """Return the entries that hold an array's bytes. Those of a view are in its parent."""
+    return [
+        piece.entry
+        if (view := piece.entry.view) is None
+        else piece.message.table.entries[view.parent]
+        for piece in node.pieces
+    ]
+
+
+def _window(entry: Entry) -> Hashable:
+    return entry.view and (entry.view.offset, entry.view.strides)
 
 
 def _named_arrays(root: object) -> Iterator[tuple[str, ArrayNode]]:

@@ -12,7 +12,7 @@ from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.buffers.threads import map_threads
 from tensorpost.engine.writing.hashing import hash_blocks
 from tensorpost.wire.encodings import block_size_for, blocks_of
-from tensorpost.wire.specs import ArraySpec, Order
+from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
 Ordered = tuple[Leaf, Order]  # an array, and the order of axes in which its bytes are taken
 
@@ -27,6 +27,11 @@ class Copy(Leaf):
     ) -> None:
         self.spec, self.size, self.key, self.flags, self.value = spec, spec.nbytes, key, 0, None
         self.memory = scratch(spec.nbytes) if memory is None else memory
+
+    @classmethod
+    def of_view(cls) -> Copy:
+        """Return what stands for a view, which has no bytes of its own and follows its parent."""
+        return cls(make_spec("bytes", "uint8", (0,)))
 
     def view(self, offset: int, n: int) -> Bytes:
         return self.memory[offset : offset + n]

@@ -102,9 +102,10 @@ class Follower:
         for count, step in enumerate(way.steps, 1):
             entries = self.files.open(step.file, controls).message.table.entries
             with self.files.reading(step.file):
-                if step.position >= len(entries) or self._entry(step).spec.packed != spec.packed:
+                found = entries[step.position] if step.position < len(entries) else None
+                if found is None or found.view or found.spec.packed != spec.packed:
                     raise unlike_the_index()
-                if _encoding_of(self._entry(step)) not in (DELTA, SAME):
+                if _encoding_of(found) not in (DELTA, SAME):
                     return Way(None, way.steps[:count])
                 if way.start is None and count == len(way.steps):
                     raise unlike_the_index()

@@ -1,0 +1,36 @@
+"""Every pull that returns equals a version that one run published, and every topic heals."""
+
+import collections
+import os
+
+import pytest
+
+import tensorpost as tp
+from tests.support.services import s3_server
+from tests.versions.machine import Machine
+
+SEEDS = int(os.environ.get("TENSORPOST_SEEDS", 0))
+
+
+def drive(open_place, seeds, steps):
+    counts = collections.Counter()
+    for seed in range(SEEDS or seeds):
+        key = bytes(16) if seed % 4 == 2 else None
+        counts += Machine(seed, open_place, named=seed % 2 == 0, key=key).run(steps)
+    print(dict(counts))
+    assert min(counts[name] for name in ("pulls", "publishes", "races", "harms")) >= 10, counts
+    assert counts["ConflictError"] and counts["Killed"] and counts["failed pulls"]
+
+
+def test_on_a_folder(tmp_path):
+    drive(lambda: tp.Store(tmp_path), 4, 150)
+
+
+def test_on_our_server(server):
+    drive(lambda: tp.connect(server.url), 2, 150)
+
+
+@pytest.mark.slow
+def test_on_s3(tmp_path):
+    with s3_server(tmp_path) as options:
+        drive(lambda: tp.Store("s3://bucket/run", storage_options=options), 2, 125)
