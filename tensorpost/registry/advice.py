@@ -24,7 +24,15 @@ from tensorpost.registry.functions import (
     is_function,
     needs_name,
 )
-from tensorpost.registry.names import CALLED, LOCAL, is_importable, label_of, library_of, owner_class, spell
+from tensorpost.registry.names import (
+    CALLED,
+    LOCAL,
+    is_importable,
+    label_of,
+    library_of,
+    owner_class,
+    spell,
+)
 from tensorpost.registry.reduced import constructor_of, reduction_of
 from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.registry.safeguards import LIBRARIES
@@ -85,7 +93,9 @@ def unregistered_error(found: list[tuple[object, str]], registry: Registry) -> E
             mark = CALLED if is_constructor else ""
             labels[name + mark] = label_of(target) + mark
     presets = _presets_with(labels.values())
-    names = {name: presets[label] if CALLED not in label else None for name, label in labels.items()}
+    names = {
+        name: presets[label] if CALLED not in label else None for name, label in labels.items()
+    }
     if any(LOCAL in name for name in names):
         lines.append(f"A name with {LOCAL} works only here; the receiver must pass the object.")
     if names:

@@ -46,6 +46,10 @@ class Binding:
         # does. Then the items still give paths, but the value waits for its arrays.
         self.holds_lazies: Final = self.container and not decomposer.reads_items
 
+    def known_as(self) -> list[type | str]:
+        """List the class and the names under which a registry holds this binding."""
+        return [self.cls, self.name, *self.aliases]
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Binding, (self.decomposer, self.cls, *self._settings(), self.upgrade, self.built_in)
 

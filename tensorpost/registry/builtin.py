@@ -30,7 +30,7 @@ class _Family:
     def bindings(self) -> dict[type | str, Binding]:
         if not self._loaded:  # a lock held across imports could deadlock, so the first result wins
             bound = [bind(decomposer, built_in=True) for decomposer in self._loader()]
-            self._loaded.append({key: b for b in bound for key in (b.cls, b.name, *b.aliases)})
+            self._loaded.append({key: binding for binding in bound for key in binding.known_as()})
         return self._loaded[0]
 
 

@@ -75,9 +75,9 @@ def guarded(owner: object, function: Callable[..., T], *arguments: object) -> T:
 def watch(cls: type, methods: tuple[CodeType, ...]) -> None:
     """Guard methods that Python calls by itself, such as `__hash__`, until this decode ends."""
     budget = current_budget()
-    if budget is not None and (get_ident(), methods[0]) not in _watched:
+    keys = {key for method in methods if (key := (get_ident(), method)) not in _watched}
+    if budget is not None and keys:
         _install()
-        keys = [key for method in methods if (key := (get_ident(), method)) not in _watched]
         _watched.update(dict.fromkeys(keys, cls))
         _ending_of(budget).watched += keys
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copyreg
+import functools
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import BuiltinFunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorpost.registry.attributes import owner_of, slots_of
+
+T = TypeVar("T")
 
 MAPPINGS = (OrderedDict, defaultdict, dict)
 COLLECTIONS = (list, deque, set, bytearray)
@@ -29,6 +32,11 @@ _POINTER = struct.calcsize("P")
 REDUCE = ("__reduce_ex__", "__reduce__")
 NEW_ARGUMENTS = ("__getnewargs_ex__", "__getnewargs__")
 STATE = ("__getstate__", "__setstate__")
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember a function's results for the classes that it was last asked about."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def builtin_base(cls: type) -> Any:

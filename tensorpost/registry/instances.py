@@ -8,7 +8,15 @@ from typing import Any
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.registry.attributes import Items
 from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras, pack, state_in, with_attributes
+from tensorpost.registry.derived import (
+    Data,
+    Derived,
+    extra_of,
+    has_no_extras,
+    pack,
+    state_in,
+    with_attributes,
+)
 from tensorpost.registry.hooks import COLLECTIONS, IMMUTABLES, MAPPINGS, hook_owner
 from tensorpost.wire.budget import copied
 from tensorpost.wire.columns import Column, Columns, attribute_column
@@ -127,14 +135,14 @@ class InstanceDecomposer(Derived):
             self.restorer.set_state(value, self._state_in(data))
         else:
             extra = extra_of(data)
-            self._store(value, items, extra)
+            self._store(value, items, extra.get("maxlen"))
             self.restorer.set_state(value, extra.get("state"))
             if self._base is defaultdict:  # last, so that no code of the class calls the factory
-                defaultdict.__init__(value, extra.get("factory"))
+                self._base.__init__(value, extra.get("factory"))
 
-    def _store(self, value: Any, contents: Any, extra: Items) -> None:
+    def _store(self, value: Any, contents: Any, limit: Any) -> None:
         base = self._base
-        if type(contents) is not (dict if base in MAPPINGS else list):
+        if (type(contents), base in MAPPINGS) not in ((dict, True), (list, False)):
             raise DecodeError(f"its items are not those of a {base.__name__}")
         if self._adds_items:
             # Pickle adds the items by the class's own methods, which may keep other state in step.
@@ -147,7 +155,7 @@ class InstanceDecomposer(Derived):
             for key, item in contents.items():
                 base.__setitem__(value, key, item)
         elif base is deque:
-            base.__init__(value, contents, extra.get("maxlen"))
+            base.__init__(value, contents, limit)
         elif base is list:
             list.extend(value, contents)
         elif [type(item) for item in contents] == [base]:

@@ -13,9 +13,24 @@ from tensorpost.errors import DecodeError
 from tensorpost.registry.derived import Data, Derived
 from tensorpost.registry.hooks import compiled_base, has_own_hooks
 from tensorpost.registry.names import library_of
-from tensorpost.registry.records import Field, RecordDecomposer, all_have_keys, check_fields, missing_field
+from tensorpost.registry.records import (
+    Field,
+    RecordDecomposer,
+    all_have_keys,
+    check_fields,
+    missing_field,
+)
 from tensorpost.registry.shapes import ListOf, OneOf, shape_of
-from tensorpost.wire.columns import Column, Columns, all_are, attribute_column, fields_of, new_instances, rows_of, set_attribute_column
+from tensorpost.wire.columns import (
+    Column,
+    Columns,
+    all_are,
+    attribute_column,
+    fields_of,
+    new_instances,
+    rows_of,
+    set_attribute_column,
+)
 
 _PYDANTIC_DICTS = ("__pydantic_extra__", "__pydantic_private__")
 _ATTRS_HASH = "_attrs_cached_hash"

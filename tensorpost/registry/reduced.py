@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import copyreg
 import enum
-import functools
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -26,7 +25,7 @@ from tensorpost.registry.decomposer import Constructed, Decomposer
 from tensorpost.registry.derived import Data, Derived, extra_of, pack, state_in
 from tensorpost.registry.functions import Constructor
 from tensorpost.registry.guard import guarded
-from tensorpost.registry.hooks import REDUCE, hook_owner
+from tensorpost.registry.hooks import REDUCE, hook_owner, per_class
 from tensorpost.registry.names import label_of, library_of
 from tensorpost.registry.restorer import Arguments, Restorer
 from tensorpost.registry.shapes import ANY, ListOf, OneOf, shape_of
@@ -71,7 +70,8 @@ def take_apart(restorer: Restorer, value: object, reduction: Any) -> tuple[Makin
                 f"its __reduce__ gives the name {brief(reduction)}, but it is not that"
             )
         return Making("global", place, {}), ({}, None)
-    function, arguments, state, appended, pairs, setter = (*reduction, None, None, None, None)[:6]
+    padded: list[Any] = [*reduction, None, None, None, None]
+    function, arguments, state, appended, pairs, setter = padded[:6]
     if label_of(function).rpartition(".")[2].startswith("__pyx_unpickle_") and state is None:
         state = arguments[2]  # Cython passes a state that holds no objects as an argument
     extra: Items = {}
@@ -108,7 +108,7 @@ def _as_dict(pairs: list[tuple[object, object]]) -> dict[object, object] | None:
     return mapping if len(mapping) == len(pairs) else None
 
 
-@functools.lru_cache(maxsize=256)
+@per_class
 def _added_attributes(cls: type) -> Attributes | None:
     """The reductions of `datetime`, `Decimal` and the like forget what a subclass adds."""
     owner = None if cls in copyreg.dispatch_table else hook_owner(cls, *REDUCE)
@@ -180,7 +180,7 @@ def fill(restorer: Restorer, value: object, data: Data) -> None:
     has_contents = "contents" in extra
     state = extra.get("state") if has_contents else state_in(data)
     appended = data[0] if has_contents and type(data[0]) is list else extra.get("appended", [])
-    pairs = data[0] if has_contents and type(data[0]) is dict else extra.get("pairs", [])
+    pairs: Any = data[0] if has_contents and type(data[0]) is dict else extra.get("pairs", [])
     if type(appended) is not list or _PAIRS.mismatch(pairs) is not None:
         raise DecodeError("its items have the wrong form")
     if appended or pairs or state is not None:
@@ -206,7 +206,7 @@ def _check_changeable(restorer: Restorer, state: object) -> None:
         raise DecodeError(f"a message may not set the state of a {show_type(cls)}")
 
 
-@functools.lru_cache(maxsize=256)
+@per_class
 def restorer_of(cls: type) -> Restorer:
     """Return the restorer of a class that is not registered, and so is not trusted."""
     return Restorer(cls)

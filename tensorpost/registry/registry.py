@@ -353,11 +353,10 @@ def _insert(
 ) -> None:
     if new.cls in builtin.CORE_TYPES or new.name.startswith("tensorpost."):
         raise UsageError(f"{new.name} belongs to the format and takes no decomposer")
-    keys: list[type | str] = [new.cls, new.name, *new.aliases]
     earlier = bindings.get(new.cls)
     if earlier and not replace and new.repeats(earlier) and _is_trusted(earlier):
         return  # registering a class again does not withdraw the trust in it
-    for key in keys:
+    for key in new.known_as():
         old = bindings.get(key) or (built_in[key] if isinstance(key, str) else None)
         if old is not None and old is not new:
             if not replace and not new.repeats(old):
@@ -368,7 +367,7 @@ def _insert(
                 )
             # Left in place, it would write values that come back as the new type.
             if key in (old.cls, old.name):
-                for other in (old.cls, old.name, *old.aliases):
+                for other in old.known_as():
                     if bindings.get(other) is old:
                         del bindings[other]
         bindings[key] = new

@@ -371,7 +371,7 @@ def _add_items(cls: Any, value: Any, appended: list[object], pairs: Pairs) -> No
         value[key] = item
 
 
-def _split_state(state: object) -> tuple[Items, Items] | None:
+def _split_state(state: Any) -> tuple[Items, Items] | None:
     """Without a `__setstate__`, a state is a dict, or a pair of a dict and a dict of slots."""
     if type(state) is dict:
         return state, {}
@@ -388,7 +388,8 @@ def _dicts_in(state: Any) -> list[dict[object, object]]:
     parts = state if type(state) in (tuple, list) else (state,)
     dicts = {id(part): part for part in parts if issubclass(type(part), dict)}
     for part in list(dicts.values()):
-        if issubclass(type(inner := dict.get(part, "__dict__")), dict):
+        inner: Any = dict.get(part, "__dict__")
+        if issubclass(type(inner), dict):
             dicts[id(inner)] = inner
     return list(dicts.values())
 

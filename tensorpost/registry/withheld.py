@@ -9,7 +9,6 @@ or factory holds a stand-in that refuses to be called.
 from __future__ import annotations
 
 import enum
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
@@ -20,6 +19,7 @@ from tensorpost.errors import DecodeError, printable
 from tensorpost.registry.attributes import Slot, slots_of
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.functions import is_function
+from tensorpost.registry.hooks import per_class
 from tensorpost.registry.methods import METHOD
 from tensorpost.registry.names import label_of
 from tensorpost.registry.node_types import BoundType, NamedType
@@ -138,7 +138,7 @@ def _release(read: Callable[[], object], write: Callable[[object], None]) -> Non
         write(found.function)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _slots(cls: type) -> list[Slot]:
     return [*slots_of(cls).values(), *([_FACTORY] if issubclass(cls, defaultdict) else [])]
 

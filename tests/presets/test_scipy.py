@@ -26,7 +26,7 @@ def test_every_distribution_travels():
         sent = getattr(stats, name)(*shapes)
         got = carried(sent, "scipy")
         assert type(got.dist) is type(sent.dist)
-        assert_same(sent.support(), got.support())
+        assert repr(sent.support()) == repr(got.support()), name
         density = "pdf" if hasattr(sent.dist, "pdf") else "pmf"
         assert_same(getattr(sent, density)(1), getattr(got, density)(1))
 
@@ -66,7 +66,7 @@ HONEST = {
     "kde": (lambda: stats.gaussian_kde(HEIGHTS), lambda d: d(0.5)),
     "kde_rule": (lambda: stats.gaussian_kde(HEIGHTS, "silverman"), lambda d: d.covariance_factor()),
     "kde_width": (lambda: stats.gaussian_kde(HEIGHTS, 0.2), lambda d: d.covariance_factor()),
-    "test": (lambda: stats.ttest_1samp(HEIGHTS, 0), lambda r: tuple(r.confidence_interval())),
+    "test": (lambda: stats.linregress(STEPS, HEIGHTS), lambda r: (r.slope, r.intercept_stderr)),
     "cubic": (lambda: interpolate.CubicSpline(STEPS, POINTS), lambda f: f(1.5)),
     "b_spline": (lambda: interpolate.make_interp_spline(STEPS, HEIGHTS), lambda f: f(1.5)),
     "fitpack": (lambda: interpolate.UnivariateSpline(STEPS, HEIGHTS), lambda f: f(1.5)),

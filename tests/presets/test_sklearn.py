@@ -42,7 +42,9 @@ HONEST = {
     "best_first": lambda: tree.DecisionTreeRegressor(max_leaf_nodes=6).fit(X, TARGETS),
     "pruned": lambda: tree.DecisionTreeClassifier(ccp_alpha=0.03).fit(X, np.c_[THREE, LABELS]),
     "boosting": lambda: ensemble.GradientBoostingClassifier(n_estimators=2).fit(X, THREE),
-    "from_zero": lambda: ensemble.GradientBoostingClassifier(n_estimators=2, init="zero").fit(X, THREE),
+    "from_zero": lambda: ensemble.GradientBoostingClassifier(n_estimators=2, init="zero").fit(
+        X, THREE
+    ),
     "categories": lambda: ensemble.HistGradientBoostingRegressor(
         max_iter=2, min_samples_leaf=2, categorical_features=[1]
     ).fit(X.round(), X[:, 1].round()),

@@ -24,12 +24,11 @@ from torch import nn
 
 import tensorpost as tp
 from tensorpost.registry.advice import unknown_types_error
+from tensorpost.registry.names import label_of
 from tensorpost.testing import assert_roundtrip, assert_same
 from tests.registry.test_classes import Plain, Reduced, Slotted, having, registry_of
 from tests.registry.test_constructors import Rebuilt
-from tensorpost.registry.names import label_of
 from tests.support.processes import python
-
 
 
 def refusal(value, registry=None):
@@ -194,7 +193,13 @@ class ViaTorch:
 
 HAZARDS = [eval, exec, getattr, open, __import__, os.system, os.remove, pickle.loads, str.format]
 HAZARDS += [importlib.import_module, subprocess.Popen, subprocess.run, shutil.rmtree, torch.load]
-HAZARDS += [np.load, np.fromfile, operator.attrgetter("a"), operator.methodcaller, pathlib.Path.unlink]
+HAZARDS += [
+    np.load,
+    np.fromfile,
+    operator.attrgetter("a"),
+    operator.methodcaller,
+    pathlib.Path.unlink,
+]
 HAZARDS += [look_up, load, load_indirectly, run, Unpickling(), Importing(), ViaTorch()]
 HAZARDS += [pathlib.Path("a").unlink, functools.reduce, torch.hub.load, logging.FileHandler]
 

@@ -382,7 +382,10 @@ REFUSED = {
     "global": (lambda: reducing(lambda cls: "NAME"), "but it is not that"),
     "function": (lambda: reducing(lambda cls: (print, (cls,))), "rebuilt by builtins.print"),
     "base": (lambda: reducing(lambda cls: (dict, ())), "rebuilt by builtins.dict"),
-    "setter": (lambda: reducing(lambda cls: (cls, (), 1, None, None, print)), "rebuilt by builtins.print"),
+    "setter": (
+        lambda: reducing(lambda cls: (cls, (), 1, None, None, print)),
+        "rebuilt by builtins.print",
+    ),
     "state": (lambda: reducing(lambda cls: (cls, (), [1])), "give its class a __setstate__"),
 }
 

@@ -48,7 +48,9 @@ HOOKS = ["__new__", "__getstate__", "__setstate__", "__reduce__", "items"]
 def class_with(base, arguments, hooks):
     def new(cls, *given):
         CALLS.append(("__new__", given))
-        return base.__new__(cls, *given) if base.__new__ is not object.__new__ else base.__new__(cls)
+        return (
+            base.__new__(cls, *given) if base.__new__ is not object.__new__ else base.__new__(cls)
+        )
 
     def getstate(self):
         return {**vars(self), "secret": None}

@@ -23,7 +23,7 @@ _MOST_AXES = 30  # qhull's buffers on the stack have room for 32
 def _distribution_state(_: object, state: Items) -> Items:
     """Send the name and the arguments. The process's global generator is no part of the value."""
     sent = {name: item for name, item in state.items() if name not in _DERIVED}
-    if sent.get("_random_state") is np.random.mtrand._rand:  # type: ignore[attr-defined]
+    if sent.get("_random_state") is np.random.mtrand._rand:
         sent["_random_state"] = None
     return sent
 
@@ -39,7 +39,7 @@ def _restore_distribution(distribution: Any, state: object) -> None:
     is_named = shapes is None or (type(shapes) is str and _SHAPE_NAMES.fullmatch(shapes))
     need(is_named, "its shapes are not a list of names")
     if stored.get("_random_state") is None:
-        stored["_random_state"] = np.random.mtrand._rand  # type: ignore[attr-defined]
+        stored["_random_state"] = np.random.mtrand._rand
     original = vars(stats).get(name) if type(name) is str else None
     if type(original) is cls and "__doc__" in vars(original):
         stored["__doc__"] = original.__doc__
@@ -55,9 +55,9 @@ def _restore_distribution(distribution: Any, state: object) -> None:
 
 def _density_state(density: Any, state: Items) -> Items:
     """A chosen bandwidth is a callable that hides a method, so send what it stands for."""
-    rule = state.get("covariance_factor")
+    rule: Any = state.get("covariance_factor")
     if getattr(rule, "__self__", None) is density:
-        return {**state, "covariance_factor": rule.__name__}  # type: ignore[union-attr]
+        return {**state, "covariance_factor": rule.__name__}
     if rule is not None and state.get("_bw_method") == "use constant":
         return {**state, "covariance_factor": float(density.covariance_factor())}
     return state
@@ -77,17 +77,6 @@ def _density(density: Any) -> None:
     axes, rows = array("dataset", density.dataset, None, None).shape
     need((count("d", density.d), count("n", density.n)) == (axes, rows), "d or n is wrong")
     array("weights", density.weights, rows)
-
-
-def _result_state(_: object, state: Items) -> Items:
-    """A result keeps the module that made its arrays, and a module cannot travel."""
-    return {**state, "_xp": None} if "_xp" in state else state
-
-
-def _restore_result(result: Any, state: object) -> None:
-    Attributes(type(result)).write(result, state)
-    if "_xp" in vars(result):
-        result._xp = sys.modules["scipy._lib._array_api"].array_namespace(result.statistic)
 
 
 def _index_state(_: object, state: tuple[object, ...]) -> tuple[object, ...]:
@@ -184,7 +173,6 @@ SAFEGUARDS = {
     "gaussian_kde": Safeguard(
         check_value=_density, get_state=_density_state, set_state=_restore_density
     ),
-    "TtestResult": Safeguard(get_state=_result_state, set_state=_restore_result),
     "cKDTree": Safeguard(get_state=_index_state, set_state=_rebuild_index),
     "Delaunay": Safeguard(check_value=_triangulation),
     "LinearNDInterpolator": Safeguard(check_value=_on_triangulation),

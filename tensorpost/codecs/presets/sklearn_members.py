@@ -45,7 +45,7 @@ _FUNCTIONS = {
     "sklearn.feature_selection": r"(f|r|mutual_info)_(classif|regression)|chi2",
     "sklearn.metrics": r"\w+_(score|error|loss|deviance|corrcoef)",
     "sklearn.metrics._scorer": r"\w+_likelihood_ratio",
-    "sklearn.metrics.pairwise": r"[a-z]\w+_(kernel|similarity)|(cosine|euclidean|manhattan)_distances",
+    "sklearn.metrics.pairwise": r"[a-z]\w+_kernel|(cosine|euclidean|manhattan)_[a-z]+",
     "sklearn.utils": "check_array",
     "numpy": "a?(max|min)|(nan)?(mean|median|std|sum|var)|asarray|clip|nan_to_num|ravel|round",
 }
