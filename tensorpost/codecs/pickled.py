@@ -16,10 +16,11 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from tensorpost.codecs.simple import Simple, exactly
+from tensorpost.codecs.codec import Codec
+from tensorpost.errors import DecodeError
 from tensorpost.registry.binding import bind
 from tensorpost.registry.registry import Registry
-from tensorpost.wire.table import PICKLE, PICKLED_ITEM
+from tensorpost.registry.shapes import ANY, Int, ListOf
 
 _IMMUTABLE = frozenset(
     {
@@ -64,7 +65,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._positions: dict[int, int] = {}
         self.arrays: list[object] = []
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> object:
         """The array's position, and at its first mention the attributes that it was given."""
         cls = type(value)
         if cls not in self._tensor_types and (cls is not np.ndarray or value.dtype.hasobject):
@@ -93,7 +94,7 @@ class _Survey(_Pickler):
         self._constants: set[int] = set()  # the attributes of those classes
         self.overlaps = False
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> object:
         cls = type(value)
         if cls in _IMMUTABLE:
             return None
@@ -119,7 +120,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(stream))
         self._arrays = arrays
 
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: tuple[int, dict[str, object] | None]) -> object:
         position, attributes = pid
         if attributes:
             vars(self._arrays[position]).update(attributes)
@@ -158,16 +159,26 @@ def joint_items(
     return {id(value): (joint, k) for k, value in enumerate(joint.items)}
 
 
-def _decompose(value: Any) -> Any:
+def _decompose(value: object) -> list[object]:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value.items if type(value) is _Joint else value)
     return [file.getvalue(), pickler.arrays]
 
 
-def _item(data: Any) -> Any:
-    return exactly(list, data[0])[exactly(int, data[1])]
+def _unpickled(stream: bytes, arrays: list[object]) -> object:
+    return _Unpickler(stream, arrays).load()
 
 
-BINDING = bind(Simple(object, PICKLE, _decompose, lambda data: _Unpickler(*data).load()))
-ITEM_BINDING = bind(Simple(object, PICKLED_ITEM, list, _item))
+def _item_of(items: object, position: int) -> object:
+    if type(items) is not list:
+        raise DecodeError("it names an item of a pickle that is no list")
+    return items[position]
+
+
+BINDING = bind(
+    Codec("tensorpost", object, [bytes, ListOf(ANY)], _decompose, _unpickled, name="pickle")
+)
+ITEM_BINDING = bind(
+    Codec("tensorpost", object, [ANY, Int(0)], lambda item: item, _item_of, name="pickle.item")
+)

@@ -121,7 +121,10 @@ class Walk:
         if binding is not None:
             return self.decomposed(value, binding)
         name = self.registry._name_of(value)
-        return LiveNode(value) if name is None else TypedNode(NamedType(name, value), [])
+        if name is not None:
+            return TypedNode(NamedType(name, value), [])
+        binding = self.registry._for_value(value)
+        return LiveNode(value) if binding is None else self.decomposed(value, binding)
 
     def decomposed(self, value: object, binding: Binding) -> Node:
         """The node for a value that this binding takes apart."""

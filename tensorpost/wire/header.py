@@ -7,9 +7,9 @@ from xxhash import xxh3_64_intdigest
 from tensorpost.buffers.cursor import Input, Output
 from tensorpost.buffers.digests import MAC_SIZE, mac, mac_matches
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import CorruptError, DecodeError, UsageError
+from tensorpost.errors import CorruptError, DecodeError, EncodeError, UsageError
 from tensorpost.wire.foreign import recognise
-from tensorpost.wire.limits import Limits, exceeded
+from tensorpost.wire.limits import DEFAULT_LIMITS, Limits, exceeded
 
 MAGIC = b"\x89TPOST"
 VERSIONS = (1, 2, 3)
@@ -18,6 +18,7 @@ HEADER_SIZE = 32
 
 _CHECKED_FROM = 16  # the checksum covers all that follows it in the head
 _ENDLESS = 1 << 62  # no real size comes near it, and sums with it fit a machine word
+_MAX_TREE_BYTES = DEFAULT_LIMITS.max_tree_bytes
 _MAC_CONTEXT = 8  # the magic and the version
 
 
@@ -26,21 +27,29 @@ class SignatureError(CorruptError):
 
 
 def pack_head(table: bytes, tree: bytes, key: bytes | None, version: int = 1) -> bytes:
+    """All of a message that comes before its attached body.
+
+    Raises:
+        EncodeError: A reader with default limits would refuse a head of this size.
+    """
+    if len(table) + len(tree) > _MAX_TREE_BYTES:
+        raise EncodeError(
+            f"cannot encode obj: apart from arrays it has over {_MAX_TREE_BYTES >> 30} GiB, which "
+            "no receiver would take; put its bulk in arrays or bytes, or send it in parts"
+        )
     output = Output()
-    output.put_bytes(MAGIC)
-    output.put_little(version, 2)
     output.put_little(0 if key is None else SIGNED, 4)
     output.put_little(len(table), 4)
     output.put_little(len(tree), 8)
     output.put_bytes(table)
-    output.put_bytes(tree)
+    checked = output.since(0) + tree
+    output.truncate(0)
+    output.put_bytes(MAGIC)
+    output.put_little(version, 2)
     if key is not None:
-        output.put_bytes(mac(key, output.since(0)))
-    checked = output.since(_MAC_CONTEXT)
-    output.truncate(_MAC_CONTEXT)
+        checked += mac(key, output.since(0), checked)
     output.put_little(xxh3_64_intdigest(checked, version), 8)
-    output.put_bytes(checked)
-    return output.since(0)
+    return output.since(0) + checked
 
 
 def truncated(have: int, need: int) -> CorruptError:

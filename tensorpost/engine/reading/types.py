@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorpost.engine.reading.receiver import Receiver
 from tensorpost.errors import DecodeError, UnknownTypeError, printable, show_error, show_path
 from tensorpost.registry.advice import unknown_types_error
 from tensorpost.registry.binding import Binding
 from tensorpost.registry.node_types import BoundType, NamedType
+from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.registry.withheld import withholding
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import TypedNode
+from tensorpost.wire.node_type import NodeType
+from tensorpost.wire.nodes import TypedNode
 from tensorpost.wire.paths import nodes
 from tensorpost.wire.table import PICKLE, PICKLED_ITEM, SHARD, TENSORS
-from tensorpost.wire.tree_reader import NodeType
 
 
 class UnusableType(NodeType):
@@ -31,6 +30,7 @@ class UnusableType(NodeType):
 
 
 def resolve_types(message: Message, receiver: Receiver) -> list[NodeType]:
+    """How to make each of the message's types. One that cannot be made is an `UnusableType`."""
     resolved = []
     for name, version in message.table.types:
         try:
@@ -48,7 +48,7 @@ def resolve_types(message: Message, receiver: Receiver) -> list[NodeType]:
     return withholding(resolved, message) if len(resolved) > 1 else resolved
 
 
-def check_types(root: Any) -> None:
+def check_types(root: object, registry: Registry = default_registry) -> None:
     """Raise for the unusable types in an outline. One error names all that are not registered."""
     unknown: dict[str, str] = {}
     for path, node in nodes(root):
@@ -58,8 +58,7 @@ def check_types(root: Any) -> None:
                 raise type(error)(f"cannot decode {show_path(path)}: {error}")
             unknown.setdefault(node.name, "" if unknown else show_path(path))
     if unknown:
-        first = next(iter(unknown.values()))
-        raise UnknownTypeError(f"cannot decode {first}: {unknown_types_error(list(unknown))}")
+        raise unknown_types_error(unknown, next(iter(unknown.values())), registry)
 
 
 def _resolve(name: str, version: int, message: Message, receiver: Receiver) -> NodeType:
@@ -69,9 +68,9 @@ def _resolve(name: str, version: int, message: Message, receiver: Receiver) -> N
         if value is None:
             return UnusableType(name, version, None)
         return NamedType(receiver.registry._name_of(value) or name, value)
-    if (name, version) == (SHARD, 1):
+    if name == SHARD and version == 1:
         return NodeType(name, version)  # the outline knows it
-    if name in TENSORS and arrays not in (None, "torch"):  # their decomposer may lack its library
+    if arrays not in (None, "torch") and name in TENSORS:  # their decomposer may lack its library
         raise DecodeError(f"{arrays} has no sparse, quantized or meta tensors; leave out arrays=")
     is_pickle = name in (PICKLE, PICKLED_ITEM)
     binding = _pickle_binding(name, receiver) if is_pickle else receiver.registry._for_name(name)
@@ -95,7 +94,7 @@ def _resolve(name: str, version: int, message: Message, receiver: Receiver) -> N
 def _pickle_binding(name: str, receiver: Receiver) -> Binding:
     if receiver.arrays is not None:
         raise DecodeError("the arrays inside a pickle cannot be converted; leave out arrays=")
-    if not receiver.options["allow_pickle"]:
+    if not receiver.config.allow_pickle:
         raise DecodeError(
             "it is a pickle, which can run code; pass allow_pickle=True if you trust the sender"
         )

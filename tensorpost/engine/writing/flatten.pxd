@@ -5,7 +5,8 @@ from tensorpost.engine.writing.tree.entries cimport Entries
 from tensorpost.engine.writing.tree.kinds cimport Kind
 from tensorpost.engine.writing.tree.walker cimport Walker
 
-cdef object VERSION, _NO_VIEWS
+cdef object VERSION, _MAX_BYTES, _NO_VIEWS
+cdef Py_ssize_t MAX_CHAIN, _MAX_ARRAYS
 
 
 @cython.final

@@ -17,9 +17,8 @@ from tensorpost.engine.writing.tree.kinds import Replace, Substitution
 from tensorpost.engine.writing.tree.stack import NeedsRows
 from tensorpost.engine.writing.tree.walker import Walker
 from tensorpost.errors import EncodeError, LimitError, Path, show_error
-from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.wire.boxes import Box
-from tensorpost.wire.limits import MAX_CHAIN
+from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_CHAIN
 from tensorpost.wire.node_type import NodeType
 from tensorpost.wire.outline import Node, outline_of_tree
 from tensorpost.wire.specs import Shape
@@ -27,6 +26,7 @@ from tensorpost.wire.tree import VERSION
 from tensorpost.wire.views import View
 
 _NO_VIEWS: Mapping[int, View] = {}
+_MAX_ARRAYS, _MAX_BYTES = DEFAULT_LIMITS.max_arrays, DEFAULT_LIMITS.max_bytes
 
 
 class Flattened:
@@ -157,26 +157,26 @@ def _finished(walker: Walker) -> Flattened:
         views = _NO_VIEWS if walker.for_digest else entries.views()
         exact = entries.exact or ()
         flat = Flattened(tree, VERSION, types, entries.leaves, exact, order, views, entries.paths)
-    if walker.budget is not None and not walker.for_digest:
+    if not walker.for_digest and (entries is not None or walker.budget is not None):
         _check_as_a_reader(walker, flat)
     return flat
 
 
 def _check_as_a_reader(walker: Walker, flat: Flattened) -> None:
     """Raise LimitError if a reader with default limits would."""
-    assert walker.budget is not None
     array_bytes = 0
-    for index, leaf in enumerate(flat.leaves):
-        if index not in flat.views:
-            array_bytes += leaf.size
-    walker.budget.settle(len(flat.tree), array_bytes)
+    for leaf in flat.leaves:
+        array_bytes += leaf.size
+    if len(flat.leaves) > _MAX_ARRAYS:
+        raise LimitError(f"it has over {_MAX_ARRAYS:,} arrays; stack small ones, or send it in parts")
+    if array_bytes + len(flat.tree) > _MAX_BYTES:
+        raise LimitError(f"it has over {_MAX_BYTES >> 40} TiB; send it in parts")
+    if walker.budget is not None:
+        for index in flat.views:
+            array_bytes -= flat.leaves[index].size
+        walker.budget.settle(len(flat.tree), array_bytes)
     if walker.types is not None and walker.links > MAX_CHAIN // 2:
         types = [NodeType(*row) for row in walker.types]
         for node_type, kind in zip(types, walker.types.values(), strict=True):
             node_type.frees_recursively = kind.frees_recursively
         _outline(flat, types)  # reading it measures the chains
-
-
-def registry_of(options: Mapping[str, Registry | None]) -> Registry:
-    registry = options["registry"]
-    return default_registry if registry is None else registry

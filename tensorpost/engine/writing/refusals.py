@@ -8,8 +8,7 @@ from tensorpost.arrays.lazy import Lazy
 from tensorpost.arrays.shards import as_shard
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import Aside, Attribute, EncodeError, restate, show_path
-from tensorpost.registry.advice import provisional_children, unregistered_error
-from tensorpost.registry.functions import is_function
+from tensorpost.registry.advice import is_named, provisional_children, unregistered_error
 from tensorpost.registry.registry import Registry
 from tensorpost.registry.walk import Walk
 from tensorpost.wire.node_type import NodeType
@@ -82,7 +81,7 @@ def _explained(refusal: Refusal, root: object, registry: Registry, shared: bool)
 
 
 def _kind_of(value: object) -> int:
-    return id(value if isinstance(value, type) or is_function(value) else type(value))
+    return id(value if is_named(value) else type(value))
 
 
 class _Search(Walk):
