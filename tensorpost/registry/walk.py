@@ -179,8 +179,6 @@ class Builder:
                 value = values[id(node)]
             elif type(node) is LiveNode or (type(node) is ArrayNode and node.attributes is None):
                 value = values[id(node)] = self.leaf(node)
-            elif type(node) is TypedNode and type(self).typed is not Builder.typed:
-                value = values.setdefault(id(node), self.typed(node))
             else:
                 stack.append(self._any(node))
                 value = None
@@ -228,14 +226,6 @@ class Builder:
 
     def set_attributes(self, array: object, attributes: dict[str, object]) -> None:
         """Give a tensor's attributes to what `leaf` returned for it. By default, none."""
-
-    def typed(self, node: TypedNode) -> object:
-        building, value = self.building(node), None
-        try:
-            while True:
-                value = self.build(building.send(value))
-        except StopIteration as stop:
-            return stop.value
 
     def building(self, node: TypedNode) -> Building:
         """Make a typed value. It yields each node whose value it needs."""

@@ -62,7 +62,7 @@ def rows_of(column: Column) -> list[Any]:
     if not isinstance(column, Columns):
         return column
     table = column
-    fields = [rows_of(field) for field in table.columns]
+    fields = [rows_of(inner) for inner in table.columns]
     if table.kind is tuple:
         return list(zip(*fields, strict=False))
     if table.kind is list:

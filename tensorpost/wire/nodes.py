@@ -8,7 +8,7 @@ compare by identity.
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tensorpost.wire.boxes import Box
@@ -68,9 +68,6 @@ class ArrayNode:
     entry: Entry | None
     message: Message
     index: int
-    __dataclass_fields__ = make_dataclass(
-        "", ["spec", "flags", "pieces", "shape", "box", "is_shard", "key", "alias", "attributes"]
-    ).__dataclass_fields__
 
     def __init__(
         self,

@@ -52,8 +52,6 @@ from tensorpost.wire.tree import (
     are_plain_keys,
 )
 
-__all__ = ["SET_TYPES", "NodeType", "TreeReader"]
-
 _LIST, _MAP = 0, 1  # in place of a marker, for the two nodes that have none
 _UNANCHORED = -1
 

@@ -1,3 +1,4 @@
+import datetime
 import functools
 
 import numpy as np
@@ -83,3 +84,28 @@ def test_a_lazy_pickle_is_passed_on_only_with_the_flag():
     with pytest.raises(tp.EncodeError, match="allow_pickle"):
         tp.encode(lazy)
     assert len(tp.decode(tp.encode(lazy, allow_pickle=True), allow_pickle=True)) == 2
+
+
+def test_the_functions_of_a_script_share_their_globals():
+    code = """
+        import tensorpost as tp
+        RATE = 0
+        def put(rate):
+            global RATE
+            RATE = rate
+        def get():
+            return RATE
+        message = tp.encode({"put": put, "get": [get]}, allow_pickle=True)
+        got = tp.decode(message, allow_pickle=True)
+        got["put"](5)
+        print(got["get"][0](), RATE)
+    """
+    assert python(code, torch=False) == "5 0"
+
+
+def test_an_instance_that_a_pickle_shares_with_the_rest_is_one():
+    day, tensor = datetime.date(2020, 1, 1), torch.ones(2)
+    tensor.flag = True
+    value = [day, tensor, functools.partial(print, day, tensor)]
+    got = tp.decode(tp.encode(value, allow_pickle=True), allow_pickle=True)
+    assert got[2].args[0] is got[0] and got[2].args[1] is got[1] and got[1].flag

@@ -9,11 +9,12 @@ import torch
 import tensorpost as tp
 from tests.fuzz.trees import resealed, unsealed
 from tests.registry import test_graphs
-from tests.support import newer_samples
+from tests.support import format_3_samples, newer_samples
 from tests.support.newer_samples import CALLS, MESSAGES, Net, Plain, activation, matrix
+from tests.wire import test_runs
 
 REGISTRY = newer_samples.REGISTRY.copy()
-REGISTRY.register(test_graphs.CLASSES)
+REGISTRY.register([*test_graphs.CLASSES, *test_runs.CLASSES])
 OPTIONS = {"registry": REGISTRY, "limits": tp.Limits(max_bytes=64 << 20)}
 
 
@@ -29,9 +30,12 @@ class Graphs:
     def seeds(self):
         kinds = "sharing", "cycles", "instances", "constructed", "standard"
         values = [test_graphs.graph(seed) for seed in range(12)]
+        values += [test_runs.long_value(seed) for seed in range(30)]
+        values += [format_3_samples.views(), format_3_samples.attributes()]
         values += [newer_samples.sharing(), newer_samples.Record(activation)]
         values += [[item, activation] for kind in kinds[1:] for item in MESSAGES[kind][0]()]
-        messages = [tp.encode(value, shared=True, registry=REGISTRY) for value in values]
+        messages = [tp.encode(value, registry=REGISTRY) for value in values]
+        messages = [message for message in messages if len(message) < 8000]
         seeds = [seed for n, data in enumerate(messages) for seed in unsealed(data, {0, n % 4})]
         sent = _target()
         sent.w[0], sent.me, sent.again = 1, sent, sent.rows
@@ -47,7 +51,7 @@ class Graphs:
                 case 0:
                     value = tp.decode(message, **OPTIONS)
                     with contextlib.suppress(tp.EncodeError):
-                        tp.encode(value, shared=True, registry=REGISTRY)
+                        tp.encode(value, registry=REGISTRY)
                 case 1:
                     tp.fetch(tp.decode(message, lazy=True, **OPTIONS))
                 case 2:
@@ -61,6 +65,43 @@ class Graphs:
                 case 6:
                     tp.decode(message, select="net", base=_target(), **OPTIONS)
         assert not CALLS
+
+
+class Presets:
+    """Fitted models and modules, with every preset registered. Their restore code runs."""
+
+    reshapes = True
+
+    def __init__(self):
+        self.options = {**OPTIONS, "registry": tp.Registry()}
+        for name in ("sklearn", "scipy", "torch"):
+            self.options["registry"].register(tp.preset(name))
+
+    def seeds(self):
+        from scipy import interpolate, spatial, stats
+        from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing, svm, tree
+
+        points, labels = np.random.default_rng(0).random((8, 2)), np.arange(8) % 2
+        models = [
+            tree.DecisionTreeClassifier(),
+            ensemble.GradientBoostingClassifier(n_estimators=1),
+            ensemble.HistGradientBoostingClassifier(max_iter=1),
+            neighbors.KNeighborsClassifier(1, algorithm="kd_tree"),
+            svm.SVC(),
+            pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.SGDClassifier()),
+        ]
+        values = [model.fit(points, labels) for model in models]
+        values += [spatial.cKDTree(points), stats.norm(1, 2)]
+        values += [interpolate.CubicSpline(np.arange(8), points)]
+        network = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
+        values += [network, torch.nn.LSTM(1, 1), torch.optim.Adam(network.parameters())]
+        messages = [tp.encode(value, registry=self.options["registry"]) for value in values]
+        return [seed for message in messages for seed in unsealed(message, range(2))]
+
+    def check(self, mode, data):
+        mode, message = resealed(mode, data)
+        with contextlib.suppress(tp.DecodeError):
+            tp.fetch(tp.decode(message, lazy=bool(mode % 2), **self.options))
 
 
 class Shards:

@@ -1,6 +1,6 @@
 """Inputs that are messages: a mode byte, then a table, a tree and a body with no header.
 
-The mode's top bit chooses format 2. A changed byte seldom leaves a valid tree, so `reshaped` moves,
+The mode's top bit chooses format 3, which has all nodes, over format 1. A changed byte seldom leaves a valid tree, so `reshaped` moves,
 shares and replaces whole nodes.
 """
 
@@ -11,12 +11,12 @@ import msgpack
 
 from tests.support import forge
 
-FORMAT_2 = 0x80
+NEWEST = 0x80
 _ATOMS = [None, True, 0, 1, -1, 2**31, 2**63 - 1, -(2**63), 0.5, "", "state", "__class__", b"a"]
 
 
 def unsealed(message, modes):
-    flag = FORMAT_2 if message[6] == 2 else 0
+    flag = NEWEST if message[6] > 1 else 0
     return [bytes([mode | flag]) + b"".join(forge.split(message)) for mode in modes]
 
 
@@ -34,7 +34,7 @@ def _parts(data):
 
 def resealed(mode, data):
     """The rest of the mode, and the message."""
-    return mode & ~FORMAT_2, forge.with_fresh_digests(*_parts(data), 2 if mode & FORMAT_2 else 1)
+    return mode & ~NEWEST, forge.with_fresh_digests(*_parts(data), 3 if mode & NEWEST else 1)
 
 
 def _places(holder):
@@ -55,9 +55,9 @@ def reshaped(data, chance):
     first, second = sorted(chance.randrange(len(places)) for _ in range(2))
     (outer, at), (holder, key) = places[first], places[second]
     mode, number = data[0], chance.randrange(8)
-    match chance.randrange(7):
+    match chance.randrange(9):
         case 0 | 1:  # a shared part, or a cycle if the second place lies inside the first
-            number, mode = chance.choice([number, chance.randrange(1 << 16)]), mode | FORMAT_2
+            number, mode = chance.choice([number, chance.randrange(1 << 16)]), mode | NEWEST
             holder[key] = forge.repeat(number)
             outer[at] = forge.anchor(number, outer[at])
         case 2:
@@ -74,7 +74,27 @@ def reshaped(data, chance):
             holder[key] = chance.choice([*marked, *typed, [forge.PAIRS, node, 1], [node, node]])
         case 6 if holder is not root:
             del holder[key]
+        case 7 | 8:
+            holder[key], mode = _in_a_run(holder[key], number, chance), mode | NEWEST
     return bytes([mode]) + table + msgpack.packb(root[0]) + body
+
+
+def _in_a_run(node, number, chance):
+    """A node of format 3 around this one."""
+    kind, anchors = chance.choice(forge.KINDS), chance.choice([None, None, [0, number]])
+    column = node if type(node) is list and chance.randrange(2) else [node]
+    columns = [column] * chance.randint(1, 3)
+    return chance.choice(
+        [
+            forge.picked(bytes(chance.randrange(40)), column),
+            forge.whole(kind, *columns),
+            forge.rows(kind, *columns, anchors=anchors),
+            forge.groups(kind, [len(column)], *columns, anchors=anchors),
+            forge.many(number, *columns, anchors=anchors),
+            forge.attributed(forge.entry(number), {"a": node}),
+            forge.numbers(chance.choice("Bhqd"), *range(number + 1)),
+        ]
+    )
 
 
 def mutated(data, chance, reshapes):

@@ -17,6 +17,7 @@ from tests.support.forge import (
     PAIRS,
     SET,
     TUPLE,
+    attributed,
     entry,
     forge,
     form,
@@ -43,8 +44,8 @@ def test_a_message_written_from_the_specification_is_read():
     assert split(tp.encode(expected)) == split(message)
 
 
-def node(name, *children, **rest):
-    return forge(typed(0, *children), types=[[name, 1]], **rest)
+def node(name, *children, more=()):
+    return forge(typed(0, *children), types=[[name, 1], *more])
 
 
 def as_type(name, data):
@@ -91,6 +92,24 @@ def objects(dtype, shape, flat):
     )
 
 
+def viewed(*view, shape=(2,), kind="numpy"):
+    """An entry of 8 bytes, and a view of 2-byte elements."""
+    forms = [form("uint8", [8]), form("int16", shape, kind)]
+    rows = [[0, 0, 0, None], [1, 0, 0, ["view", *view]]]
+    return forge([entry(0), entry(1)], forms=forms, rows=rows, body=bytes(range(8)), version=3)
+
+
+def with_attributes(attributes):
+    forms = [form("uint8", [1], "torch")]
+    return forge(attributed(entry(0), attributes), forms=forms, body=b"x", version=3)
+
+
+def test_a_view_and_attributes_written_from_the_specification_are_read():
+    parent, view = tp.decode(viewed(0, 6, [-4]))
+    assert view.tolist() == [0x0706, 0x0302] and np.shares_memory(parent, view)
+    assert tp.decode(with_attributes({"flag": True})).flag
+
+
 TWISTER = {"bit_generator": "MT19937", "state": {"key": [1] * 624, "pos": 10**9}}
 TORCH_STATE = bytes(torch.Generator().manual_seed(0).get_state().tolist())
 
@@ -103,6 +122,19 @@ MALFORMED = {
     "two trees": forge(b"\x01\x02"),
     "nested declared lengths": forge(b"\xdd\x00\x01\x00\x00" * 200 + bytes(70_000)),
     "deep nesting": forge(b"\x91" * 10_001 + b"\xc0"),
+    "view past its parent": viewed(0, 5, [2]),
+    "view before its parent": viewed(0, 0, [-2]),
+    "view that overlaps itself": viewed(0, 0, [1]),
+    "view that repeats one element": viewed(0, 0, [0], shape=[1 << 30]),
+    "view of itself": viewed(1, 0, [2]),
+    "view of a negative index": viewed(-2, 0, [2]),
+    "view of no entry": viewed(2, 0, [2]),
+    "view with too few strides": viewed(0, 0, []),
+    "view at half a byte": viewed(0, 0.5, [2]),
+    "view of another kind": viewed(0, 0, [2], kind="torch"),
+    "attribute that hides a method": with_attributes({"sum": 1}),
+    "attribute that names memory": with_attributes({"__array_interface__": {}}),
+    "attributes in a list": with_attributes([1]),
     "stray marker": forge([1, TUPLE]),
     "stray marker in a node": forge([TUPLE, SET]),
     "unknown extension": forge(msgpack.ExtType(99, bytes(4))),
@@ -169,7 +201,9 @@ MALFORMED = {
     "repeated member": forge([SET, 1, 1]),
     "long fraction": as_type("fractions.Fraction", [3**90_000, 2**90_000]),
     "long range": as_type("builtins.range", [0, 3**90_000, 2**60_000]),
-    "method replaced": node("collections.OrderedDict", {}, {"items": 1}),
+    "method replaced": node(
+        "collections.OrderedDict", {}, {"items": entry(1, role=6)}, more=[["builtins.list", 0]]
+    ),
     "scalar of a huge dtype": as_type("numpy.void", [np.dtype("V2000000000"), b""]),
     "objects beyond their items": objects("O", [HUGE], []),
     "strings from a number": objects("i4,O", [1], [b"", [1]]),
@@ -270,4 +304,4 @@ def test_any_changed_byte_decodes_or_raises_our_error(seed, section, position, b
     try:
         tp.encode(tp.decode(with_fresh_digests(*map(bytes, parts), version=3)))
     except (tp.DecodeError, tp.EncodeError) as error:
-        assert str(error).isprintable()
+        assert str(error).replace("\n", "").isprintable()

@@ -67,7 +67,8 @@ class BoxDecomposer(tp.Decomposer[Box]):
 
 Row, Color = collections.namedtuple("Row", "a b"), enum.Enum("Color", "RED GREEN")
 REGISTRY = tp.Registry()
-REGISTRY.register([Point, Plain, Reader, Built, BoxDecomposer, Row, Color])
+CLASSES = [Point, Plain, Reader, Built, BoxDecomposer, Row, Color]
+REGISTRY.register(CLASSES)
 OPTIONS = {"registry": REGISTRY}
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorpost.arrays.leaves import UnreadableError
-from tensorpost.arrays.state_dicts import with_state_dicts
+from tensorpost.arrays.state_dicts import as_state_dict
 from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.memory import Bytes
 from tensorpost.buffers.threads import map_threads
@@ -65,7 +65,7 @@ def digest(
 
 def flatten_state(value: object, config: EncodeConfig, for_digest: bool = False) -> Flattened:
     """`flatten`, with modules as their state dicts and with `Lazy` values fetched."""
-    flat = flatten(with_state_dicts(value, config.registry), config, for_digest=for_digest)
+    flat = flatten(value, config, as_state_dict, for_digest=for_digest)
     return flat.with_leaves(settle_lazies(flat.leaves, None, False)[0])
 
 
