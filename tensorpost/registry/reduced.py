@@ -181,7 +181,8 @@ def fill(restorer: Restorer, value: object, data: Data) -> None:
     state = extra.get("state") if has_contents else state_in(data)
     appended = data[0] if has_contents and type(data[0]) is list else extra.get("appended", [])
     pairs: Any = data[0] if has_contents and type(data[0]) is dict else extra.get("pairs", [])
-    if type(appended) is not list or _PAIRS.mismatch(pairs) is not None:
+    _PAIRS.check(pairs)
+    if type(appended) is not list:
         raise DecodeError("its items have the wrong form")
     if appended or pairs or state is not None:
         _check_changeable(restorer, state)

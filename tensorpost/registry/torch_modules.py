@@ -31,7 +31,8 @@ class ModuleDecomposer(InstanceDecomposer):
         if "members" not in extra_of(data):
             return state_in(data)
         members = data[1]["members"]
-        if type(data[0]) is not dict or _MEMBERS.mismatch(members) is not None:
+        _MEMBERS.check(members)
+        if type(data[0]) is not dict:
             raise DecodeError("its data is not that of a module")
         state = dict(data[0])
         tables = [{name: state.pop(name) for name in names} for names in members]

@@ -15,6 +15,7 @@ from tensorpost.wire.budget import charge, spend
 
 # A distribution makes these again from its class and the names of its shape parameters.
 _DERIVED = ("_parse_arg_template", "__doc__", "vecentropy")
+_PARSERS = ("_parse_args", "_parse_args_stats", "_parse_args_rvs")
 _SHAPE_NAMES = re.compile(r"[A-Za-z0-9_, ]{0,256}")
 _COST_OF_DISTRIBUTION = 1 << 17  # scipy compiles three small functions for each
 _MOST_AXES = 30  # qhull's buffers on the stack have room for 32
@@ -49,6 +50,10 @@ def _restore_distribution(distribution: Any, state: object) -> None:
         methods, places = [distribution._pdf, distribution._cdf], ("loc=0, scale=1", "loc, scale")
     stats.rv_continuous._construct_argparser(distribution, methods, *places)
     cls._attach_methods(distribution)
+    # scipy replaces the generated parsers of `poisson_binom` with functions of its own.
+    for parser in _PARSERS if type(original) is cls else ():
+        if getattr(original, parser).__func__.__module__ == cls.__module__:
+            stored[parser] = getattr(original, parser)
     if is_a(distribution, "scipy", "rv_sample"):
         stored["vecentropy"] = distribution._entropy
 
