@@ -1,4 +1,9 @@
 cdef int _WHOLE, _BY_POSITION, _BY_NAME
 
 
+cdef class Fields:
+    cdef tuple _names
+
+
 cdef object _call(function, int spread, data)
+cpdef check(condition, problem)

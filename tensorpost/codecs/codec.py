@@ -10,11 +10,34 @@ from typing import Any, TypeVar
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.shapes import Shape, shape_of
-from tensorpost.wire.columns import Column, Columns, rows_of
+from tensorpost.wire.columns import Column, Columns, attribute_column, rows_of
 
 T = TypeVar("T")
 
 _WHOLE, _BY_POSITION, _BY_NAME = range(3)
+
+
+class Fields:
+    """A `decompose` that lists some attributes of a value. An item may be such a list itself.
+
+    For a run of values it gives each attribute as a column, so that no rows are made.
+    """
+
+    __slots__ = ("_names",)
+
+    def __init__(self, *names: str | Fields) -> None:
+        self._names = names
+
+    def __call__(self, value: object) -> list[object]:
+        return [getattr(value, n) if isinstance(n, str) else n(value) for n in self._names]
+
+    def columns(self, values: list[T]) -> Columns:
+        """Return the data of all the values, transposed."""
+        columns: list[Column] = [
+            attribute_column(values, name) if isinstance(name, str) else name.columns(values)
+            for name in self._names
+        ]
+        return Columns(list, columns)
 
 
 class Codec(Decomposer[T]):
@@ -34,7 +57,6 @@ class Codec(Decomposer[T]):
             itself, where only the library's constructor can tell.
         advice: The way out for a sender whose value fails the shape or the check.
         name: The end of the type's name, if that is not the name of the class.
-        columns: Returns the data of many values, transposed, where that is much faster.
         by_value: The values are numbers or text, which have no identity to keep.
 
     The other arguments are the attributes of `Decomposer`.
@@ -52,7 +74,6 @@ class Codec(Decomposer[T]):
         advice: str | None = None,
         name: str | None = None,
         aliases: Sequence[str] = (),
-        columns: Callable[[list[T]], Column] | None = None,
         by_value: bool = False,
         container: bool = False,
         exact: bool = True,
@@ -65,7 +86,7 @@ class Codec(Decomposer[T]):
         self.array_kind, self._by_value = array_kind, by_value
         self._shape: Shape = shape_of(shape)
         self._cls, self._decompose, self._recompose = cls, decompose, recompose
-        self._check, self._advice, self._columns = check, advice, columns
+        self._check, self._advice = check, advice
         self._spread = _WHOLE
         if isinstance(shape, (list, tuple, dict)):
             self._spread = _BY_NAME if isinstance(shape, dict) else _BY_POSITION
@@ -90,10 +111,11 @@ class Codec(Decomposer[T]):
         return _call(self._recompose, self._spread, data)
 
     def _decompose_many(self, values: list[T]) -> list[Column] | None:
-        if self._columns is not None:
-            return [self._columns(values)]
-        is_plain = self._check is None and self._advice is None and not self.container
-        return [list(map(self._decompose, values))] if is_plain else None
+        if self.container or self._check is not None:
+            return None
+        decompose = self._decompose
+        column = decompose.columns(values) if isinstance(decompose, Fields) else [*map(decompose, values)]
+        return [column] if self._advice is None or self._shape.fits_all(column) else None
 
     def _recompose_many(self, columns: list[Column]) -> list[T] | None:
         column = columns[0]

@@ -11,6 +11,7 @@ from tensorpost.codecs.codec import Codec, check
 from tensorpost.codecs.numpy_arrays import ARRAYS, DTYPE
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.shapes import Maybe, Nested, OneOf, shape_of
+from tensorpost.wire.columns import Column, all_are, rows_of
 from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, to_numpy
 
 _SCALAR: Any = np.int8().__reduce__()[0]  # how numpy itself makes a scalar from its bytes
@@ -36,6 +37,16 @@ class FixedScalar(Decomposer[np.generic]):
         check(len(data) == self._size, "it has the wrong size")
         value: np.generic = _SCALAR(self._dtype, data)
         return value
+
+    def _decompose_many(self, values: list[np.generic]) -> list[Column]:
+        # As opaque elements, which `tolist` gives as bytes with their trailing zeros.
+        return [np.array(values, self._dtype).view(f"V{self._size}").tolist()]
+
+    def _recompose_many(self, columns: list[Column]) -> list[np.generic] | None:
+        rows = rows_of(columns[0])
+        if not all_are(rows, bytes) or set(map(len, rows)) != {self._size}:
+            return None
+        return list(np.frombuffer(b"".join(rows), self._dtype))
 
 
 def _described_scalar(name: str) -> Codec[np.generic]:

@@ -6,30 +6,23 @@ import datetime as dt
 import zoneinfo
 from functools import cache
 
-from tensorpost.codecs.codec import Codec
+from tensorpost.codecs.codec import Codec, Fields
 from tensorpost.errors import DecodeError, EncodeError, printable
 from tensorpost.registry.shapes import Instance, Int, OneOf
 
 ZONE = OneOf(None, dt.timezone, zoneinfo.ZoneInfo, Instance(dt.tzinfo))
 FOLD = Int(0, 1)
 
+_DATE = "year", "month", "day"
+_TIME = "hour", "minute", "second", "microsecond"
+
 zone_keys = cache(zoneinfo.available_timezones)
-
-
-def _datetime_data(value: dt.datetime) -> object:
-    fields = [value.year, value.month, value.day]
-    fields += value.hour, value.minute, value.second, value.microsecond
-    return [fields, value.tzinfo, value.fold]
 
 
 def _datetime(fields: list[int], zone: dt.tzinfo | None, fold: int) -> dt.datetime:
     year, month, day, hour, minute, second, microsecond = fields
     value = dt.datetime(year, month, day, hour, minute, second, microsecond, zone)
     return value.replace(fold=1) if fold else value  # keywords are slow, and folds are rare
-
-
-def _time_data(value: dt.time) -> object:
-    return [[value.hour, value.minute, value.second, value.microsecond], value.tzinfo, value.fold]
 
 
 def _time(fields: list[int], zone: dt.tzinfo | None, fold: int) -> dt.time:
@@ -52,16 +45,16 @@ def known_zone(key: str) -> str:
 
 
 DECOMPOSERS = [
-    Codec("datetime", dt.date, [int] * 3, lambda v: [v.year, v.month, v.day], dt.date),
+    Codec("datetime", dt.date, [int] * 3, Fields(*_DATE), dt.date),
     Codec(
         "datetime",
         dt.timedelta,
         [int] * 3,
-        lambda span: [span.days, span.seconds, span.microseconds],
-        dt.timedelta,
+        Fields("days", "seconds", "microseconds"),
+        dt.timedelta
     ),
-    Codec("datetime", dt.time, [[int] * 4, ZONE, FOLD], _time_data, _time),
-    Codec("datetime", dt.datetime, [[int] * 7, ZONE, FOLD], _datetime_data, _datetime),
+    Codec("datetime", dt.time, [[int] * 4, ZONE, FOLD], Fields(Fields(*_TIME), "tzinfo", "fold"), _time),
+    Codec("datetime", dt.datetime, [[int] * 7, ZONE, FOLD], Fields(Fields(*_DATE, *_TIME), "tzinfo", "fold"), _datetime),
     Codec(
         "datetime",
         dt.timezone,
