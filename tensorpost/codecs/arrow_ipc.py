@@ -23,6 +23,7 @@ from tensorpost.wire.budget import spend
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 
 _MAX_DEPTH = 60
+_FIELD_COST = 2048  # a reader makes several objects of each field
 _INVALID = "its Arrow stream is not valid"
 _LATEST_VERSION = 4
 _CONTINUATION = b"\xff\xff\xff\xff"
@@ -149,6 +150,8 @@ class Schema:
         """Count each part as often as a reader would meet it."""
         if depth > _MAX_DEPTH:
             raise DecodeError(f"its types nest deeper than {_MAX_DEPTH} levels")
+        if fields or pairs:
+            spend(_FIELD_COST * len(fields) + _FIELD_COST // 4 * len(pairs))
         for pair in pairs:
             key, value = pair.raw(0, 1), pair.raw(1, 1)
             self._count(4 + len(key) + len(value))

@@ -38,7 +38,7 @@ def _check(values: torch.Tensor, sizes: torch.Tensor | None, requires_grad: bool
         check(sizes.dtype is torch.int64 and sizes.ndim == 2, "its sizes are not valid")
         # With no bytes behind them, the rows of scalar components could be any number.
         check(0 < len(sizes) <= (sizes.numel() or len(values)), "its sizes are not valid")
-        spend(16 * len(sizes) * (1 + sizes.shape[1]))  # torch checks them for each tensor
+        spend(64 * len(sizes) * (1 + sizes.shape[1]))  # torch checks them for each tensor
         check(_layout(sizes)[1] <= len(values), "its sizes do not fit its buffer")
 
 

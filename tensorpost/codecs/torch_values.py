@@ -43,7 +43,8 @@ def _generator(state: bytes) -> torch.Generator:
 
 
 DECOMPOSERS = [
-    Codec("torch", torch.Size, ListOf(int), list, torch.Size, advice="send tuple(size)"),
+    # A size keeps the integers that it was made of, which may be numpy's.
+    Codec("torch", torch.Size, ListOf(int), lambda size: [*map(int, size)], torch.Size),
     Codec("torch", torch.device, str, str, torch.device),
     Codec("torch", torch.Generator, bytes, _generator_state, _generator),
     *map(_constants, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)),

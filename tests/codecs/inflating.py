@@ -8,6 +8,7 @@ import collections
 import datetime as dt
 import decimal
 import fractions
+import gc
 import io
 import pathlib
 import re
@@ -99,6 +100,7 @@ def main():
     warnings.simplefilter("ignore")
     cases = [(value, 100) for value in samples_by_type().values()]
     cases += [(value, 2000) for value in large_parts()]
+    gc.freeze()  # or each collection would walk all of the libraries
     resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + CAP,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 200,) * 2)
     found = [problem for case in cases if (problem := excess(*case))]
