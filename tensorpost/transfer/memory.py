@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from tensorpost.buffers.body import views_of
@@ -54,7 +54,8 @@ class _Held:
     done: set[str] = field(default_factory=set)
     peer: str | None = None  # who uploaded it, unless this process offered it
     readers: int = 0
-    remote_readers: int = 0  # of `readers`; one that freezes keeps its stream open
+    # What cuts off each of `readers` that is remote. One that freezes keeps its stream open.
+    remote: list[Callable[[], None]] = field(default_factory=list)
     sent: int = 0
     failed_at: int | None = None
     active_at: float = field(default_factory=time.monotonic)
@@ -180,7 +181,7 @@ class MemoryProvider(Provider, Source):
         held = self._held.get(ref)
         if held is None:
             return 0.0
-        return time.monotonic() if held.readers > held.remote_readers else held.active_at
+        return time.monotonic() if held.readers > len(held.remote) else held.active_at
 
     def _end_if_served(self, ref: str, held: _Held) -> None:
         if not held.readers and len(held.done) == held.receivers and self._held.get(ref) is held:
@@ -189,6 +190,9 @@ class MemoryProvider(Provider, Source):
     def _end(self, ref: str, why: str) -> None:
         with self._changed:
             held = self._held.pop(ref, None)
+            # A send that is blocked inside a piece would go on reading the caller's memory.
+            for cut_off in held.remote if held and not is_kept(ref) else ():
+                cut_off()
             if not self._held:
                 self._emptied.set()
             self._changed.notify_all()

@@ -4,6 +4,7 @@ import http.client
 import logging
 import socket
 import threading
+import time
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -240,6 +241,22 @@ def test_stalled_clients_cannot_starve_the_others():
         eventually(lambda: len(server._listener._clients) == 4)
         assert_same(big, tp.decode(message, source=server.url))
         assert len(server._listener._clients) <= 4
+
+
+def test_a_stalled_receiver_gets_nothing_that_is_written_after_the_release(server):
+    array, received = np.zeros(32 << 20, np.uint8), bytearray()
+    message, url = tp.encode(array, provider=server), urlsplit(server.url)
+    ref = tp.inspect(message)["references"][0]["id"]
+    with socket.create_connection(("127.0.0.1", url.port), timeout=20) as sock:
+        sock.sendall(f"GET {url.path}/{ref} HTTP/1.1\r\n\r\n".encode())
+        held = server._held[ref]
+        eventually(lambda: held.sent and time.monotonic() - held.active_at > 0.2)
+        server.release(message)
+        array[:] = 255
+        with contextlib.suppress(ConnectionError):
+            while data := sock.recv(1 << 20):
+                received += data
+    assert b"\xff" not in received
 
 
 def ask(server, request):

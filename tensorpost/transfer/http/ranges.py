@@ -6,11 +6,13 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 from tensorpost.transfer.http.access import ANONYMOUS
 from tensorpost.transfer.http.protocol import RANGE_COPY
 from tensorpost.transfer.http.request import RefusalError, Request
+from tensorpost.transfer.http.sockets import abort
 from tensorpost.transfer.memory import HeldStream, MemoryProvider
 
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
@@ -36,7 +38,7 @@ def send_range(provider: MemoryProvider, request: Request, ref: str) -> None:
                 416, "the range is outside the body", {"Content-Range": f"bytes */{size}"}
             )
         status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{size}"
-    with _remote_reader(provider, ref, start, stop) as stream:
+    with _remote_reader(provider, request, ref, start, stop) as stream:
         # Read before the status goes out, so that a retry from a bad chunk learns what is wrong.
         pieces = chain([next(stream.pieces, b"")], stream.pieces)
         try:
@@ -47,18 +49,18 @@ def send_range(provider: MemoryProvider, request: Request, ref: str) -> None:
 
 @contextlib.contextmanager
 def _remote_reader(
-    provider: MemoryProvider, ref: str, start: int, stop: int
+    provider: MemoryProvider, request: Request, ref: str, start: int, stop: int
 ) -> Iterator[HeldStream]:
     """Open a stream that keeps its reference alive only while its bytes move."""
-    held = provider._find(ref)
+    held, cut_off = provider._find(ref), partial(abort, request.connection)
     with contextlib.closing(provider.open(ref, start, stop)) as stream:
         with provider._changed:
-            held.remote_readers += 1
+            held.remote.append(cut_off)
         try:
             yield stream
         finally:
             with provider._changed:
-                held.remote_readers -= 1
+                held.remote.remove(cut_off)
 
 
 def count_receiver(provider: MemoryProvider, request: Request, ref: str) -> None:
