@@ -132,7 +132,11 @@ def parse_json(data: bytes | bytearray, name: str) -> dict[str, object]:
         return found
 
     try:
-        document = json.loads(data, object_pairs_hook=without_repeats)
+        document = json.loads(data)
+        # Each member has a colon. If all colons are accounted for, no member has hidden another.
+        objects = [document, *document.values()] if type(document) is dict else []
+        if data.count(b":") != sum([len(item) for item in objects if type(item) is dict]):
+            json.loads(data, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise _damaged(name, f"its JSON is not valid ({error})") from None
     except (ValueError, RecursionError):
