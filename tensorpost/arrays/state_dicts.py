@@ -19,36 +19,6 @@ if TYPE_CHECKING:
     import torch
 
 
-class _ModuleWalk(Walk):
-    def __init__(self, registry: Registry) -> None:
-        super().__init__(registry)
-        self.modules: list[LiveNode] = []
-
-    def other(self, value: object) -> Node:
-        if is_module(value):
-            self.modules.append(LiveNode(value))
-            return self.modules[-1]
-        try:
-            return super().other(value)
-        except Exception:  # the encoder meets the same fault, and gives its path
-            return LiveNode(value)
-
-
-def with_state_dicts(value: object, registry: Registry) -> object:
-    """Return `value` with a state dict in place of each module, or itself if it holds none."""
-    if "torch" not in sys.modules:
-        return value
-    walk = _ModuleWalk(registry)
-    try:
-        root = walk.outline(value)
-    except RecursionError:
-        return value
-    if not walk.modules:
-        return value
-    states: dict[int, object] = {id(node): _state_dict(node.value) for node in walk.modules}
-    return walk.rebuilder(root, states).build(root)
-
-
 def as_state_dict(cls: type) -> Callable[[Any], object] | None:
     """As `flatten`'s `substitute`, this writes each torch module as its state dict."""
     torch = sys.modules.get("torch")

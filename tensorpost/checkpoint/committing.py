@@ -26,8 +26,10 @@ from tensorpost.checkpoint.contents import Contents, ShardContents
 from tensorpost.checkpoint.index import pack_index, parse_index
 from tensorpost.checkpoint.locating import refuse_other_checkpoint
 from tensorpost.checkpoint.naming import (
+    DCP_INDEX,
     DEFAULT_NAME,
     INDEX_SUFFIX,
+    RANK_INDEX,
     SUFFIX,
     shard_names,
     shard_pattern,
@@ -50,17 +52,26 @@ from tensorpost.storage.opening import open_folder, open_parent
 
 _ADVICE = "the old checkpoint is unchanged; check the path, its free space and your access to it"
 _GRACE = 3600  # seconds without a write, after which another machine's save is taken to have died
+_CROWD, _LISTED_EVERY = 200, 60  # a folder of so many files is listed once in so many seconds
+
+# By folder: when it is next listed. Otherwise n saves of one file each would take n**2 steps.
+_crowded_until: dict[str, float] = {}
 
 
 def commit(contents: Contents, path: Location, config: SaveConfig) -> None:
     """Write `contents`, and make it the checkpoint at `path`."""
     with file_errors(f"save to {show_location(path)}", _ADVICE):
         folder, name = _place(path, config)
-        if folder.is_local:  # what a killed save left may be what fills the disk
+        # What a killed save left may be what fills the disk.
+        if folder.is_local and not _is_crowded(folder):
             folder.drop_abandoned(time.time(), grace=_GRACE)
         save = _Save(contents, folder, name)
         with two_passes(contents, folder.can_rewrite_start, config.progress) as passes:
             save.run(passes)
+
+
+def _is_crowded(folder: Folder) -> bool:
+    return time.monotonic() < _crowded_until.get(folder.path(""), 0)
 
 
 def _place(path: Location, config: SaveConfig) -> tuple[Folder, str]:
@@ -104,11 +115,22 @@ class _Save:
 
     def _look(self) -> set[str]:
         """Check that this save may go on, and return the index and all shards that are there."""
-        names = {file.name for file in self._folder.files()}
+        names = self._listing()
         refuse_other_checkpoint(self._folder, self._name, names)
         if self._parts:
             self._parts.check(self._folder, self._name)
         return {name for name in names if name == self._index or self._is_shard(name)}
+
+    def _listing(self) -> set[str]:
+        """A single file in a crowded folder needs no listing, unless there is an index to heed."""
+        indexes = [self._index, *([RANK_INDEX, DCP_INDEX] if self._name == DEFAULT_NAME else [])]
+        is_exempt = self._commit is None and _is_crowded(self._folder)
+        if is_exempt and not any(self._reader(name) for name in indexes):
+            return set()
+        names = {file.name for file in self._folder.files()}
+        if len(names) > _CROWD:
+            _crowded_until[self._folder.path("")] = time.monotonic() + _LISTED_EVERY
+        return names
 
     def run(self, passes: Passes) -> None:
         if self._commit is None:
@@ -149,7 +171,7 @@ class _Save:
             return []
 
     def _write_shards(self, passes: Passes, commit: Commit) -> None:
-        contents, single = self._contents, self._single_file()
+        contents, single = self._contents, self._reader(self._name)
         # A name is never used again while a reader or a writer may remember it.
         tag = os.urandom(4).hex() if self._old_files or commit.previous is not None else ""
         names, written = shard_names(self._name, len(contents.shards), tag), []
@@ -177,14 +199,14 @@ class _Save:
         if single is not None:
             self._folder.remove(self._name)
 
-    def _single_file(self) -> Reader | None:
+    def _reader(self, name: str) -> Reader | None:
         try:
-            return self._folder.reader(self._name)
+            return self._folder.reader(name)
         except (FileNotFoundError, IsADirectoryError):
             return None
 
     def _has_new_single_file(self, seen: Reader | None) -> bool:
-        return self._single_file() is not None and not (seen and seen.is_current())
+        return self._reader(self._name) is not None and not (seen and seen.is_current())
 
     def _lost(self) -> ConflictError:
         return ConflictError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import IO
@@ -78,7 +79,8 @@ def _save_to_file(obj: object, file: IO[bytes], config: SaveConfig) -> None:
         two_passes(contents, False, config.progress) as passes,
     ):
         for piece in passes.pieces(shard, contents.header(shard)):
-            write_all(file, bytes(piece))  # the file may keep what it is given, and ours is reused
+            # Our buffer is reused, and only io's classes promise not to keep what they are given.
+            write_all(file, piece if isinstance(file, io.IOBase) else bytes(piece))
         getattr(file, "flush", lambda: None)()
 
 

@@ -313,3 +313,18 @@ def test_a_file_that_another_nfs_client_replaced_is_loaded_again(tmp_path, monke
 
     tp.save(value(1), tmp_path)
     assert_same(value(2), tp.load(tmp_path, progress=once(replace)))
+
+
+def test_a_crowded_folder_is_not_listed_for_every_file(tmp_path, monkeypatch):
+    for number in range(300):
+        (tmp_path / str(number)).touch()
+    tp.save(value(0), tmp_path, max_shard_size=80)
+    listings, real = [], LocalFolder.files
+    monkeypatch.setattr(LocalFolder, "files", lambda self: listings.append(1) or real(self))
+    tp.save(1, tmp_path / "sample.safetensors")
+    assert not listings
+    tp.save(value(1), tmp_path)
+    assert len(os.listdir(tmp_path)) == 302, "the old shards go all the same"
+    (tmp_path / "ranks.index").touch()
+    with pytest.raises(ValueError, match="another kind"):
+        tp.save(value(2), tmp_path)
