@@ -273,6 +273,7 @@ def test_a_state_that_cannot_be_saved_is_refused_at_once(tmp_path):
         tp.Checkpoints(tmp_path).save({"lock": threading.Lock()}, 1)
 
 
+@pytest.mark.slow
 def test_a_bucket(tmp_path):
     with s3_server(tmp_path) as s3:
         assert tp.Checkpoints("s3://bucket/run", storage_options=s3).load() is None

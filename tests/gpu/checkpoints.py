@@ -56,6 +56,7 @@ def sparse_tensors_travel_and_a_broken_one_leaves_the_device_usable(device):
 
 def a_save_round_trips_and_one_in_the_background_has_a_copy(device):
     value = sample(device)
+    value["view"] = value["dense"][5:9].t()
     expected = on_cpu({name: tensor.clone() for name, tensor in value.items()})
     with tempfile.TemporaryDirectory() as folder:
         tp.save(value, f"{folder}/shards", max_shard_size="10MB")

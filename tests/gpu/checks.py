@@ -27,7 +27,7 @@ class SkippedError(Exception):
 
 def sample(device):
     dense = torch.randn(3000, 1500, generator=torch.Generator().manual_seed(0)).to(device)
-    return {"dense": dense, "strided": dense.t()[::2], "half": dense[:99].bfloat16()}
+    return {"dense": dense, "strided": (-dense).t()[::2], "half": dense[:99].bfloat16()}
 
 
 def on_cpu(value):

@@ -136,6 +136,7 @@ def test_a_file_of_another_save_or_none_is_noticed(saved, copied):
         ({"tree": {"a": "unknown"}}, "does not describe"),
         ({"tree": {"a": ("grid",)}}, "does not describe"),
         ({"values": {"a": 1}}, "does not describe"),
+        ({"tree": {(1, 2): "grid"}}, "does not describe"),
         ({"sizes": []}, "does not describe"),
         ({"tree": {"a": "grid", "b": "grid"}}, "does not describe"),
         ({"tree": {"a": (ring := []), "b": ring}}, "does not describe"),

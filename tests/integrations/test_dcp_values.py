@@ -190,6 +190,14 @@ def test_a_save_in_the_background_keeps_the_layout(tmp_path):
         assert_same(state, tp.load(tmp_path))
 
 
+def test_a_state_that_is_not_flattened_keeps_its_layout(tmp_path):
+    state = {"a": {1: GRID * 2}, "none": {}, "w": GRID}
+    dcp.save(state, storage_writer=Writer(tmp_path), planner=SavePlanner(flatten_state_dict=False))
+    assert_same(state, tp.load(tmp_path))
+    got = load({"a": {}, "none": None, "w": GRID * 0}, tmp_path, flatten_state_dict=False)
+    assert_same(state, got)
+
+
 def test_torchs_own_planners_lose_nothing_either(tmp_path):
     trained, new = (Training(torch.optim.Adam, {}) for _ in range(2))
     trained.run()

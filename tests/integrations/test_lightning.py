@@ -209,13 +209,18 @@ def test_bad_files_and_options_are_refused(tmp_path):
         CheckpointIO(key="short")
 
 
+class BestInItsSecondEpoch(Model):
+    def log(self, name, value, **options):
+        super().log(name, abs(self.current_epoch - 1.0), **options)
+
+
 def test_a_save_to_the_last_link_leaves_its_target_alone(tmp_path):
-    worst = {"save_last": "link", "save_top_k": 1, "mode": "max"}  # so the first epoch stays
-    fit(tmp_path, 1, **worst)
-    assert (tmp_path / "last.ckpt").is_symlink()
-    saver = fit(tmp_path, 3, resume=tmp_path / "last.ckpt", **worst).checkpoint_callback
-    assert tp.load(saver.best_model_path)["epoch"] == 0 < tp.load(saver.last_model_path)["epoch"]
-    assert len(list(tmp_path.iterdir())) == 2
+    last, saving = tmp_path / "last.ckpt", {"save_last": "link", "save_top_k": 1}
+    fit(tmp_path, 2, model=BestInItsSecondEpoch(2), **saving)
+    best = last.resolve()
+    fit(tmp_path, 4, model=BestInItsSecondEpoch(2), resume=last, **saving)
+    assert set(tmp_path.iterdir()) == {best, last}
+    assert tp.load(best)["epoch"] == 1 < tp.load(last)["epoch"]
 
 
 class Typed(Model):

@@ -20,6 +20,7 @@ from tensorpost.wire.boxes import whole
 from tensorpost.wire.budget import Budget
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message, open_message
+from tensorpost.wire.nodes import Node
 from tensorpost.wire.paths import arrays
 from tensorpost.wire.table import SHARD
 
@@ -39,7 +40,7 @@ class JoinedRanks(Checkpoint):
     def messages(self) -> Sequence[Message]:
         return [*(rank.readable() for rank in self.ranks), *self.values.values()]
 
-    def join(self, outlines: list[object]) -> object:
+    def join(self, outlines: list[Node]) -> Node:
         files, values = outlines[: len(self.ranks)], outlines[len(self.ranks) :]
         if self.index.flat is not None:
             return arranged(self.index, files, dict(zip(self.values, values, strict=True)))
@@ -47,7 +48,7 @@ class JoinedRanks(Checkpoint):
             return files[0]  # a lone process gets its value back as `load` would give it
         return merged(files, prefer=self.rank if self.rank < len(files) else 0)
 
-    def _has_only_whole_shards(self, root: object) -> bool:
+    def _has_only_whole_shards(self, root: Node) -> bool:
         """Whether a lone file has shards, all of them whole arrays, like a lone rank's DTensors."""
         has_shards = any(name == SHARD for name, _ in self.ranks[0].message.table.types)
         return has_shards and all(node.box == whole(node.shape) for _, node in arrays(root))

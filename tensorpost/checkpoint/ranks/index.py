@@ -127,10 +127,11 @@ def invalid_index() -> CorruptError:
     return CorruptError(f"{RANK_INDEX} does not describe its folder; get all files again")
 
 
-def checked_tree(root: object) -> dict[object, Tree]:
+def checked_tree(root: object, *, has_real_keys: bool = False) -> dict[object, Tree]:
     """Return a tree of dicts, lists and names, in which no container and no name occurs twice.
 
-    So every walk of it takes time in proportion to its size.
+    So every walk of it takes time in proportion to its size. Only a layout has real keys, which
+    may be of any type.
     """
     pending: list[tuple[object, int]] = [(root, 1)]
     seen: set[int | str] = set()
@@ -143,6 +144,8 @@ def checked_tree(root: object) -> dict[object, Tree]:
         if depth > _MAX_DEPTH:
             raise LimitError(f"a flattened state may nest only {_MAX_DEPTH} deep; flatten it more")
         spend(OBJECT_COST // 8 * depth)  # for its path
+        if isinstance(node, dict) and not (has_real_keys or set(map(type, node)) <= {str, int}):
+            raise invalid_index()
         if isinstance(node, dict | list):
             children = node.values() if isinstance(node, dict) else node
             pending += ((child, depth + 1) for child in children)

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint.default_planner import (
     DefaultLoadPlanner,
     DefaultSavePlanner,
@@ -51,7 +52,6 @@ class SavePlanner(DefaultSavePlanner):
         self, *, registry: tp.Registry | None = None, allow_pickle: bool = False, **options: bool
     ) -> None:
         super().__init__(**options)
-        tp.encode(None, registry=registry, allow_pickle=allow_pickle)  # checks the two options
         self._types = Types(registry, allow_pickle)
 
     def set_up_planner(
@@ -63,6 +63,11 @@ class SavePlanner(DefaultSavePlanner):
         """Flatten the state as torch does, and keep the nested one for the writer."""
         super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._nested_state = state_dict
+        if self.flatten_sharded_tensors and not self.flatten_state_dict:
+            # Each item is saved as one value, and torch has rebuilt its dicts with text for keys.
+            for key, item in state_dict.items():
+                if not isinstance(item, torch.Tensor):
+                    self.state_dict[str(key)] = item
 
     def create_local_plan(self) -> SavePlan:
         """Return torch's plan, with the names of its tied tensors."""
@@ -109,7 +114,6 @@ class LoadPlanner(DefaultLoadPlanner):
         self, *, registry: tp.Registry | None = None, allow_pickle: bool = False, **options: bool
     ) -> None:
         super().__init__(**options)
-        tp.encode(None, registry=registry, allow_pickle=allow_pickle)  # checks the two options
         self._types = Types(registry, allow_pickle)
 
     def set_up_planner(
@@ -124,7 +128,10 @@ class LoadPlanner(DefaultLoadPlanner):
         super().set_up_planner(state_dict, metadata, is_coordinator)
         # torch flattens in another order for a load than for a save, which turns an empty dict in
         # a list into an item that was never saved.
-        as_saved = DefaultSavePlanner(self.flatten_state_dict, self.flatten_sharded_tensors)
+        as_saved = SavePlanner(
+            flatten_state_dict=self.flatten_state_dict,
+            flatten_sharded_tensors=self.flatten_sharded_tensors,
+        )
         as_saved.set_up_planner(state_dict)
         self.state_dict, self.mappings = as_saved.state_dict, as_saved.mappings
         for path, value in hidden:
@@ -155,7 +162,7 @@ class LoadPlanner(DefaultLoadPlanner):
         if layout is None:
             shaper.shape(state, text_tree(metadata))
         else:
-            shaper.shape(state, checked_tree(self._types.decode(layout)))
+            shaper.shape(state, checked_tree(self._types.decode(layout), has_real_keys=True))
         return shaper.hidden
 
     def _put(self, path: Path, value: object) -> None:

@@ -18,6 +18,9 @@ class Types:
     registry: tp.Registry | None = None
     allow_pickle: bool = False
 
+    def __post_init__(self) -> None:
+        tp.encode(None, registry=self.registry, allow_pickle=self.allow_pickle)  # checks them
+
     def __reduce__(self) -> tuple[type[Types], tuple[tp.Registry, bool]]:
         """`async_save` may pickle this for a process in which nothing has been registered."""
         registry = tp.default_registry if self.registry is None else self.registry
