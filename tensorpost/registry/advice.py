@@ -29,15 +29,13 @@ from tensorpost.registry.names import (
     LOCAL,
     is_importable,
     label_of,
-    library_of,
     owner_class,
     spell,
 )
-from tensorpost.registry.reduced import constructor_of, reduction_of
+from tensorpost.registry.reduced import ReduceDecomposer, constructor_of, reduction_of
 from tensorpost.registry.registry import Registry, default_registry
 from tensorpost.registry.safeguards import LIBRARIES
 
-_ARRAYS = ("numpy", "torch")
 _MOST_NAMES = 1000  # a message may list any number
 _OR_PICKLE = "or pass allow_pickle=True on both sides, if they trust each other"
 _HAZARD = "can evaluate text, import, look up attributes or reach the system"
@@ -214,19 +212,22 @@ def _diagnose_instance(value: object, registry: Registry) -> _Finding:
             f"{name} has been defined and registered again since this value was made; "
             "make the value again, or register each class with a name= of its own"
         )
-    function = None if cls.__module__ == "builtins" else constructor_of(value)
-    # The decomposers of array subclasses do without their libraries' functions.
-    if function is not None and not (_is_array(value) and library_of(function) in _ARRAYS):
-        return _diagnose_constructor(function, cls)
     try:
         if isinstance(value, (MappingView, Iterator)) and cls.__module__ == "builtins":
             raise EncodeError("it only leads to other data")
-        derive(cls).decompose(value)
+        decomposer = derive(cls)
+        function = constructor_of(value) if isinstance(decomposer, ReduceDecomposer) else None
+        if function is not None:
+            return _diagnose_constructor(function, cls)
+        decomposer.decompose(value)
     except Exception as error:
-        instead = "send list(value) in its place, or " if isinstance(value, MappingView) else ""
+        why = show_error(error).partition("; register a")[0]
+        instead = "send list(value), or " if isinstance(value, MappingView) else ""
+        if callable(getattr(cls, "state_dict", None)):
+            instead = "send its state_dict(), or "
         or_pickle = f", {_OR_PICKLE}" if _pickle_takes(value) else ""
         return _Finding(
-            f"{name} is not registered, and needs more than that ({show_error(error)}); "
+            f"{name} is not registered, and needs more than that ({why}); "
             f"{instead}register a tensorpost.Decomposer[{printable(cls.__name__)}]{or_pickle}"
         )
     return _diagnose_class(cls, name)

@@ -97,6 +97,7 @@ class NumpySubclassDecomposer(ArraySubclassDecomposer):
         array, restorer = np.ndarray.view(value, np.ndarray), self.restorer
         if reduction and self._extends_state and label_of(reduction[0]).endswith("._reconstruct"):
             state = reduction[2]
+            restorer.check_for_setstate(value, state)
             parts = state if type(state) is tuple else ()
             if _is_array_state(parts[:_ARRAY_STATE]):
                 return {"data": array}, {"after": list(parts[_ARRAY_STATE:])}

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from types import GetSetDescriptorType, MemberDescriptorType
+from functools import partial
+from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 
 from tensorpost.errors import DecodeError, EncodeError, brief
 from tensorpost.wire.budget import copied
@@ -139,15 +140,19 @@ class Attributes:
         member = None if owner is None else vars(owner)[name]
         if isinstance(member, type):  # a default, such as `dtype = numpy.float32`
             return issubclass(type(item), type) or not callable(item)
-        if callable(member) or _may_give_method(type(member)):
+        if _is_method(member):
             return not callable(item)
         if len(self.safe_names) < _MOST_SAFE_NAMES and len(name) <= _LONGEST_SAFE_NAME:
             self.safe_names.add(name)
         return True
 
 
-def _may_give_method(descriptor: type) -> bool:
-    # One with `__set__` wins over the instance's `__dict__`, so nothing can hide it.
-    if not hasattr(descriptor, "__get__") or hasattr(descriptor, "__set__"):
+def _is_method(member: object) -> bool:
+    """Whether a class's member is, or may stand for, a method that `__dict__` can hide."""
+    kind = type(member)
+    if hasattr(kind, "__set__"):  # it wins over the instance's `__dict__`
         return False
-    return not _COMPUTES_VALUE.search(descriptor.__name__)
+    if hasattr(kind, "__get__"):
+        return callable(member) or not _COMPUTES_VALUE.search(kind.__name__)
+    # Any other callable object is a default, such as a loss or a link.
+    return isinstance(member, (BuiltinFunctionType, MethodType, partial))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import enum
 import inspect
 import re
 import sys
@@ -16,6 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 
 from tensorpost.registry.hooks import reduces
 from tensorpost.registry.names import CALLED, label_of, library_of
+from tensorpost.registry.safeguards import safeguard_of
 
 # Any class of these modules may act on the system, or on the interpreter, when it is called.
 _SYSTEM = frozenset(
@@ -98,7 +100,13 @@ _HAZARDOUS_CLASSES = re.compile(
     r"_?operator\.(attrgetter|methodcaller)|string\.Formatter|(typing|annotationlib)\.ForwardRef"
     r"|builtins\.(type|function|code|module|map|filter|super|property)|argparse\.FileType"
     r"|logging\.(handlers\.|config\.|FileHandler).*|numpy\.(lib\.\S*|memmap)"
-    r"|torch\.(jit|fx|package|hub|export|serialization|_dynamo|_inductor|distributed\.rpc)\..*"
+    r"|torch\.(jit|fx|package|hub|export|serialization|_dynamo|_inductor|distributed\.rpc)\..*|torch\.compile"
+)
+_HARMLESS_CLASSES = re.compile(
+    r"http\.(HTTP\w+|cookies\.\w+|cookiejar\.(Cookie|CookieJar|\w+Policy))|urllib\.parse\.[A-Z]\w+"
+    r"|inspect\.(Signature|Parameter|_ParameterKind|_empty)|subprocess\.CompletedProcess|os\.\w+_result"
+    r"|(zip|tar)file\.\w+Info|signal\.Signals|functools\.partial|time\.struct_time|itertools\.\w+"
+    r"|builtins\.object"
 )
 # The standard library has many functions that reach the system, so only these are offered.
 _HARMLESS_FUNCTIONS = re.compile(
@@ -110,7 +118,7 @@ _HARMLESS_FUNCTIONS = re.compile(
     r"|(str|bytes|int|float|list|tuple|dict|set)\.(?!format|_)\w+)"
 )
 _HAZARDOUS_NAMES = re.compile(
-    r"(^|_)(eval|exec|system|popen|spawn|shell|import|unpickle$|pickle|getattr|attrgetter|compile"
+    r"(^|_)(eval|exec|system|popen|spawn|shell|import|unpickle$|pickle|getattr|attrgetter"
     r"|locate|download|urlopen|memmap|fromfile|tofile|genfromtxt|loadtxt|savetxt|savez|fromregex"
     r"|sympify|lambdify|query|instantiate)($|_)|^_?(load|loads|save|dump|open|read_\w+|from_file)$"
 )
@@ -119,38 +127,38 @@ _LOOKUPS = frozenset(["getattr", "setattr", "delattr", "globals"])
 _HARMLESS_USES = re.compile(
     r"os\.(path|environ|getenv|getpid|cpu_count|sep|PathLike|fspath|name)|sys\.(?!modules$)\w+"
     r"|(_?io|inspect|threading|_thread|gc|ctypes|asyncio|urllib|http|gzip|bz2|lzma|signal)\."
-    r"(?!open$|request$|client$|CDLL$|cdll$)\w+"
+    r"(?!open$|request|client|server|CDLL$|cdll$)[\w.]+"
 )
 
 
 def is_hazardous_name(name: str) -> bool:
     """Judge a dotted name of the standard library, torch or numpy, without importing it."""
-    called, name = name.endswith(CALLED), name.removesuffix(CALLED)
+    is_called, name = name.endswith(CALLED), name.removesuffix(CALLED)
     library, last = name.partition(".")[0], name.rpartition(".")[2]
     if _HAZARDOUS_CLASSES.fullmatch(name):
         return True
+    if _HARMLESS_CLASSES.fullmatch(name):
+        return False
     is_class = last.lstrip("_")[:1].isupper()
     if library.lstrip("_") in _SYSTEM:
-        return not (is_class and last.endswith(("Error", "Exception", "Result", "Expired")))
+        return not (is_class and last.endswith(("Error", "Exception", "Expired")))
     if library in sys.stdlib_module_names:
-        is_type = is_class or (library != "builtins" and name in _LOWER_CASE_CLASSES)
-        return not (is_type or _HARMLESS_FUNCTIONS.fullmatch(name) or name == "builtins.object")
+        return not (is_class or _HARMLESS_FUNCTIONS.fullmatch(name))
     if library in ("torch", "numpy") and not is_class:
-        return called or _HAZARDOUS_NAMES.search(last) is not None
+        return is_called or _HAZARDOUS_NAMES.search(last) is not None
     return False
-
-
-_LOWER_CASE_CLASSES = frozenset({"functools.partial", "time.struct_time", "itertools.count"})
 
 
 def is_hazardous_class(cls: type) -> bool:
     """Judge a class by its module, and by the code that restoring an instance would run."""
-    is_data = issubclass(cls, (BaseException, tuple, int, str))  # such as enums and named tuples
-    for base in cls.__mro__[:-1]:
-        if _HAZARDOUS_CLASSES.fullmatch(label_of(base)) and not is_data:
+    # Exceptions, named tuples and enums only hold data, wherever they are defined.
+    if not issubclass(cls, (BaseException, tuple, enum.Enum)):
+        if any(_HAZARDOUS_CLASSES.fullmatch(label_of(base)) for base in cls.__mro__):
             return True
-    if library_of(cls).lstrip("_") in _SYSTEM and not is_data:
-        return True
+        if library_of(cls).lstrip("_") in _SYSTEM:
+            return not _HARMLESS_CLASSES.fullmatch(label_of(cls))
+    if safeguard_of(cls) is not None:
+        return False
     hooks = ["__new__", "__setstate__", *(["__init__"] if reduces(cls) else [])]
     return any(_uses_hazards(getattr(cls, name, None), False, 0) for name in hooks)
 
@@ -172,9 +180,10 @@ def is_hazardous_function(function: object) -> bool:
 
 def is_offered_constructor(function: object, cls: type) -> bool:
     """Whether a function is the own and harmless rebuilding function of the library of `cls`."""
-    library = library_of(function)
+    library = library_of(function).lstrip("_")
+    is_own = any(library_of(base).lstrip("_") == library for base in cls.__mro__)
     # Some of torch's and numpy's unpickle, or call what they are given.
-    if library in ("torch", "numpy", "builtins") or library not in map(library_of, cls.__mro__):
+    if library in ("torch", "numpy", "builtins") or not is_own:
         return False
     if isinstance(function, type):
         return not (is_hazardous_class(function) or _uses_hazards(function.__init__, True, 0))  # type: ignore[misc]

@@ -280,7 +280,7 @@ class EnumDecomposer(Derived):
 
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
-        self._members = dict(cls.__members__)
+        self._members = cls._member_map_
         self._is_flag = issubclass(cls, enum.Flag)
         owner = owner_of(cls, "_missing_")
         self._has_own_missing = owner is not None and owner.__module__ != "enum"

@@ -64,7 +64,7 @@ def reduction_of(value: object) -> Any:
 def take_apart(restorer: Restorer, value: object, reduction: Any) -> tuple[Making, Data]:
     """Turn a reduction into the way to make the value, and the data to fill it with."""
     if isinstance(reduction, str):
-        place = str(value.__module__), reduction
+        place = str(getattr(value, "__module__", type(value).__module__)), reduction
         if _global(restorer, place) is not value:
             raise EncodeError(
                 f"its __reduce__ gives the name {brief(reduction)}, but it is not that"

@@ -186,7 +186,8 @@ class Registry:
         built_in = {name: builtin.find_if_installed(name) for name in names}  # it may import
         with self._lock:
             bindings = dict(self._state[0])
-            for new in added.bindings:
+            for given in added.bindings:
+                new = given if replace else _with_earlier_names(given, bindings.get(given.cls))
                 if id(new) not in added.optional or replace or new.cls not in bindings:
                     _insert(new, bindings, built_in, replace)
             functions = [
@@ -371,6 +372,16 @@ def _insert(
                     if bindings.get(other) is old:
                         del bindings[other]
         bindings[key] = new
+
+
+def _with_earlier_names(new: Binding, earlier: Binding | None) -> Binding:
+    """`register(cls, trusted=True)` alone keeps the name and version that the class has."""
+    if earlier is None or not _is_trusted(new) or new.decomposer != earlier.decomposer:
+        return new
+    if (new.name, new.aliases, new.version, new.upgrade) != (label_of(new.cls), (), 1, None):
+        return new
+    settings = earlier.name, earlier.aliases, earlier.version, False, earlier.upgrade
+    return Binding(new.decomposer, new.cls, *settings, built_in=False)
 
 
 def _is_trusted(binding: Binding) -> bool:

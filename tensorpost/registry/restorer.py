@@ -13,7 +13,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, TypeVar
 
 from tensorpost.errors import (
@@ -64,7 +64,7 @@ class Restorer:
         self.gets_state = hook_owner(cls, "__getstate__") is not None
         self.sets_state = hook_owner(cls, "__setstate__") is not None
         self.compiled_base = compiled_base(cls)
-        self.has_own_new = cls.__new__ is not self.compiled_base.__new__
+        self.has_own_new = type(cls.__new__) is not BuiltinFunctionType
         self.hidden = self._unreachable_state()
         self.safeguard = safeguard_of(cls) or _NO_SAFEGUARD
         self._implicit_methods = () if trusted else _implicit_methods(cls)
@@ -117,10 +117,7 @@ class Restorer:
         if state is None:
             return None
         if self.sets_state:
-            stored = self.attributes.dict_of(value)
-            for name, item in self._risky_items(state):
-                if callable(item) or (name in stored and stored[name] is item):
-                    self.attributes.check_sent({name: item})
+            self.check_for_setstate(value, state)
             return state
         parts = _split_state(state)
         if parts is None:
@@ -131,6 +128,13 @@ class Restorer:
         merged = {**items, **assigned} if assigned else items
         self.attributes.check_sent(merged)
         return merged if assigned.keys() <= self.attributes.slots.keys() else (items, assigned)
+
+    def check_for_setstate(self, value: object, state: object) -> None:
+        """Raise EncodeError if `call_setstate` would refuse this state."""
+        for name, item in self._risky_items(state):
+            stored = self.attributes.dict_of(value)
+            if callable(item) or (name in stored and stored[name] is item):
+                self.attributes.check_sent({name: item})
 
     def _safeguarded(self, value: object, state: object) -> object:
         safeguard = self.safeguard
@@ -286,7 +290,7 @@ class Restorer:
                 self.attributes.write(value, {name: item})
 
     def call_setstate(self, value: object, state: object) -> None:
-        # A `__setstate__` usually stores what it is given, and may then call its own methods.
+        """A `__setstate__` usually stores what it is given, so none of that may hide a method."""
         risky = self._risky_items(state)
         for name, item in risky:
             if callable(item):

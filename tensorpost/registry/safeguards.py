@@ -56,14 +56,26 @@ def _check_unicode_error(error: UnicodeDecodeError) -> None:
         raise ValueError("its object, start or end is out of place")
 
 
-_UNICODE_ERRORS = UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError
+def _check_no_file(arguments: tuple[object, ...]) -> None:
+    """dateutil restores a time zone from its state, and would open a file that it is given."""
+    if arguments[0] is not None:
+        raise ValueError("it names a file")
+
+
+# These classes belong to no preset.
+_BY_NAME = {
+    "builtins.UnicodeDecodeError": Safeguard(check_value=_check_unicode_error),
+    "builtins.UnicodeEncodeError": Safeguard(check_value=_check_unicode_error),
+    "builtins.UnicodeTranslateError": Safeguard(check_value=_check_unicode_error),
+    "dateutil.tz.tz.tzfile": Safeguard(check_arguments=_check_no_file),
+}
 
 
 def safeguard_of(cls: type) -> Safeguard | None:
     """Return the safeguard of the nearest base that has one."""
-    if issubclass(cls, _UNICODE_ERRORS):
-        return Safeguard(check_value=_check_unicode_error)
     for base in cls.__mro__:
+        if (found := _BY_NAME.get(f"{base.__module__}.{base.__name__}")) is not None:
+            return found
         library = LIBRARIES.get(str(base.__module__).partition(".")[0])
         if library is not None and (found := library.safeguards().get(base.__name__)):
             return found

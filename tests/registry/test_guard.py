@@ -178,6 +178,14 @@ def test_a_constructor_is_guarded_and_trust_is_for_one_target(registry):
         tp.decode(tp.encode(Stateful(), registry=registry), registry=registry)
 
 
+def test_trusting_a_class_keeps_its_name():
+    registry = registry_of(Stateful, name="app.Stateful", version=2)
+    message = tp.encode(Stateful(), registry=registry)
+    registry.register(Stateful, trusted=True)
+    PENDING.append(lambda: eval("1"))
+    assert tp.encode(tp.decode(message, registry=registry), registry=registry) == message
+
+
 @pytest.mark.parametrize("keyword", ["trusted", "constructor", "replace", "subclasses"])
 def test_a_switch_takes_only_a_bool(keyword, registry):
     with pytest.raises(tp.UsageError, match="True or False"):
