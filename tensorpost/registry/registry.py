@@ -358,7 +358,7 @@ def _insert(
     if earlier and not replace and new.repeats(earlier) and _is_trusted(earlier):
         return  # registering a class again does not withdraw the trust in it
     for key in new.known_as():
-        old = bindings.get(key) or (built_in[key] if isinstance(key, str) else None)
+        old = bindings.get(key) or (built_in.get(key) if isinstance(key, str) else None)
         if old is not None and old is not new:
             if not replace and not new.repeats(old):
                 what = f"the name {key!r}" if isinstance(key, str) else show_type(key)
