@@ -1,4 +1,8 @@
 from tensorpost.buffers.access cimport ByteReader
+from tensorpost.buffers.cursor cimport copy_to
+from tensorpost.wire.specs cimport remember
+
+cdef dict _specs
 
 
 cdef class Leaf(ByteReader):
@@ -8,6 +12,7 @@ cdef class Leaf(ByteReader):
     cpdef object extent(self)
     cpdef long long start(self) except? -1
     cpdef object address(self)
+    cpdef object copy_all(self, size_t address)
     cpdef dict attributes(self)
 
 

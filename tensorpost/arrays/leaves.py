@@ -7,12 +7,14 @@ from typing import Any
 
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.cursor import copy_to
 from tensorpost.buffers.memory import Bytes, flat_view
 from tensorpost.errors import EncodeError, show_error, show_type
 from tensorpost.wire.boxes import Box
-from tensorpost.wire.specs import ArraySpec, Order, make_spec
+from tensorpost.wire.specs import ArraySpec, Order, make_spec, remember
 
 _ANY_START = 1  # the same for all, so nothing is ruled out
+_specs: dict[tuple[str, int], ArraySpec] = {}  # of runs of bytes
 
 Extent = tuple[Hashable, int, tuple[int, ...]]  # an address space, an address, strides in bytes
 
@@ -44,6 +46,10 @@ class Leaf(ByteReader):
         Afterwards, its backend's `_written` must be called.
         """
         return 0
+
+    def copy_all(self, address: int) -> None:
+        """Copy all of its bytes to this address. It holds the GIL, so it is for small leaves."""
+        copy_to(address, self.view(0, self.size), 0, self.size)
 
     def attributes(self) -> dict[str, object] | None:
         """The attributes that were set on the array, and that travel with it."""
@@ -86,13 +92,14 @@ class BytesLeaf(Leaf):
     __slots__ = ()
 
     def __init__(self, value: bytes | bytearray | Buffer) -> None:
-        if isinstance(value, Buffer):
+        if type(value) is bytes or type(value) is bytearray:
+            kind, size = "bytes" if type(value) is bytes else "bytearray", len(value)
+        else:
             kind, size = "buffer", getattr(value, "size", None)
             if type(size) is not int or not 0 <= size < 2**63:
                 raise EncodeError("a Buffer's size must be an int of at least 0")
-        else:
-            kind, size = type(value).__name__, len(value)
-        self.spec = make_spec(kind, "uint8", (size,))
+        key = kind, size
+        self.spec = _specs.get(key) or remember(_specs, key, make_spec(kind, "uint8", (size,)))
         self.size = size
         self.key = None
         self.flags = 0
@@ -100,6 +107,8 @@ class BytesLeaf(Leaf):
 
     def view(self, offset: int, n: int) -> Bytes:
         value = self.value
+        if type(value) is bytes and n == self.size:
+            return value
         try:
             if isinstance(value, Buffer):
                 data = flat_view(value.read(offset, n))

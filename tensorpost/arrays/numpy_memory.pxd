@@ -1,8 +1,16 @@
+cimport cython
+
 from tensorpost.arrays.leaves cimport Leaf
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport array_address, bytes_at, copy_to
+from tensorpost.buffers.cursor cimport array_address, bytes_at, copy_memory, copy_to
+from tensorpost.wire.specs cimport ArraySpec, make_spec, remember
 
-cdef object SMALL
+cdef object SMALL, _ndarray, _numpy_dtype
+cdef dict _dtypes, _layouts
+
+
+cdef object _dtype_key(dtype)
+cdef tuple _layout(kind, array)
 
 
 cdef class ArrayLeaf(Leaf):
@@ -10,6 +18,9 @@ cdef class ArrayLeaf(Leaf):
     cdef bint _is_direct
     cdef long long _start
 
+    cdef object _address(self)
+
 
 cdef object _bytes_of(array)
-cdef object _empty(spec)
+cdef object _empty(ArraySpec spec)
+cpdef tuple empty(ArraySpec spec)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -9,28 +10,56 @@ import numpy as np
 
 from tensorpost.arrays.leaves import Extent, Leaf
 from tensorpost.buffers.access import ByteReader, ByteWriter
-from tensorpost.buffers.cursor import array_address, bytes_at, copy_to
+from tensorpost.buffers.cursor import array_address, bytes_at, copy_memory, copy_to
 from tensorpost.buffers.memory import SMALL, Bytes, footprint
 from tensorpost.errors import EncodeError
 from tensorpost.wire.boxes import Box, index_of, runs
-from tensorpost.wire.dtypes import Dtype, describe, meaningful_bytes, to_numpy
-from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, make_spec
+from tensorpost.wire.dtypes import Dtype, WireDtype, describe, meaningful_bytes, to_numpy
+from tensorpost.wire.specs import ArraySpec, Order, dense_order, make_spec, remember
 from tensorpost.wire.views import View
 
 Array = np.ndarray[Any, Any]
 
 
+# A spec, whether the array is dense, and the mask that clears its padding. The dtype is held too,
+# since its id may be in the key.
+_Layout = tuple[ArraySpec, bool, Array | None, Dtype]
+
+_MOST_MASKED_WORDS, _ALL_BITS = 16, (1 << 64) - 1
+_ndarray = np.ndarray
 _numpy_dtype = lru_cache(256)(to_numpy)
+_dtypes: dict[Hashable, tuple[WireDtype, Array | None, Dtype]] = {}
+_layouts: dict[Hashable, _Layout] = {}
 
 
-def _layout(kind: str, dtype: Dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool, Any]:
-    """An array's spec, whether it is dense, and the mask that clears its padding."""
+def _dtype_key(dtype: Dtype) -> Hashable:
+    """dtypes that compare equal can differ in alignment or metadata, and fields can be renamed."""
+    if dtype.isbuiltin == 1:
+        return dtype
+    names = dtype.names
+    if names is None:
+        return dtype.str if dtype.kind in "SUMm" and dtype.metadata is None else None
+    for name in names:
+        if dtype[name].base.names is not None:
+            return None
+    return id(dtype), names
+
+
+def _layout(kind: str, array: Array) -> _Layout:
+    dtype, shape, strides = array.dtype, array.shape, array.strides
+    dtype_key = _dtype_key(dtype)
+    key = kind, dtype_key, shape, strides
+    found = _layouts.get(key)
+    if found is not None:
+        return found
+    facts = _dtypes.get(dtype_key)
+    if facts is None:
+        facts = describe(dtype), meaningful_bytes(dtype) if array.nbytes else None, dtype
+        if dtype_key is not None and array.nbytes:
+            remember(_dtypes, dtype_key, facts)
     order, dense = dense_order(shape, strides, dtype.itemsize)
-    spec = make_spec(kind, describe(dtype), shape, order)
-    return spec, dense, meaningful_bytes(dtype) if spec.nbytes else None
-
-
-_cached_layout = lru_cache(4096)(_layout)
+    found = make_spec(kind, facts[0], shape, order), dense, facts[1], dtype
+    return found if dtype_key is None else remember(_layouts, key, found)
 
 
 def _bytes_of(array: Array) -> memoryview:
@@ -51,10 +80,7 @@ class ArrayLeaf(Leaf):
     __slots__ = ("_array", "_is_direct", "_mask", "_ordered", "_start")
 
     def __init__(self, array: Array, order: Order | bool = True, kind: str = "numpy") -> None:
-        dtype = array.dtype
-        # dtypes that compare equal can differ in alignment or metadata, so only some are cached.
-        layout = _cached_layout if dtype.isbuiltin == 1 else _layout
-        spec, dense, self._mask = layout(kind, dtype, array.shape, array.strides)
+        spec, dense, self._mask, _ = _layout(kind, array)
         self.spec = spec
         self.size = spec.nbytes
         self.flags = 0
@@ -65,8 +91,8 @@ class ArrayLeaf(Leaf):
             self.key = address, spec.packed, dense or array.strides
             if self._mask is None:
                 self._start = address if dense else -address
-        self._ordered: Any = None  # stays so if the bytes are few, and lie as they travel
         self._is_direct = order is True and dense and self._mask is None
+        self._ordered: Any = None  # stays so if the bytes are few, and lie as they travel
         if not (self._is_direct and 0 < self.size < SMALL):
             axes = spec.order if isinstance(order, bool) else order
             self._ordered = array.transpose(axes) if axes else array.view()
@@ -105,29 +131,59 @@ class ArrayLeaf(Leaf):
         array = self._array
         return "cpu", footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)
 
+    def _address(self) -> int:
+        if self._array.nbytes != self.size:
+            raise EncodeError("an array was resized while it was being sent")
+        return array_address(self._array)
+
+    def copy_all(self, address: int) -> None:
+        if self._is_direct and self.size:
+            copy_memory(address, self._address(), self.size)
+        else:
+            Leaf.copy_all(self, address)
+
     def view(self, offset: int, n: int) -> Bytes:
         if self._ordered is None:
-            if self._array.nbytes != self.size:
-                raise EncodeError("an array was resized while it was being sent")
-            return bytes_at(array_address(self._array) + offset, min(n, self.size - offset))
+            return bytes_at(self._address() + offset, min(n, self.size - offset))
         array = self._ordered
         if self._mask is None and array.flags.c_contiguous:
             return _bytes_of(array)[offset : offset + n]
         if not n:
             return b""
+        if n == self.size and self._mask is None and array.dtype.isbuiltin == 1:
+            whole: bytes = array.tobytes()
+            return whole
         itemsize = array.itemsize
         first, last = offset // itemsize, -(-(offset + n) // itemsize)
         gathered = np.empty((last - first, itemsize), np.uint8)
-        source = _as_opaque(array)
-        rest: Any = gathered.reshape(-1).view(source.dtype)
-        for box in runs(array.shape, first, last):
-            piece = source[index_of(box)]
-            rest[: piece.size].reshape(piece.shape)[...] = piece
-            rest = rest[piece.size :]
+        if array.flags.c_contiguous:
+            copy_memory(array_address(gathered), self._address() + first * itemsize, gathered.size)
+        else:
+            _gather(_as_opaque(array), first, last, gathered)
         if self._mask is not None:
-            gathered &= self._mask
+            _clear_padding(gathered, self._mask)
         skip = offset - first * itemsize
         return gathered.reshape(-1).data[skip : skip + n]
+
+
+def _gather(source: Array, first: int, last: int, gathered: Array) -> None:
+    rest = gathered.reshape(-1).view(source.dtype)
+    for box in runs(source.shape, first, last):
+        piece = source[index_of(box)]
+        rest[: piece.size].reshape(piece.shape)[...] = piece
+        rest = rest[piece.size :]
+
+
+def _clear_padding(elements: Array, mask: Array) -> None:
+    """numpy is slow along a short axis, so the few words that have padding are taken in turn."""
+    if len(mask) % 8 or len(mask) > _MOST_MASKED_WORDS * 8:
+        elements &= mask
+        return
+    words = elements.view(np.uint64)
+    for position, word in enumerate(mask.view(np.uint64).tolist()):
+        if word != _ALL_BITS:
+            column = words[:, position]
+            column &= np.uint64(word)
 
 
 class _StridedWriter(ByteWriter):
@@ -158,7 +214,7 @@ def _assign(target: Array, source: Array) -> None:
 def _empty(spec: ArraySpec) -> Array:
     dtype = _numpy_dtype(spec.dtype)
     if spec.order is None:
-        return np.ndarray(spec.shape, dtype)
+        return _ndarray(spec.shape, dtype)
     return np.ndarray(spec.shape, dtype, strides=[s * spec.itemsize for s in spec.strides()])
 
 

@@ -1,6 +1,10 @@
 from tensorpost.arrays.leaves cimport Leaf
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport bytes_at, copy_to
+from tensorpost.buffers.cursor cimport bytes_at, copy_memory, copy_to
+from tensorpost.wire.specs cimport remember
+
+cdef dict _layouts
+cdef object _PARAMETER_CLASS
 
 
 cdef class TensorLeaf(Leaf):

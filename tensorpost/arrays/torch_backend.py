@@ -5,8 +5,7 @@ Bytes are reached by address: `.numpy()` and `frombuffer` would leave a storage 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Extent, Leaf
 from tensorpost.arrays.staging import ring_for
 from tensorpost.buffers.access import ByteReader, ByteWriter
-from tensorpost.buffers.cursor import bytes_at, copy_to
+from tensorpost.buffers.cursor import bytes_at, copy_memory, copy_to
 from tensorpost.buffers.memory import (
     ADDRESS_SPACE,
     SMALL,
@@ -32,7 +31,15 @@ from tensorpost.buffers.memory import (
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.wire.boxes import Box, index_of, runs
 from tensorpost.wire.dtypes import SIZES, show_dtype
-from tensorpost.wire.specs import ArraySpec, Order, Shape, dense_order, is_shape, make_spec
+from tensorpost.wire.specs import (
+    ArraySpec,
+    Order,
+    Shape,
+    dense_order,
+    is_shape,
+    make_spec,
+    remember,
+)
 from tensorpost.wire.views import View
 
 _REQUIRES_GRAD, _PARAMETER, _FROZEN_PARAMETER = 1, 2, 3  # a tensor's flags
@@ -41,9 +48,10 @@ DTYPES: dict[Any, torch.dtype] = {n: getattr(torch, n) for n in SIZES if hasattr
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Not every dtype has copy kernels, and some change the bits of a NaN.
 _OPAQUE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_PARAMETER_CLASS = torch.nn.Parameter
+_layouts: dict[Hashable, tuple[ArraySpec, bool, int]] = {}
 
 
-@lru_cache(4096)
 def _layout(dtype: torch.dtype, shape: Shape, strides: Shape) -> tuple[ArraySpec, bool, int]:
     """A tensor's spec, whether it is dense, and how many bytes of its storage it spans."""
     if dtype not in _NAMES:
@@ -80,10 +88,11 @@ class TensorLeaf(Leaf):
 
     def __init__(self, tensor: torch.Tensor, order: Order | bool = True) -> None:
         strides = tensor.stride()
-        spec, direct, reach = _layout(tensor.dtype, tensor.shape, strides)
+        key = tensor.dtype, tensor.shape, strides
+        spec, direct, reach = _layouts.get(key) or remember(_layouts, key, _layout(*key))
         self.spec = spec
         self.size = spec.nbytes
-        if type(tensor) is torch.nn.Parameter:
+        if type(tensor) is _PARAMETER_CLASS:
             self.flags = _PARAMETER if tensor.requires_grad else _FROZEN_PARAMETER
         else:
             self.flags = _REQUIRES_GRAD if tensor.requires_grad else 0
@@ -157,6 +166,14 @@ class TensorLeaf(Leaf):
         tensor, size = self.value, self.spec.itemsize
         strides = tuple(stride * size for stride in tensor.stride())
         return str(tensor.device), footprint(tensor.data_ptr(), size, self.spec.shape, strides)
+
+    def copy_all(self, address: int) -> None:
+        if not self.size or self._staged is not None:
+            Leaf.copy_all(self, address)
+        elif self._storage.nbytes() < self._end:
+            raise _freed()
+        else:
+            copy_memory(address, self._storage.data_ptr() + self._start, self.size)
 
     def view(self, offset: int, n: int) -> Bytes:
         if not n:

@@ -65,8 +65,13 @@ cpdef bint fits_word(number) except -1
 cpdef bytes packed_numbers(list numbers)
 cpdef tuple first_mentions(list items, Py_ssize_t most)
 cpdef list picked(list choices, bytes indices)
+cpdef bint pause_collector() noexcept
+cpdef int resume_collector(bint paused) noexcept
 cpdef int set_attribute(value, name, item) except -1
 
 cpdef object array_address(array)
+cpdef int copy_memory(size_t target, size_t source, size_t size) noexcept
+cpdef tuple new_bytes(Py_ssize_t size)
+cpdef object memory_at(size_t address, Py_ssize_t size)
 cpdef bytes bytes_at(size_t address, Py_ssize_t size)
 cpdef int copy_to(size_t address, data, Py_ssize_t start, Py_ssize_t size) except -1

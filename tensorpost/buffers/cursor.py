@@ -11,7 +11,7 @@ import struct
 from array import array as typed_array
 from typing import Any
 
-from tensorpost.buffers.memory import ADDRESS_SPACE, Bytes
+from tensorpost.buffers.memory import ADDRESS_SPACE, Bytes, address_of, unfilled
 
 COMPILED = False
 
@@ -210,6 +210,19 @@ def picked(choices: list[Any], indices: bytes) -> list[Any]:
     return list(map(choices.__getitem__, typed_array(_index_code(len(choices)), indices)))
 
 
+def pause_collector() -> bool:
+    """Hold off the garbage collector for a loop that makes many objects and runs no Python code.
+
+    The collector would go through them again and again. No other thread can run during such a
+    loop, so none sees the change. Plain Python has no such loops, so there this does nothing.
+    """
+    return False
+
+
+def resume_collector(paused: bool) -> None:
+    """End the pause, given what `pause_collector` returned."""
+
+
 set_attribute = object.__setattr__
 
 
@@ -222,9 +235,24 @@ def array_address(array: Any) -> int:
         return address
 
 
+def copy_memory(target: int, source: int, size: int) -> None:
+    ADDRESS_SPACE[target : target + size] = ADDRESS_SPACE[source : source + size]
+
+
+def new_bytes(size: int) -> tuple[bytes, int]:
+    """A `bytes` object and its address, through which it must be filled before it is used."""
+    value, _ = unfilled(bytes, size)
+    return value, address_of(value)
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A writable view that keeps nothing alive. Whoever takes one holds the memory's owner."""
+    return ADDRESS_SPACE[address : address + size]
+
+
 def bytes_at(address: int, size: int) -> bytes:
     return ADDRESS_SPACE[address : address + size].tobytes()
 
 
-def copy_to(address: int, data: memoryview, start: int, size: int) -> None:
+def copy_to(address: int, data: Bytes, start: int, size: int) -> None:
     ADDRESS_SPACE[address : address + size] = data[start : start + size]

@@ -14,13 +14,21 @@ from libc.string cimport memcmp, memcpy
 
 cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object)
+    str PyUnicode_New(Py_ssize_t, Py_UCS4)
+    object PyMemoryView_FromMemory(char*, Py_ssize_t, int)
+    int PyBUF_WRITE
+    bint PyGC_Disable()
+    bint PyGC_Enable()
 
 COMPILED = True
 
 cdef enum:
     _CACHED_KEYS = 1024
+    _CACHED_INTS = 65536
 
 cdef list _keys = [None] * _CACHED_KEYS
+# Token IDs, indices and years come again and again. Each is made once, when it first comes.
+cdef PyObject* _ints[_CACHED_INTS]
 
 
 cdef inline unsigned char* _extended(Output output, Py_ssize_t size) except NULL:
@@ -165,7 +173,17 @@ cdef class Input:
         return single
 
     cdef str take_text(self, Py_ssize_t size):
-        return PyUnicode_DecodeUTF8(<const char*>_taken(self, size), size, "surrogatepass")
+        cdef const unsigned char* data = _taken(self, size)
+        cdef unsigned char bits = 0
+        cdef Py_ssize_t index
+        if 1 < size < 32:  # for short ASCII, the decoder's setup costs more than the copy
+            for index in range(size):
+                bits |= data[index]
+            if bits < 0x80:
+                text = PyUnicode_New(size, 0x7F)
+                memcpy(PyUnicode_1BYTE_DATA(text), data, size)
+                return text
+        return PyUnicode_DecodeUTF8(<const char*>data, size, "surrogatepass")
 
     cdef str take_key(self, Py_ssize_t size):
         cdef const unsigned char* data = _taken(self, size)
@@ -196,8 +214,18 @@ cdef class Input:
                 memcpy(&real, data + 8 * index, 8)
                 _place(numbers, index, real)
             else:
-                _place(numbers, index, _load(data, index, width, code >= c"a"))
+                _place(numbers, index, _int(_load(data, index, width, code >= c"a")))
         return numbers
+
+
+cdef inline object _int(int64_t number):
+    if not 0 <= number < _CACHED_INTS:
+        return number
+    if _ints[number] == NULL:
+        made = <object>number
+        Py_INCREF(made)
+        _ints[number] = <PyObject*>made
+    return <object>_ints[number]
 
 
 cdef inline void _place(list items, Py_ssize_t index, item) noexcept:
@@ -278,7 +306,7 @@ cdef class Memo:
         PyMem_Free(self._slots)
 
     cdef int _grow(self, Py_ssize_t least) except -1:
-        cdef Py_ssize_t number, capacity = max(8, 4 * self._capacity)
+        cdef Py_ssize_t number, capacity = max(8, (4 if self.count < 1 << 16 else 2) * self._capacity)
         while capacity < least:
             capacity *= 2
         cdef void* block = PyMem_Realloc(self._met, capacity * sizeof(Met))
@@ -347,13 +375,19 @@ cdef inline char _code_for(int64_t least, int64_t most) noexcept:
 
 
 cpdef bytes packed_numbers(list numbers):
+    try:
+        return _packed_numbers(numbers)
+    except OverflowError:
+        return None
+
+
+cdef bytes _packed_numbers(list numbers):
     # No Python code runs in these loops, so the list cannot change under them.
     cdef Py_ssize_t index, count = len(numbers)
     cdef bint are_floats = type(numbers[0]) is float
     cdef bytes wide = PyBytes_FromStringAndSize(NULL, 1 + 8 * count)
     cdef char* data = wide
     cdef int64_t number, least = 0, most = 0
-    cdef int overflow
     cdef double real
     cdef PyObject* item
     for index in range(count):
@@ -366,9 +400,7 @@ cpdef bytes packed_numbers(list numbers):
             continue
         if type(<object>item) is not int:
             return None
-        number = PyLong_AsLongLongAndOverflow(<object>item, &overflow)
-        if overflow:
-            return None
+        number = <object>item
         least, most = min(least, number), max(most, number)
         memcpy(data + 1 + 8 * index, &number, 8)
     data[0] = c"d" if are_floats else _code_for(least, most)
@@ -425,6 +457,14 @@ cpdef list picked(list choices, bytes indices):
     return items
 
 
+cpdef bint pause_collector() noexcept:
+    return PyGC_Disable()
+
+
+cpdef int resume_collector(bint paused) noexcept:
+    return paused and PyGC_Enable()
+
+
 cpdef int set_attribute(value, name, item) except -1:
     return PyObject_GenericSetAttr(value, name, item)
 
@@ -435,6 +475,19 @@ cpdef object array_address(array):
     cdef size_t address = <size_t>view.buf
     PyBuffer_Release(&view)
     return address
+
+
+cpdef int copy_memory(size_t target, size_t source, size_t size) noexcept:
+    memcpy(<void*>target, <const void*>source, size)
+
+
+cpdef tuple new_bytes(Py_ssize_t size):
+    cdef bytes value = PyBytes_FromStringAndSize(NULL, size)
+    return value, <size_t><char*>value
+
+
+cpdef object memory_at(size_t address, Py_ssize_t size):
+    return PyMemoryView_FromMemory(<char*>address, size, PyBUF_WRITE)
 
 
 cpdef bytes bytes_at(size_t address, Py_ssize_t size):

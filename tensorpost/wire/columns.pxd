@@ -1,6 +1,6 @@
 cimport cython
 
-from tensorpost.buffers.cursor cimport fits_word, set_attribute
+from tensorpost.buffers.cursor cimport fits_word, pause_collector, resume_collector, set_attribute
 from tensorpost.wire.budget cimport is_large
 
 cdef object _new_object
@@ -17,9 +17,11 @@ cdef class Columns:
 @cython.locals(count=Py_ssize_t)
 cpdef Py_ssize_t common_length(list columns) except -1
 @cython.locals(
-    table=Columns, fields=list, field=list, blank=dict, rows=list, row=dict, position=Py_ssize_t,
+    field=list, blank=dict, rows=list, row=dict, position=Py_ssize_t,
     _=Py_ssize_t,
 )
+cdef list _rows(Columns table, list fields)
+@cython.locals(table=Columns, fields=list, paused=bint)
 cpdef list rows_of(column)
 @cython.locals(table=Columns)
 cpdef list fields_of(column, kind, form)
@@ -30,5 +32,5 @@ cpdef bint has_large_atom(list columns) except -1
 cpdef list attribute_column(list values, name)
 @cython.locals(items=list, position=Py_ssize_t)
 cpdef object set_attribute_column(list values, name, column)
-@cython.locals(_=Py_ssize_t)
+@cython.locals(_=Py_ssize_t, paused=bint)
 cpdef list new_instances(cls, Py_ssize_t count)

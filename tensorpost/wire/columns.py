@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorpost.buffers.cursor import fits_word, set_attribute
+from tensorpost.buffers.cursor import fits_word, pause_collector, resume_collector, set_attribute
 from tensorpost.wire.budget import is_large
 
 _new_object = object.__new__
@@ -63,6 +63,14 @@ def rows_of(column: Column) -> list[Any]:
         return column
     table = column
     fields = [rows_of(inner) for inner in table.columns]
+    paused = pause_collector()
+    try:
+        return _rows(table, fields)
+    finally:
+        resume_collector(paused)
+
+
+def _rows(table: Columns, fields: list[list[Any]]) -> list[Any]:
     if table.kind is tuple:
         return list(zip(*fields, strict=False))
     if table.kind is list:
@@ -127,4 +135,8 @@ def set_attribute_column(values: list[Any], name: str, column: Column) -> None:
 
 def new_instances(cls: type, count: int) -> list[Any]:
     """Empty instances, as `object.__new__` makes them."""
-    return [_new_object(cls) for _ in range(count)]
+    paused = pause_collector()
+    try:
+        return [_new_object(cls) for _ in range(count)]
+    finally:
+        resume_collector(paused)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Final
+from typing import Final, TypeVar
 
-from tensorpost.wire.dtypes import WireDtype, item_size, show_dtype
+from tensorpost.wire.dtypes import SIZES, WireDtype, item_size, show_dtype
 from tensorpost.wire.packing import malformed, pack, unpack_plain
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...] | None  # axes from the slowest to the fastest; None is C order
@@ -16,7 +17,8 @@ Order = tuple[int, ...] | None  # axes from the slowest to the fastest; None is 
 BYTE_KINDS = ("bytes", "bytearray", "buffer")  # any other kind is the name of an array backend
 MAX_DIMENSIONS = 64
 _ENDLESS = 1 << 63
-_CACHED_SIZE = 1024
+_CACHED_SIZE, _CACHED_SPECS = 1024, 8192
+_read_specs: dict[bytes, ArraySpec] = {}
 
 
 class ArraySpec:
@@ -44,8 +46,11 @@ class ArraySpec:
         self.dtype: Final = dtype
         self.shape: Final = shape
         self.order: Final = order
-        self.itemsize: Final = item_size(dtype)
-        self.nbytes: Final = self.itemsize * math.prod(shape)
+        self.itemsize: Final = (type(dtype) is str and SIZES.get(dtype)) or item_size(dtype)
+        nbytes = self.itemsize
+        for size in shape:
+            nbytes *= size
+        self.nbytes: Final = nbytes
         self.packed: Final = pack((kind, dtype, shape, order))
         self.is_array: Final = kind not in BYTE_KINDS
         self.box: Final = tuple([(0, size) for size in shape])
@@ -68,15 +73,28 @@ def make_spec(kind: str, dtype: WireDtype, shape: Shape, order: Order = None) ->
 
 
 def read_spec(packed: bytes) -> ArraySpec:
-    return _read_cached(packed) if len(packed) <= _CACHED_SIZE else _read(packed)
+    """The spec of a form of the table. Raises CorruptError if it is not valid."""
+    spec = _read_specs.get(packed)
+    if spec is None:
+        spec = _read(packed)
+        if len(packed) <= _CACHED_SIZE:
+            remember(_read_specs, packed, spec)
+    return spec
+
+
+def remember(cache: dict[K, V], key: K, value: V) -> V:
+    """Put a spec, or what holds one, in a cache. A cache that is full starts again."""
+    if len(cache) >= _CACHED_SPECS:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _read(packed: bytes) -> ArraySpec:
-    match unpack_plain(packed, "table"):
-        case (str(kind), dtype, tuple(shape), None | tuple() as order):
-            pass
-        case _:
-            raise malformed("an array's spec is not [kind, dtype, shape, order]")
+    form = unpack_plain(packed, "table") if type(packed) is bytes else None
+    kind, dtype, shape, order = form if type(form) is tuple and len(form) == 4 else (None,) * 4
+    if not (type(kind) is str and type(shape) is tuple and (order is None or type(order) is tuple)):
+        raise malformed("an array's spec is not [kind, dtype, shape, order]")
     if not kind.isprintable():
         raise malformed("an array's kind is not a name")
     if not is_shape(shape) or (kind in BYTE_KINDS and (dtype != "uint8" or len(shape) != 1)):
@@ -87,9 +105,6 @@ def _read(packed: bytes) -> ArraySpec:
         if list(order) == sorted(order):
             order = None
     return make_spec(kind, dtype, shape, order)
-
-
-_read_cached = lru_cache(4096)(_read)
 
 
 def is_shape(shape: Sequence[object]) -> bool:

@@ -1,9 +1,13 @@
 cimport cython
 
-from tensorpost.wire.specs cimport ArraySpec
+from tensorpost.wire.packing cimport unpack_plain
+from tensorpost.wire.specs cimport ArraySpec, read_spec
+from tensorpost.wire.tree_writer cimport TreeWriter
 
 cdef Py_ssize_t _ROW
 cdef bytes _EMPTY
+cdef list _PADDINGS
+cdef dict DIGEST_SIZES
 
 
 @cython.no_gc
@@ -31,10 +35,10 @@ cdef class Table:
     cpdef bint has_refs(self) except -1
 
 
-@cython.locals(entry=Entry, b=BodyInfo, specs=dict, rows=list)
+@cython.locals(entry=Entry, b=BodyInfo, forms=dict, rows=TreeWriter, writer=TreeWriter)
 cpdef bytes pack_table(Table table, aligned_after=*)
 @cython.locals(body=BodyInfo)
 cpdef Table read_table(data, limits, tree_size)
 cdef BodyInfo _read_body(row, limits)
-@cython.locals(start=Py_ssize_t, adjacent=bint, has_views=bint, spec=ArraySpec, ends=list, entries=list)
+@cython.locals(start=Py_ssize_t, adjacent=bint, has_views=bint, info=BodyInfo, spec=ArraySpec, ends=list, entries=list)
 cdef list _read_entries(tuple rows, list specs, list bodies, limits, total)

@@ -17,6 +17,7 @@ from tensorpost.wire.encodings import C_ORDER, Encoding, read_encoding
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.packing import malformed, pack, unpack_plain
 from tensorpost.wire.specs import ArraySpec, Order, make_spec, read_spec
+from tensorpost.wire.tree_writer import TreeWriter
 from tensorpost.wire.views import VIEW
 from tensorpost.wire.views import View as View
 
@@ -27,6 +28,8 @@ ALIGNMENT = 16
 ON_DEVICE = "device"  # in place of a digest's name: the body travels in device memory, with none
 _ROW = 4
 _EMPTY = pack(((), (), (), ()))
+# A form that no entry uses can pad a table, since each of its axes takes one byte.
+_PADDINGS = [pack(make_spec("numpy", "bool", (0,) * n).packed) for n in range(ALIGNMENT)]
 
 
 def is_ref(text: str) -> bool:
@@ -127,32 +130,36 @@ def pack_table(table: Table, aligned_after: int | None = None) -> bytes:
     """With `aligned_after`, the table's size and that many bytes make a multiple of ALIGNMENT."""
     if not (table.types or table.bodies):
         return _EMPTY
-    specs: dict[bytes, int] = {}
-    rows: list[Any] = []  # flat: a list for each array would keep the garbage collector busy
+    forms: dict[bytes, int] = {}
+    rows = TreeWriter()
+    rows.list_head(_ROW * len(table.entries))
     for entry in table.entries:
-        rows.append(specs.setdefault(entry.spec.packed, len(specs)))
-        rows.append(entry.body)
-        rows.append(entry.offset)
+        rows.integer(forms.setdefault(entry.spec.packed, len(forms)))
+        rows.integer(entry.body)
+        rows.integer(entry.offset)
         if entry.view is not None:
-            rows.append((VIEW, *entry.view))
+            rows.document((VIEW, *entry.view))
+        elif entry.encoding is not None:
+            rows.document(entry.encoding.to_wire())
         else:
-            rows.append(None if entry.encoding is None else entry.encoding.to_wire())
-    bodies = [
-        (b.ref and bytes.fromhex(b.ref), b.size, b.chunk_size, b.algorithm, b.digests)
-        for b in table.bodies
-    ]
-    sums = (table.sums,) if table.sums else ()
-    if aligned_after is None:
-        return pack((table.types, bodies, list(specs), rows, *sums))
-    # The padding is a spec that no entry uses, and each of its axes takes one byte.
-    start = (b"\x95" if sums else b"\x94") + pack(table.types) + pack(bodies)
-    end = b"".join(map(pack, (rows, *sums)))
-    shortest = len(start) + len(pack([*specs, _padding(0)])) + len(end)
-    return start + pack([*specs, _padding(-(shortest + aligned_after) % ALIGNMENT)]) + end
-
-
-def _padding(extra: int) -> bytes:
-    return make_spec("numpy", "bool", (0,) * extra).packed
+            rows.constant(None)
+    if table.sums:
+        rows.binary(table.sums)
+    writer = TreeWriter()
+    writer.list_head(5 if table.sums else 4)
+    writer.document(table.types)
+    writer.list_head(len(table.bodies))
+    for b in table.bodies:
+        ref = b.ref and bytes.fromhex(b.ref)
+        writer.document((ref, b.size, b.chunk_size, b.algorithm, b.digests))
+    writer.list_head(len(forms) + (aligned_after is not None))
+    for packed in forms:
+        writer.binary(packed)
+    if aligned_after is not None:
+        shortest = writer.tell() + len(_PADDINGS[0]) + rows.tell()
+        writer.put_bytes(_PADDINGS[-(shortest + aligned_after) % ALIGNMENT])
+    writer.put_bytes(rows.since(0))
+    return writer.since(0)
 
 
 def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
@@ -210,7 +217,11 @@ def _read_body(row: Any, limits: Limits) -> BodyInfo:
 
 
 def _read_entries(
-    rows: Any, specs: list[ArraySpec], bodies: list[BodyInfo], limits: Limits, total: int
+    rows: tuple[Any, ...],
+    specs: list[ArraySpec],
+    bodies: list[BodyInfo],
+    limits: Limits,
+    total: int,
 ) -> list[Entry]:
     entries = []
     ends = [0] * len(bodies)
@@ -238,7 +249,7 @@ def _read_entries(
         entries.append(Entry(spec, body, offset, size, encoding))
     if total > limits.max_bytes:
         raise exceeded(limits, "max_bytes", total)
-    if not adjacent or ends != [body.size for body in bodies]:
+    if not adjacent or ends != [info.size for info in bodies]:
         _check_placement(entries, bodies)
     if has_views:
         _check_views(entries)

@@ -1,15 +1,17 @@
 cimport cython
 
-from tensorpost.buffers.cursor cimport Input, picked
+from tensorpost.buffers.cursor cimport pause_collector, picked, resume_collector
 from tensorpost.wire.budget cimport Budget, current_budget, is_large
 from tensorpost.wire.columns cimport Columns, all_are, common_length, rows_of
 from tensorpost.wire.node_type cimport NodeType
+from tensorpost.wire.packing cimport Unpacker
 from tensorpost.wire.tree cimport add_keys, add_range, are_plain_keys
 
 cdef int ANCHOR, ATTRIBUTES, BIG_INT, CLASS, CONSTRUCTED, ENTRY, FROZENSET, GROUPS, MANY
 cdef int MAX_CHAIN, MAX_FLAGS, MAX_STACKED_RUNS, NUMBERS, PAIRS, PICKED, REPEAT, ROWS, SET, TUPLE
 cdef int TYPED, WHOLE, _LIST, _MAP, _UNANCHORED
 cdef tuple KINDS
+cdef object SET_TYPES
 
 
 @cython.final
@@ -24,7 +26,7 @@ cdef class _Open:
     cdef NodeType kind
 
 
-cdef class TreeReader(Input):
+cdef class TreeReader(Unpacker):
     cdef dict _anchors
     cdef Budget _budget
     cdef int _last_marker, _max_depth
@@ -67,9 +69,11 @@ cdef class TreeReader(Input):
     cdef inline object _close_run(self, _Open node, _Open parent)
     @cython.locals(
         total=Py_ssize_t, start=Py_ssize_t, stop=Py_ssize_t, members=list, values=list,
-        groups=list, plain=bint, makes_sets=bint,
+        groups=list, size=Py_ssize_t, makes_sets=bint,
     )
-    cdef inline list _groups(self, _Open node, list lengths, list columns)
+    cdef inline list _groups(self, _Open node, list lengths, list columns, bint plain)
+    @cython.locals(plain=bint, paused=bint)
+    cdef inline list _close_groups(self, _Open node, list lengths, list columns)
     cdef inline int _count_links(self, _Open node, Py_ssize_t count) except -1
 
 

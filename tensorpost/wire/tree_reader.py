@@ -18,14 +18,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorpost.buffers.cursor import Input, picked
+from tensorpost.buffers.cursor import pause_collector, picked, resume_collector
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import DecodeError, TensorpostError, printable
 from tensorpost.wire.budget import Budget, current_budget, is_large
 from tensorpost.wire.columns import Columns, all_are, common_length, rows_of
 from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_CHAIN
 from tensorpost.wire.node_type import SET_TYPES, NodeType
-from tensorpost.wire.packing import malformed, too_deep
+from tensorpost.wire.packing import Unpacker, malformed, too_deep
 from tensorpost.wire.tree import (
     ANCHOR,
     ATTRIBUTES,
@@ -89,7 +89,7 @@ class _Open:
     stacked: int  # how many runs end with it that are columns of each other
 
 
-class TreeReader(Input):
+class TreeReader(Unpacker):
     """Builds a tree in one pass."""
 
     __slots__ = (
@@ -203,27 +203,9 @@ class TreeReader(Input):
 
     def _leaf(self, tag: int, parent: _Open | None) -> Any:
         """A node that has no children."""
-        if tag < 0x80:
-            return tag
-        if tag < 0xC0:
-            return self.take_text(tag & 0x1F)
-        if tag >= 0xE0:
-            return tag - 0x100
-        if tag >= 0xD9:
-            return self.take_text(self.take_unsigned(1 << (tag - 0xD9)))
         if _is_extension(tag):
             return self._extension(self._extension_size(tag), parent)
-        if tag >= 0xD0:
-            return self.take_signed(1 << (tag - 0xD0))
-        if tag >= 0xCC:
-            return self.take_unsigned(1 << (tag - 0xCC))
-        if tag >= 0xCA:
-            return self.take_float(4 << (tag - 0xCA))
-        if tag >= 0xC4:
-            return self.take_bytes(self.take_unsigned(1 << (tag - 0xC4)))
-        if tag == 0xC1:
-            raise ValueError
-        return None if tag == 0xC0 else tag == 0xC3
+        return self.take_atom(tag)
 
     def _extension_size(self, tag: int) -> int:
         return 1 << (tag - 0xD4) if tag >= 0xD4 else self.take_unsigned(1 << (tag - 0xC7))
@@ -438,7 +420,7 @@ class TreeReader(Input):
             self._count_links(node, common_length(columns))
             members = node.kind.make_many(columns, node.position)
         elif node.code == GROUPS:
-            members = self._groups(node, columns[0], columns[1:])
+            members = self._close_groups(node, columns[0], columns[1:])
         else:
             kind = KINDS[node.index]
             keys = _keys(columns.pop(0)) if kind is dict else None
@@ -454,18 +436,29 @@ class TreeReader(Input):
                 self._anchored(anchors[at + 1], members[anchors[at]])
         return members
 
-    def _groups(self, node: _Open, lengths: list[Any], columns: list[Any]) -> list[Any]:
+    def _close_groups(self, node: _Open, lengths: list[Any], columns: list[Any]) -> list[Any]:
+        plain = node.index < 2 or are_plain_keys(columns[0])
+        # Other keys, and the sets of an outline, are made by Python code.
+        paused = plain and self._set_types is SET_TYPES and pause_collector()
+        try:
+            return self._groups(node, lengths, columns, plain)
+        finally:
+            resume_collector(paused)
+
+    def _groups(
+        self, node: _Open, lengths: list[Any], columns: list[Any], plain: bool
+    ) -> list[Any]:
         """Containers that take their members, one after another, from the same columns."""
         kind, total = KINDS[node.index], common_length(columns)
         members, values = columns[0], columns[1] if len(columns) == 2 else None
-        plain = node.index >= 2 and are_plain_keys(members)
         makes_sets = self._set_types is SET_TYPES
         groups: list[Any] = []
         start = 0
         for length in lengths:
-            if type(length) is not int or not 0 <= length <= total - start:
+            size = length if type(length) is int else -1
+            if not 0 <= size <= total - start:
                 raise ValueError
-            stop = start + length
+            stop = start + size
             if kind is list:
                 groups.append(members[start:stop])
             elif kind is tuple:

@@ -2,12 +2,14 @@ cimport cython
 
 from tensorpost.buffers.cursor cimport Output, fits_word, packed_numbers
 
+cdef dict _FIXED_EXTENSIONS
 cdef int ANCHOR, BIG_INT, ENTRY, NUMBERS, TUPLE
 cdef Py_ssize_t _LONG_TEXT
 
 
 cdef class TreeWriter(Output):
     cdef bint atom(self, value) except -1
+    cdef int document(self, value) except -1
     cdef bint plain(self, value) except -1
     @cython.locals(packed=bytes)
     cdef bint numbers(self, list items) except -1

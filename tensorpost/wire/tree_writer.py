@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from tensorpost.buffers.cursor import Output, fits_word, packed_numbers
@@ -46,6 +47,20 @@ class TreeWriter(Output):
             if not self.plain(item):
                 return False
         return True
+
+    def document(self, value: Any) -> None:
+        """Write plain msgpack, which has no marker for a tuple and no entry for long bytes."""
+        if isinstance(value, (list, tuple)):
+            self.list_head(len(value))
+            for item in value:
+                if not self.atom(item):
+                    self.document(item)
+        elif isinstance(value, str):
+            self.text(str.__str__(value))
+        elif isinstance(value, bytes):
+            self.binary(value)
+        elif not self.atom(value):
+            self.integer(operator.index(value))
 
     def numbers(self, items: list[Any]) -> bool:
         """Write a list of only floats, or only small ints, as one node. Else return False."""

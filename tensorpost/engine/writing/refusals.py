@@ -9,6 +9,7 @@ from tensorpost.arrays.shards import as_shard
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import Aside, Attribute, EncodeError, restate, show_path
 from tensorpost.registry.advice import is_named, provisional_children, unregistered_error
+from tensorpost.registry.functions import Constructor, function_of, is_bound_method
 from tensorpost.registry.registry import Registry
 from tensorpost.registry.walk import Walk
 from tensorpost.wire.node_type import NodeType
@@ -81,6 +82,11 @@ def _explained(refusal: Refusal, root: object, registry: Registry, shared: bool)
 
 
 def _kind_of(value: object) -> int:
+    """The same for all values that one registration would let travel."""
+    if type(value) is Constructor:
+        return id(value.function)
+    if is_bound_method(value):
+        return id(function_of(value))
     return id(value if is_named(value) else type(value))
 
 

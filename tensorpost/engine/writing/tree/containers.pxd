@@ -78,3 +78,7 @@ cdef class ContainerWriter(Stack):
     cdef bint _write_many(
         self, Kind kind, list values, list members, Py_ssize_t number, Open parent, int depth
     ) except -1
+
+
+cdef list _keys_of(dict mapping)
+cdef list _values_of(dict mapping)

@@ -116,12 +116,15 @@ class ContainerWriter(Stack):
                 is_map = False
                 break
         if self.uses_runs and count >= (_MIN_WHOLE_MAP if is_map else _MIN_RUN):
-            items = list(value.values())
+            items = _values_of(value)
             if self._suits_a_column(items):
-                self._write_whole(value, [list(value), items], number, parent, depth)
+                self._write_whole(value, [_keys_of(value), items], number, parent, depth)
                 return
         if not is_map:
-            pairs = [part for pair in value.items() for part in pair]
+            pairs = []
+            for key, item in value.items():
+                pairs.append(key)
+                pairs.append(item)
             self.list_head(len(pairs) + 1)
             self.marker(PAIRS)
             self.push(KEYS_AND_VALUES, value, number, pairs, parent, depth)
@@ -133,8 +136,8 @@ class ContainerWriter(Stack):
             self.text(key)
             if not self.atom(item):
                 self.truncate(start)
-                node = self.push(MAP, value, number, list(value.values()), parent, depth)
-                node.keys, node.next = list(value), done
+                node = self.push(MAP, value, number, _values_of(value), parent, depth)
+                node.keys, node.next = _keys_of(value), done
                 if not len(node.keys) == node.count == count:
                     raise RuntimeError("a dict changed its keys")
                 return
@@ -189,7 +192,9 @@ class ContainerWriter(Stack):
         self.list_head(1 + len(columns))
         self.indexed(WHOLE, KINDS.index(type(value)))
         node = self._open_run(columns, value, number, parent, depth - 1)
-        if len(columns) > 1 and not are_plain_keys(columns[0]):
+        if type(value) is tuple or are_plain_keys(columns[0]):
+            node.holder = None  # there are no keys to check when it is closed
+        elif len(columns) > 1:
             node.run_start = min(node.run_start, self.tell())
 
     def _write_run(
@@ -333,3 +338,14 @@ class ContainerWriter(Stack):
         node.holder, node.stacked = values, parent.stacked + 1
         self._open_members(node, offset, first, count)
         return True
+
+
+# Compiled, these two loops are quicker than `list()`, which makes a view and an iterator.
+
+
+def _keys_of(mapping: dict[Any, Any]) -> list[Any]:
+    return [key for key in mapping]  # noqa: C416
+
+
+def _values_of(mapping: dict[Any, Any]) -> list[Any]:
+    return [item for item in mapping.values()]  # noqa: C416

@@ -5,7 +5,7 @@ from tensorpost.engine.writing.tree.equality cimport is_large
 from tensorpost.wire.tree_writer cimport TreeWriter
 
 
-@cython.locals(members=list, are_texts=bint)
+@cython.locals(members=list, mutable=set, are_texts=bint)
 cpdef list sorted_plainly(value)
 
 

@@ -19,7 +19,11 @@ Sketcher = Callable[[object, int], tuple[bytes, list[tuple[str, int]], list[Leaf
 
 def sorted_plainly(value: Any) -> list[Any] | None:
     """The members in rising order, if all are text or all are small ints. Else None."""
-    members = [member for member in value]  # noqa: C416 - compiled, this is faster than list()
+    if type(value) is set:
+        mutable = value
+        members = [member for member in mutable]  # noqa: C416 - compiled, it needs no iterator
+    else:
+        members = list(value)
     are_texts = bool(members) and type(members[0]) is str
     for member in members:
         if not (type(member) is str if are_texts else type(member) is int and fits_word(member)):
