@@ -1,7 +1,7 @@
 """Integer arithmetic on a tensor where it lies: the sums of its fingerprint, and a delta's changes.
 
-Only the sums and the changes pass through the staging ring. A CPU tensor whose memory lies in
-another order takes the same path, which is how the tests run it without a GPU.
+Only the sums and the changes pass through the staging ring. A CPU tensor with gaps between its
+elements takes the same path, which is how the tests run it without a GPU.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class DeviceArray:
         def gather(done: int, staged: torch.Tensor) -> None:
             if words.device not in _weights_on:
                 _weights_on[words.device] = torch.tensor(weights, device=words.device)
-            for at, sums in enumerate(staged.view(torch.int64).split(step)):
+            for at, sums in enumerate(torch.split(staged.view(torch.int64), step)):
                 rows = self._padded(
                     (done // _SUM_SIZE + at * step) * row_size, len(sums) * row_size
                 )
@@ -114,10 +114,14 @@ class DeviceArray:
 
 
 def device_array(leaf: Leaf, order: Order) -> DeviceArray | None:
-    """Return None for a leaf that is no tensor, or whose memory the host reads as it lies."""
+    """Return None for a leaf that is no tensor, or whose rows the host can copy as they lie."""
     if type(leaf) is not TensorLeaf or not leaf.size or leaf.why_unfillable():
         return None
     tensor = leaf.value
-    if tensor.is_cpu and (tensor.detach().permute(order) if order else tensor).is_contiguous():
-        return None
+    if tensor.is_cpu:
+        steps = [
+            tensor.stride(axis) for axis in order or range(tensor.ndim) if tensor.size(axis) > 1
+        ]
+        if not steps or steps[-1] == 1:
+            return None
     return DeviceArray(leaf, order)

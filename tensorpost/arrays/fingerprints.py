@@ -39,7 +39,7 @@ def _weights() -> NDArray[np.int64]:
 
 
 def on_device(reader: ByteReader, order: Order) -> DeviceArray | None:
-    """Return the tensor behind a leaf, if the host reaches it in this order only by staging it."""
+    """Return the tensor behind a leaf, if it is on a device or is as slow to read as one there."""
     if "torch" not in sys.modules or not isinstance(reader, Leaf):
         return None
     from tensorpost.arrays.device_words import device_array

@@ -193,7 +193,7 @@ def _size_of(flat: Flattened, leaves: Sequence[Leaf]) -> int:
 
 def _needed(index: Index, part: Part) -> list[File]:
     """Return the files that a new worker reads for a part: its deltas, and last a full copy."""
-    files = []
+    files: list[File] = []
     for link in index.chain(part.position):
         if link.full is not None:
             return [*files, link.full]

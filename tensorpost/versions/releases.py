@@ -65,12 +65,19 @@ def why_not_appeared(index_of: IndexOf) -> str | None:
     """Say what the newest part of rank 0 is waiting for, if it is waiting."""
     first = index_of(0)
     part = first.last if first else None
-    if part is None or part.position == next((r.position for r in appeared(index_of)), None):
+    newest = next((release.position for release in appeared(index_of)), None)
+    if first is None or part is None or part.position == newest:
         return None
     waits = f"version {part.position.version} has not appeared, since"
     for rank in range(1, part.ranks):
         index = index_of(rank)
         other = index.readable.get(part.position) if index else None
+        last = index.last if index else None
+        if other is None and last and last.position.version == part.position.version:
+            return (
+                f"{waits} rank {rank} has that number only in another series; all ranks must "
+                "restart, rewind and clear together"
+            )
         if other is None:
             return f"{waits} rank {rank} has not published it"
         if other.ranks != part.ranks:

@@ -159,7 +159,7 @@ def test_ranks_rewind_and_clear_at_their_own_pace(tmp_path):
     assert pulled(tmp_path) == (2, [2])
     ranks[0].clear()
     put(ranks[0], 0, 3, 2)
-    with pytest.raises(tp.TransferTimeoutError, match="rank 1 has not published"):
+    with pytest.raises(tp.TransferTimeoutError, match="rank 1 has that number only in another"):
         pulled(tmp_path)
     ranks[1].clear()
     put(ranks[1], 1, 3, 2)

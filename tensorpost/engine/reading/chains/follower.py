@@ -132,8 +132,7 @@ class Follower:
         self._download(self._jobs(spooled, SpillPolicy(budget)), routes, controls)
         changed = [route for route in routes if route.steps or route.source is not route.target]
         on_devices = _have_fingerprints(routes)
-        patch_all(self._deltas(changed), self.files, controls, on_devices)
-        self._verify(changed, on_devices)
+        self._verify(changed, self._patch(changed, controls, on_devices), on_devices)
         self._held = [
             _Held(route.entry.spec, route.kept or leaf)
             for route, (leaf, _) in zip(routes, _targets(routes), strict=True)
@@ -213,18 +212,23 @@ class Follower:
             ]
         )
 
-    def _deltas(self, routes: list[Route]) -> list[tuple[Leaf, Sequence[Delta]]]:
-        work: list[tuple[Leaf, Sequence[Delta]]] = []
+    def _patch(
+        self, routes: list[Route], controls: Controls, on_devices: bool
+    ) -> dict[Route, bytes]:
+        """Apply the routes' deltas, and return the sums of those results that have been hashed."""
+        work: dict[Route, tuple[Leaf, Sequence[Delta]]] = {}
         for route, (leaf, _) in zip(routes, _targets(routes), strict=True):
             found = [Delta(step.file, self._entry(step)) for step in reversed(route.steps)]
             if deltas := [delta for delta in found if _encoding_of(delta.entry) == DELTA]:
-                work.append((leaf, deltas))
-        return work
+                work[route] = leaf, deltas
+        sums = patch_all(list(work.values()), self.files, controls, on_devices)
+        return {route: found for route, found in zip(work, sums, strict=True) if found}
 
-    def _verify(self, routes: list[Route], on_devices: bool) -> None:
+    def _verify(self, routes: list[Route], sums: dict[Route, bytes], on_devices: bool) -> None:
         """Check each array that was written. The others were checked when they were chosen."""
-        found = checksums_of(_targets(routes), on_devices=on_devices)
-        for route, checksum in zip(routes, found, strict=True):
+        rest = [route for route in routes if route not in sums]
+        found = checksums_of(_targets(rest), on_devices=on_devices)
+        for route, checksum in (*sums.items(), *zip(rest, found, strict=True)):
             if checksum not in route.goal:
                 with self.files.reading(*(step.file for step in route.steps[:1])):
                     raise CorruptError(

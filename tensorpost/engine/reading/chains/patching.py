@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from tensorpost.arrays.fingerprints import on_device
 from tensorpost.arrays.leaves import Leaf
+from tensorpost.buffers.digests import digest, digest_all
 from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings.delta import changes, patch_target
 from tensorpost.engine.reading.chains.routes import File
 from tensorpost.engine.reading.chains.stored import StoredFiles, unlike_the_index
 from tensorpost.errors import BaseMismatchError, CorruptError
 from tensorpost.transfer.download import Controls
-from tensorpost.wire.encodings import block_size_for, word_width
+from tensorpost.wire.encodings import BLOCK_SIZE, block_size_for, word_width
 from tensorpost.wire.table import Entry
 
 
@@ -42,6 +43,9 @@ class _Patch:
                 raise unlike_the_index()
             self._offsets.append(list(accumulate(entry.encoding.sizes, initial=entry.offset)))
         self.block_count = len(self._offsets[0]) - 1
+        # Where these blocks are those of a sum, each result is hashed while it is in the cache.
+        is_summed = self._device is None and self._step == BLOCK_SIZE
+        self._digests = [b""] * self.block_count if is_summed else None
 
     def apply(self, block: int) -> None:
         """Apply every delta to one block, which stays in the cache from one to the next."""
@@ -59,6 +63,13 @@ class _Patch:
                     patch_target(self._reader, self._writer, stored, entry.encoding, block)
                 except BaseMismatchError:
                     raise CorruptError("a delta does not fit the version before it") from None
+        if self._digests is not None:
+            offset = block * self._step
+            size = min(self._step, self._spec.nbytes - offset)
+            self._digests[block] = digest(self._reader.view(offset, size))
+
+    def sum(self) -> bytes | None:
+        return None if self._digests is None else digest_all(self._digests)
 
     def _apply_on_device(self, stored: bytes, block: int) -> None:
         assert self._device is not None
@@ -80,8 +91,8 @@ def patch_all(
     files: StoredFiles,
     controls: Controls,
     on_devices: bool,
-) -> None:
-    """Apply each array's deltas. The caller checks the results, and so the blocks left alone."""
+) -> list[bytes | None]:
+    """Apply each array's deltas. Return the sum of each result, if it was taken on the way."""
     patches = [_Patch(target, deltas, files, on_devices) for target, deltas in work]
     blocks = [(patch, block) for patch in patches for block in range(patch.block_count)]
 
@@ -94,3 +105,4 @@ def patch_all(
     finally:
         for patch in patches:
             patch.finish()
+    return [patch.sum() for patch in patches]
