@@ -15,7 +15,7 @@ from tensorpost.wire.budget import copied
 WAY_OUT = "send tensor.detach(), which has no attributes"
 
 _GRADIENTS = ("main_grad",)  # Megatron's and Transformer Engine's `.grad`
-_BOOKKEEPING = ("_dynamo_", "_has_dynamo_", "_specialize_on", "__dynamo_")
+_BOOKKEEPING = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 
 
 def attributes_of(tensor: object, besides: Collection[str] = ()) -> dict[str, object] | None:

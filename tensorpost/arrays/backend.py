@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
@@ -105,7 +105,7 @@ class ArrayBackend(ABC, Generic[T]):
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(ArrayBackend, method)
 
-    def _decomposer(self) -> Decomposer[Any]:
+    def _decomposer(self) -> Decomposer[object]:
         """What a registry holds for this backend."""
         name = getattr(self, "name", None)
         if type(name) is not str or not name.isprintable() or name in ("", *_RESERVED_NAMES):
@@ -127,11 +127,11 @@ class ArrayBackend(ABC, Generic[T]):
         leaf.flags = int(flags)
         return leaf
 
-    def _dtype_of(self, spec: ArraySpec) -> Any:
+    def _dtype_of(self, spec: ArraySpec) -> object:
         """Raises DecodeError if the library has no such dtype."""
         return to_numpy(spec.dtype)
 
-    def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
+    def _allocate(self, spec: ArraySpec, device: object) -> ByteWriter:
         """The place for a new array's bytes. Its value is *unfinished* until they are in it."""
         if not self._defines("empty"):
             # JAX and others take memory without a copy only if it is aligned.
@@ -160,7 +160,7 @@ class ArrayBackend(ABC, Generic[T]):
         writer.finish()
         return writer.value
 
-    def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> Any:
+    def _adopt(self, spec: ArraySpec, memory: memoryview, device: object) -> Any:
         """An unfinished array over `memory` itself, or None if there can be none."""
         return None if self._defines("empty") else numpy_memory.adopt(spec, memory)
 
@@ -179,7 +179,7 @@ class ArrayBackend(ABC, Generic[T]):
     def _holder(self, unfinished: Any) -> Leaf:
         return PiecewiseLeaf(self, unfinished) if self._defines("empty") else ArrayLeaf(unfinished)
 
-    def _finish(self, unfinished: Any, device: Any) -> Any:
+    def _finish(self, unfinished: Any, device: object) -> Any:
         return unfinished if self._defines("empty") else self.from_numpy(unfinished, device)
 
 
@@ -188,7 +188,7 @@ class _ConvertedLeaf(ArrayLeaf):
 
     __slots__ = ("_writable",)
 
-    def __init__(self, backend: ArrayBackend[Any], array: Any) -> None:
+    def __init__(self, backend: ArrayBackend[T], array: T) -> None:
         elements = backend.to_numpy(array)
         if type(elements) is not np.ndarray or elements.dtype.hasobject:
             raise EncodeError("its backend's to_numpy must return a numpy array of plain data")
@@ -201,7 +201,7 @@ class _ConvertedLeaf(ArrayLeaf):
         return super().why_unfillable() if self._writable else why_immutable(self.spec.kind)
 
 
-class ArrayDecomposer(Decomposer[Any]):
+class ArrayDecomposer(Decomposer[object]):
     """Sends the arrays of a backend to the table."""
 
     def __init__(self, backend: ArrayBackend[Any], name: str | None = None) -> None:
@@ -219,8 +219,8 @@ class ArrayDecomposer(Decomposer[Any]):
     def supported_type(self) -> type:
         return self.backend.supported_type()
 
-    def decompose(self, value: Any) -> Any:
+    def decompose(self, value: object) -> Leaf:
         return self.backend._leaf(value)
 
-    def recompose(self, data: Any) -> Any:
+    def recompose(self, data: object) -> NoReturn:
         raise DecodeError("an array must be an entry of the table")

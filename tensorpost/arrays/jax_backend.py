@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorpost import ArrayBackend, DecodeError, EncodeError
 
@@ -20,14 +21,14 @@ class JaxBackend(ArrayBackend[jax.Array]):
         with jax.ensure_compile_time_eval():  # `jax.Array` would take tracers too
             return type(jax.device_put(np.empty(0, bool)))
 
-    def to_numpy(self, array: jax.Array) -> np.ndarray[Any, Any]:
+    def to_numpy(self, array: jax.Array) -> NDArray[np.generic]:
         if not array.is_fully_addressable:
             raise EncodeError(
                 "parts of it are in other processes; send each of its addressable_shards as a Shard"
             )
         return np.asarray(array)
 
-    def from_numpy(self, array: np.ndarray[Any, Any], device: Any) -> jax.Array:
+    def from_numpy(self, array: NDArray[np.generic], device: Any) -> jax.Array:
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise DecodeError(
                 f"JAX would narrow its {array.dtype}; "

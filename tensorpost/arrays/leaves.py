@@ -95,7 +95,7 @@ class BytesLeaf(Leaf):
         if type(value) is bytes or type(value) is bytearray:
             kind, size = "bytes" if type(value) is bytes else "bytearray", len(value)
         else:
-            kind, size = "buffer", getattr(value, "size", None)
+            kind, size = "buffer", getattr(value, "size", -1)
             if type(size) is not int or not 0 <= size < 2**63:
                 raise EncodeError("a Buffer's size must be an int of at least 0")
         key = kind, size

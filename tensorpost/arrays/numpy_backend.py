@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tensorpost.arrays.backend import ArrayBackend
@@ -24,19 +22,19 @@ class NumpyBackend(ArrayBackend[Array]):
     def to_numpy(self, array: Array) -> Array:
         return array
 
-    def from_numpy(self, array: Array, device: Any) -> Array:
+    def from_numpy(self, array: Array, device: object) -> Array:
         return array
 
     def _leaf(self, array: Array) -> Leaf:
         return ArrayLeaf(array)
 
-    def _allocate(self, spec: ArraySpec, device: Any) -> ByteWriter:
+    def _allocate(self, spec: ArraySpec, device: object) -> ByteWriter:
         return allocate(spec)
 
     def _empty(self, spec: ArraySpec) -> tuple[Array, int]:
         return empty(spec)
 
-    def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Any:
+    def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Array:
         return copied(spec, data, start)
 
 

@@ -30,7 +30,7 @@ from tensorpost.buffers.memory import (
 )
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.wire.boxes import Box, index_of, runs
-from tensorpost.wire.dtypes import SIZES, show_dtype
+from tensorpost.wire.dtypes import SIZES, WireDtype, show_dtype
 from tensorpost.wire.specs import (
     ArraySpec,
     Order,
@@ -44,7 +44,7 @@ from tensorpost.wire.views import View
 
 _REQUIRES_GRAD, _PARAMETER, _FROZEN_PARAMETER = 1, 2, 3  # a tensor's flags
 _CPU = torch.device("cpu")
-DTYPES: dict[Any, torch.dtype] = {n: getattr(torch, n) for n in SIZES if hasattr(torch, n)}
+DTYPES: dict[WireDtype, torch.dtype] = {n: getattr(torch, n) for n in SIZES if hasattr(torch, n)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Not every dtype has copy kernels, and some change the bits of a NaN.
 _OPAQUE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -162,7 +162,7 @@ class TensorLeaf(Leaf):
     def why_unfillable(self) -> str | None:
         return "is a conj or neg view" if self.value.is_conj() or self.value.is_neg() else None
 
-    def footprint(self) -> tuple[str, np.ndarray[Any, Any]]:
+    def footprint(self) -> tuple[str, numpy_memory.Array]:
         tensor, size = self.value, self.spec.itemsize
         strides = tuple(stride * size for stride in tensor.stride())
         return str(tensor.device), footprint(tensor.data_ptr(), size, self.spec.shape, strides)
@@ -231,7 +231,7 @@ class _StagedWriter(ByteWriter):
             self._ring.timeline.wait(self._marks.pop())
 
 
-def _empty(spec: ArraySpec, dtype: torch.dtype, device: Any) -> torch.Tensor:
+def _empty(spec: ArraySpec, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if torch.is_inference_mode_enabled():  # a tensor made in it could never be written outside
         with torch.inference_mode(False):
             return _empty(spec, dtype, device)
@@ -245,11 +245,11 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
 
     name = "torch"
 
-    def to_numpy(self, array: torch.Tensor) -> Any:
+    def to_numpy(self, array: torch.Tensor) -> numpy_memory.Array:
         leaf = TensorLeaf(array)
         return numpy_memory.adopt(leaf.spec, memoryview(leaf.view(0, leaf.size)))
 
-    def from_numpy(self, array: Any, device: Any) -> torch.Tensor:
+    def from_numpy(self, array: numpy_memory.Array, device: Any) -> torch.Tensor:
         source = numpy_memory.ArrayLeaf(array)
         writer = self._allocate(source.spec, device)
         writer.write(0, source.view(0, source.size))
@@ -292,7 +292,7 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
         copy_to(tensor.data_ptr(), data, start, tensor.nbytes)
         return tensor
 
-    def _adopt(self, spec: ArraySpec, memory: memoryview, device: Any) -> torch.Tensor | None:
+    def _adopt(self, spec: ArraySpec, memory: memoryview, device: object) -> torch.Tensor | None:
         if memory.readonly or device is not None:  # a tensor cannot be made read-only
             return None
         with torch.inference_mode(False):
@@ -313,14 +313,14 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
             empty = torch.empty(0, dtype=self._dtype_of(spec), device=parent.device)
             return empty.set_(parent.untyped_storage(), start // spec.itemsize, spec.shape, strides)
 
-    def _holder(self, unfinished: Any) -> Leaf:
+    def _holder(self, unfinished: torch.Tensor) -> Leaf:
         return TensorLeaf(unfinished)
 
-    def _finish(self, unfinished: Any, device: Any) -> Any:
+    def _finish(self, unfinished: torch.Tensor, device: object) -> torch.Tensor:
         return unfinished
 
 
-def cast(data: Bytes, source: Any, target: Any) -> Bytes:
+def cast(data: Bytes, source: str, target: str) -> Bytes:
     """Elements of one of `DTYPES` as another, exactly as `Tensor.to` gives them."""
     if address_of(data) % SIZES[source]:  # kernels may crash on elements that are not aligned
         data = np.frombuffer(data, np.uint8).copy().data

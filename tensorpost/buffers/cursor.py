@@ -117,7 +117,7 @@ class Input:
         """Text that is likely to come again, and so is worth a cache."""
         return self.take_text(size)
 
-    def take_numbers(self, code: int, size: int) -> list[Any]:
+    def take_numbers(self, code: int, size: int) -> list[int] | list[float]:
         """The numbers in `size` bytes, given the code that `packed_numbers` put before them."""
         if chr(code) not in (*_RANGES, "d"):
             raise ValueError
@@ -148,7 +148,7 @@ class Memo:
         self.count += 1
         return -1
 
-    def meet_all(self, values: list[Any], mark: int) -> bool:
+    def meet_all(self, values: list[object], mark: int) -> bool:
         """Add all of these objects if each is new and occurs once, and else none of them."""
         numbers = {id(value): number for number, value in enumerate(values, self.count)}
         if len(numbers) < len(values) or not numbers.keys().isdisjoint(self._numbers.keys()):
@@ -192,7 +192,7 @@ def _index_code(count: int) -> str:
     return "B" if count <= 1 << 8 else "H" if count <= 1 << 16 else "I"
 
 
-def first_mentions(items: list[Any], most: int) -> tuple[list[Any], bytes] | None:
+def first_mentions(items: list[object], most: int) -> tuple[list[object], bytes] | None:
     """The distinct objects in order, and each item's index among them. None for over `most`.
 
     An index has the fewest of 1, 2 or 4 bytes that can tell that many objects apart.
@@ -205,7 +205,7 @@ def first_mentions(items: list[Any], most: int) -> tuple[list[Any], bytes] | Non
     return list(distinct.values()), indices.tobytes()
 
 
-def picked(choices: list[Any], indices: bytes) -> list[Any]:
+def picked(choices: list[object], indices: bytes) -> list[object]:
     """The reverse of `first_mentions`. Raises ValueError or IndexError for wrong indices."""
     return list(map(choices.__getitem__, typed_array(_index_code(len(choices)), indices)))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import OrderedDict
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -30,6 +31,8 @@ _IMMUTABLE, _ON_HEAP, _HOLDS_OBJECTS = 1 << 8, 1 << 9, 1 << 14
 
 def frees_recursively(cls: type) -> bool:
     """Whether this is a compiled type whose values can hold others. See `wire.chains`."""
+    if cls is OrderedDict or cls is SimpleNamespace:  # these free their contents as a dict does
+        return False
     flags = cls.__flags__
     is_compiled = flags & _IMMUTABLE or not flags & _ON_HEAP
     return bool(is_compiled and (flags & _HOLDS_OBJECTS or cls is np.ndarray))
@@ -55,13 +58,13 @@ class BoundType(NodeType):
             and not getattr(decomposer, "stores_data", False)
         )
 
-    def make(self, children: list[Any], position: int) -> Any:
+    def make(self, children: list[object], position: int) -> object:
         try:
             return self._decomposer.recompose(self._data(children))
         except Exception as error:
             raise self._failure(error, position) from self._cause(error)
 
-    def create(self, arguments: list[Any], position: int) -> Any:
+    def create(self, arguments: list[object], position: int) -> object:
         try:
             if type(arguments) is not list or not self.two_phase:
                 raise DecodeError("its decomposer here takes no arguments; update it")
@@ -71,13 +74,13 @@ class BoundType(NodeType):
         except Exception as error:
             raise self._failure(error, position) from self._cause(error)
 
-    def fill(self, value: Any, children: list[Any], position: int) -> None:
+    def fill(self, value: object, children: list[object], position: int) -> None:
         try:
             self._decomposer.fill(value, self._data(children))
         except Exception as error:
             raise self._failure(error, position) from self._cause(error)
 
-    def make_many(self, columns: list[Column], position: int) -> list[Any]:
+    def make_many(self, columns: list[Column], position: int) -> list[object]:
         """The decomposer is asked once for all, unless each value needs a step of its own."""
         is_plain = type(self) is BoundType and self._upgrade is None
         budget = current_budget()
@@ -92,7 +95,7 @@ class BoundType(NodeType):
                 return values
         return NodeType.make_many(self, columns, position)
 
-    def _data(self, children: list[Any]) -> Any:
+    def _data(self, children: list[object]) -> object:
         data = children[0] if len(children) == 1 else tuple(children)
         if self._follows_data and (len(children) == 1 or not self.binding.container):
             follow(children)

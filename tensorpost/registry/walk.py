@@ -204,7 +204,8 @@ class Builder:
         if self._is_repeating:
             charge(node)
         if cls is dict:
-            mapping = values[id(node)] = {}
+            mapping: dict[object, object] = {}
+            values[id(node)] = mapping
             keys, items = [], []
             for key, item in node.items():
                 keys.append((yield key) if type(key) in NODES else key)

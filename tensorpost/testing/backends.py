@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.numpy_memory import Array
@@ -17,12 +18,16 @@ from tensorpost.message.encoder import encode, encode_frames
 from tensorpost.registry.registry import Registry
 from tensorpost.testing.roundtrip import assert_same
 from tensorpost.transfer.memory import MemoryProvider
-from tensorpost.wire.dtypes import to_numpy
+from tensorpost.wire.dtypes import Dtype, to_numpy
 
 _DTYPES = "float32 float64 float16 bfloat16 int64 int32 uint8 bool complex64"
 
 
-def assert_backend(backend: Any, *, dtypes: Iterable[Any] | None = None) -> None:
+def assert_backend(
+    backend: ArrayBackend[Any] | type[ArrayBackend[Any]],
+    *,
+    dtypes: Iterable[DTypeLike] | None = None,
+) -> None:
     """Fail, naming each broken rule, unless a backend's arrays travel as numpy's do.
 
     It makes its arrays with `from_numpy`, and registers the backend in a registry of its own.
@@ -56,7 +61,7 @@ def assert_backend(backend: Any, *, dtypes: Iterable[Any] | None = None) -> None
         raise AssertionError("the backend breaks its contract:\n  " + "\n  ".join(broken))
 
 
-def _refuses(backend: ArrayBackend[Any], dtype: Any) -> bool:
+def _refuses(backend: ArrayBackend[Any], dtype: DTypeLike) -> bool:
     try:
         backend.from_numpy(np.zeros(1, dtype), None)
     except Exception as error:
@@ -67,7 +72,7 @@ def _refuses(backend: ArrayBackend[Any], dtype: Any) -> bool:
 class _Case:
     """A backend and one dtype."""
 
-    def __init__(self, backend: ArrayBackend[Any], registry: Registry, dtype: Any) -> None:
+    def __init__(self, backend: ArrayBackend[Any], registry: Registry, dtype: Dtype) -> None:
         self.backend, self.registry, self.dtype = backend, registry, dtype
         self.grid = self.elements((37, 20))
 
@@ -75,18 +80,18 @@ class _Case:
         numbers = np.random.default_rng(seed).uniform(0, 100, shape)
         return np.asarray(numbers > 50 if self.dtype == bool else numbers).astype(self.dtype)
 
-    def make(self, elements: Array) -> Any:
+    def make(self, elements: Array) -> object:
         return self.backend.from_numpy(elements.copy("K"), None)
 
-    def expect(self, array: Any, elements: Array) -> None:
+    def expect(self, array: object, elements: Array) -> None:
         if not isinstance(array, self.backend.supported_type()):
             raise AssertionError(f"a {type(array).__name__} came in place of its array")
         assert_same(elements.copy("C"), self.backend.to_numpy(array).copy("C"))
 
-    def encode(self, value: Any, **options: Any) -> bytes:
+    def encode(self, value: object, **options: Any) -> bytes:
         return encode(value, registry=self.registry, **options)
 
-    def decode(self, message: Any, **options: Any) -> Any:
+    def decode(self, message: object, **options: Any) -> Any:
         return decode(message, registry=self.registry, **options)
 
 

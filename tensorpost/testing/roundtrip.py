@@ -53,17 +53,13 @@ def assert_roundtrip(
     provider = MemoryProvider()
     attached = encode(value, **options)
     odd_chunks = len(attached) // 7 % 100_003 + 13  # so that borders fall inside elements
-    messages = {
-        "attached": attached,
-        "by reference": encode(
-            value, provider=provider, inline_limit=0, chunk_size=odd_chunks, **options
-        ),
-        "in frames": encode_frames(value, **options),
-    }
+    referenced = encode(value, provider=provider, inline_limit=0, chunk_size=odd_chunks, **options)
+    frames = encode_frames(value, **options)
+    messages = {"attached": attached, "by reference": referenced, "in frames": frames}
     try:
         for way, message in messages.items():
             got = decode(message, source=provider, **options)
             for difference in differences(value, got, ties=ties, shared=shared):
                 raise AssertionError(f"{difference} (sent {way})")
     finally:
-        provider.release(messages["by reference"])
+        provider.release(referenced)

@@ -6,15 +6,17 @@ import importlib.util
 import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorpost.arrays.numpy_memory import Array
 from tensorpost.errors import require
 from tensorpost.wire.dtypes import NUMPY_SIZES
 
 if TYPE_CHECKING:
-    from hypothesis.strategies import SearchStrategy
+    from hypothesis.strategies import DrawFn, SearchStrategy
 
 _FLOAT8 = "float8_e4m3fn", "float8_e5m2"
 _RECORDS = [("a", "u1"), ("b", "<f8")], [("id", ">i2"), ("at", [("x", "f4", (2,)), ("on", "?")])]
@@ -24,7 +26,7 @@ def _st() -> Any:
     return require("hypothesis.strategies", "testing", "a strategy")
 
 
-def _numpy_dtypes() -> list[Any]:
+def _numpy_dtypes() -> list[object]:
     import ml_dtypes
 
     return [
@@ -36,8 +38,8 @@ def _numpy_dtypes() -> list[Any]:
 
 
 def _layout(
-    draw: Any, max_dims: int, max_side: int
-) -> tuple[list[int], list[int], tuple[Any, ...]]:
+    draw: DrawFn, max_dims: int, max_side: int
+) -> tuple[list[int], list[int], tuple[slice | EllipsisType, ...]]:
     """A parent's shape, a permutation of its axes, and slices of the result."""
     st = _st()
     shape = draw(st.lists(st.integers(0, max_side) | st.just(2), max_size=max_dims))
@@ -47,18 +49,18 @@ def _layout(
     return parent, axes, (*(slice(None, None, steps[axis]) for axis in axes), ...)
 
 
-def _bits(draw: Any, count: int, high: int = 256) -> np.ndarray[Any, Any]:
+def _bits(draw: DrawFn, count: int, high: int = 256) -> Array:
     seed = draw(_st().integers(0, 2**32))
     return np.random.default_rng(seed).integers(0, high, count, np.uint8)
 
 
 def arrays(
-    dtypes: Sequence[Any] | None = None, *, max_dims: int = 4, max_side: int = 5
+    dtypes: Sequence[object] | None = None, *, max_dims: int = 4, max_side: int = 5
 ) -> SearchStrategy[Any]:
     """numpy arrays: 0-d, empty, permuted, strided, reversed and broadcast."""
     st = _st()
 
-    def build(draw: Any) -> Any:
+    def build(draw: DrawFn) -> object:
         dtype = np.dtype(draw(st.sampled_from(dtypes or _numpy_dtypes())))
         shape, axes, slices = _layout(draw, max_dims, max_side)
         count = math.prod(shape)
@@ -83,13 +85,13 @@ def arrays(
 
 
 def tensors(
-    dtypes: Sequence[Any] | None = None, *, max_dims: int = 4, max_side: int = 5
+    dtypes: Sequence[object] | None = None, *, max_dims: int = 4, max_side: int = 5
 ) -> SearchStrategy[Any]:
     """Dense CPU tensors: 0-d, empty, permuted, strided and expanded."""
     st, torch = _st(), require("torch", "torch", "tensors()")
     every = [getattr(torch, name) for name in (*NUMPY_SIZES, "bfloat16", *_FLOAT8)]
 
-    def build(draw: Any) -> Any:
+    def build(draw: DrawFn) -> object:
         dtype = draw(st.sampled_from(dtypes or every))
         shape, axes, slices = _layout(draw, max_dims, max_side)
         bits = _bits(
@@ -118,10 +120,12 @@ def values(
         kinds += [scalars, arrays(), *([tensors()] if importlib.util.find_spec("torch") else [])]
         leaves = st.sampled_from(kinds).flatmap(lambda kind: kind)
 
-    def containers(items: Any) -> Any:
+    def containers(items: SearchStrategy[object]) -> SearchStrategy[object]:
         lists, dicts = st.lists(items, max_size=4), st.dictionaries(keys, items, max_size=4)
         tied = items.map(lambda item: {"first": item, "again": item})
-        return lists | lists.map(tuple) | lists.map(deque) | dicts | dicts.map(OrderedDict) | tied
+        kinds = lists, lists.map(tuple), lists.map(deque), dicts, dicts.map(OrderedDict), tied
+        either: SearchStrategy[object] = st.one_of(kinds)
+        return either
 
     strategy: SearchStrategy[Any] = st.recursive(leaves, containers, max_leaves=max_leaves)
     return strategy

@@ -168,7 +168,7 @@ def is_large(part: object) -> bool:
         return len(part) > _SMALL  # type: ignore[arg-type]
     for base in _SIZED:
         if issubclass(cls, base):  # a subclass's own `__sizeof__` is code that must not run here
-            return bool(base.__sizeof__(part) > _SMALL)  # type: ignore[arg-type]
+            return bool(base.__sizeof__(part) > _SMALL)
     return sys.getsizeof(part) > _SMALL
 
 

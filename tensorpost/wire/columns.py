@@ -11,10 +11,12 @@ once for each field and not once for each value. The functions here are the loop
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorpost.buffers.cursor import fits_word, pause_collector, resume_collector, set_attribute
 from tensorpost.wire.budget import is_large
+
+T = TypeVar("T")
 
 _new_object = object.__new__
 
@@ -70,7 +72,7 @@ def rows_of(column: Column) -> list[Any]:
         resume_collector(paused)
 
 
-def _rows(table: Columns, fields: list[list[Any]]) -> list[Any]:
+def _rows(table: Columns, fields: list[list[object]]) -> list[Any]:
     if table.kind is tuple:
         return list(zip(*fields, strict=False))
     if table.kind is list:
@@ -121,19 +123,19 @@ def has_large_atom(columns: list[Column]) -> bool:
     return False
 
 
-def attribute_column(values: list[Any], name: str) -> list[Any]:
+def attribute_column(values: list[T], name: str) -> list[Any]:
     """This attribute of each value."""
     return [getattr(value, name) for value in values]
 
 
-def set_attribute_column(values: list[Any], name: str, column: Column) -> None:
+def set_attribute_column(values: list[T], name: str, column: Column) -> None:
     """Set this attribute of each value, as `object.__setattr__` does."""
     items = rows_of(column)
     for position in range(len(values)):
         set_attribute(values[position], name, items[position])
 
 
-def new_instances(cls: type, count: int) -> list[Any]:
+def new_instances(cls: type[T], count: int) -> list[T]:
     """Empty instances, as `object.__new__` makes them."""
     paused = pause_collector()
     try:

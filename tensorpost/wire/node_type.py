@@ -27,11 +27,11 @@ class NodeType:
         self.name, self.version = name, version
         self.two_phase = self.frees_recursively = False
 
-    def make(self, children: list[Any], position: int) -> Any:
+    def make(self, children: list[Any], position: int) -> object:
         """The value of a node, given its data, or a container's items and extra."""
         raise NotImplementedError
 
-    def create(self, arguments: list[Any], position: int) -> Any:
+    def create(self, arguments: list[object], position: int) -> object:
         """An empty value, for `fill`."""
         raise NotImplementedError
 
@@ -39,11 +39,11 @@ class NodeType:
         """Complete what `create` gave."""
         raise NotImplementedError
 
-    def itself(self) -> Any:
+    def itself(self) -> object:
         """The class or function that a type of version 0 names."""
         raise NotImplementedError
 
-    def make_many(self, columns: list[Column], position: int) -> list[Any]:
+    def make_many(self, columns: list[Column], position: int) -> list[object]:
         """The values of a run. With three columns, the first has the arguments for `create`."""
         fields = [rows_of(column) for column in columns]
         arguments = fields.pop(0) if len(fields) == 3 else None
@@ -68,11 +68,11 @@ class SetType(NodeType):
         super().__init__("builtins.frozenset" if frozen else "builtins.set", 1)
         self._frozen, self.two_phase = frozen, not frozen
 
-    def make(self, children: list[Any], position: int) -> Any:
+    def make(self, children: list[Any], position: int) -> object:
         members = add_keys(set(), children[0])
         return frozenset(members) if self._frozen else members
 
-    def create(self, arguments: list[Any], position: int) -> Any:
+    def create(self, arguments: list[object], position: int) -> object:
         return set()
 
     def fill(self, value: Any, children: list[Any], position: int) -> None:

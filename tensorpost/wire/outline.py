@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from tensorpost.wire.boxes import Box, box_at, contains, size_of, whole, within
@@ -27,18 +28,18 @@ class _Outlined(NodeType):
         super().__init__(kind.name, kind.version)
         self._kind, self.two_phase, self.frees_recursively = kind, True, kind.frees_recursively
 
-    def make(self, children: list[Any], position: int) -> Any:
+    def make(self, children: list[Node], position: int) -> TypedNode:
         return TypedNode(self._kind, children, position)
 
-    def create(self, arguments: list[Any], position: int) -> Any:
+    def create(self, arguments: list[Any], position: int) -> Node:
         if type(arguments) is not list:
             raise ValueError
         return TypedNode(self._kind, [], position, arguments, shared=True)
 
-    def fill(self, value: Any, children: list[Any], position: int) -> None:
+    def fill(self, value: TypedNode, children: list[Node], position: int) -> None:
         value.children = children
 
-    def itself(self) -> Any:
+    def itself(self) -> Node:
         return TypedNode(self._kind, [])
 
 
@@ -51,10 +52,10 @@ class _Shards(NodeType):
         super().__init__(SHARD, 1)
         self._owners = owners
 
-    def create(self, arguments: list[Any], position: int) -> Any:
+    def create(self, arguments: list[Any], position: int) -> Node:
         raise ValueError
 
-    def make(self, children: list[Any], position: int) -> Any:
+    def make(self, children: list[Any], position: int) -> Node:
         match children:
             case [
                 {
@@ -99,7 +100,7 @@ class _Shards(NodeType):
             raise ValueError
 
 
-def _box(offset: object, size: object, shape: list[Any]) -> Box:
+def _box(offset: object, size: object, shape: list[int]) -> Box:
     if not (isinstance(offset, (list, tuple)) and isinstance(size, (list, tuple))):
         raise ValueError
     if not (is_shape(offset) and is_shape(size) and is_shape(shape)):
@@ -139,7 +140,7 @@ class _OutlineReader(TreeReader):
         array.attributes = attributes
         self._attributes[array.index, array.flags, array.alias] = attributes
 
-    def picked(self, choices: list[Any], indices: bytes) -> list[Any]:
+    def picked(self, choices: list[object], indices: bytes) -> list[object]:
         """Each mention of an array has a node of its own, as `into=` gives each its own target."""
         items = TreeReader.picked(self, choices, indices)
         if ArrayNode not in map(type, choices):
@@ -157,12 +158,8 @@ def read_outline(message: Message, types: Sequence[NodeType] | None = None) -> N
     """The root of a message's outline. Its typed nodes keep their `types`, to be built later."""
     types = [NodeType(*row) for row in message.table.types] if types is None else types
     reader = _OutlineReader(message, types)
-    root: Node
-    if types and current_budget() is None:
-        with budget_for([message]):
-            root = reader.read()
-    else:
-        root = reader.read()
+    with budget_for([message]) if types and current_budget() is None else nullcontext():
+        root: Node = reader.read()
     if reader.may_chain:
         check_chains(root)
     return root

@@ -37,7 +37,7 @@ def children(node: object) -> Iterator[tuple[object, Node]]:
             if type(key) in NODES:
                 yield Aside(f"key {position}"), key
             yield step, value
-    elif type(node) in (list, tuple):
+    elif type(node) is list or type(node) is tuple:
         yield from enumerate(node)
     elif type(node) is ArrayNode and node.attributes is not None:
         yield ATTRIBUTES, node.attributes
@@ -185,7 +185,7 @@ def _text(node: Any, allowance: Iterator[int]) -> str:
         for _ in range(_TYPED_PARTS - 1):
             next(allowance)
         if node.name in ("builtins.set", "builtins.frozenset") and node.children:
-            members = sorted([_text(member, allowance) for member in node.children[0]])
+            members = sorted([_text(part, allowance) for part in parts_of_node(node.children[0])])
             return f"{node.name}([{', '.join(members)}])"
         parts = [_text(child, allowance) for child in (*node.arguments, *node.children)]
         return f"{node.name}({', '.join(parts)})"

@@ -74,6 +74,8 @@ def make_spec(kind: str, dtype: WireDtype, shape: Shape, order: Order = None) ->
 
 def read_spec(packed: bytes) -> ArraySpec:
     """The spec of a form of the table. Raises CorruptError if it is not valid."""
+    if type(packed) is not bytes:
+        raise malformed("an array's spec is not packed")
     spec = _read_specs.get(packed)
     if spec is None:
         spec = _read(packed)
@@ -91,10 +93,12 @@ def remember(cache: dict[K, V], key: K, value: V) -> V:
 
 
 def _read(packed: bytes) -> ArraySpec:
-    form = unpack_plain(packed, "table") if type(packed) is bytes else None
-    kind, dtype, shape, order = form if type(form) is tuple and len(form) == 4 else (None,) * 4
-    if not (type(kind) is str and type(shape) is tuple and (order is None or type(order) is tuple)):
+    form = unpack_plain(packed, "table")
+    if type(form) is not tuple or len(form) != 4:
         raise malformed("an array's spec is not [kind, dtype, shape, order]")
+    kind, dtype, shape, order = form
+    if not (type(kind) is str and type(shape) is tuple and (order is None or type(order) is tuple)):
+        raise malformed("an array's spec has the wrong fields")
     if not kind.isprintable():
         raise malformed("an array's kind is not a name")
     if not is_shape(shape) or (kind in BYTE_KINDS and (dtype != "uint8" or len(shape) != 1)):

@@ -33,7 +33,7 @@ MAX_STACKED_RUNS = 6
 _FEW_KEYS = 64
 
 
-def are_plain_keys(keys: list[Any]) -> bool:
+def are_plain_keys(keys: list[object]) -> bool:
     """Whether all are text or small ints, which are quick to hash and cannot be made to collide."""
     for key in keys:
         if type(key) is not str and not (type(key) is int and fits_word(key)):
@@ -41,7 +41,7 @@ def are_plain_keys(keys: list[Any]) -> bool:
     return True
 
 
-def check_keys(keys: list[Any]) -> None:
+def check_keys(keys: list[object]) -> None:
     """Raise LimitError if a dict or set of these keys would take too long to build."""
     follow_keys(keys)
     if len(keys) >= _FEW_KEYS:
@@ -52,13 +52,18 @@ def check_keys(keys: list[Any]) -> None:
                 raise LimitError("a dict or set has too many keys with one hash; send a list")
 
 
-def add_keys(container: Any, keys: list[Any], values: list[Any] | None = None) -> Any:
+def add_keys(container: Any, keys: list[object], values: list[object] | None = None) -> Any:
     """Fill an empty set with `keys`, or a dict with them and `values`, and return it."""
     return add_range(container, keys, values, 0, len(keys), are_plain_keys(keys))
 
 
 def add_range(
-    container: Any, keys: list[Any], values: list[Any] | None, start: int, stop: int, plain: bool
+    container: Any,
+    keys: list[object],
+    values: list[object] | None,
+    start: int,
+    stop: int,
+    plain: bool,
 ) -> Any:
     """`add_keys` for a part of the lists. `plain` is the answer of `are_plain_keys`."""
     try:

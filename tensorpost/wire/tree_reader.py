@@ -121,15 +121,15 @@ class TreeReader(Unpacker):
         self._level = self._repeats = self._links = 0
         self._stack: list[_Open] = []
         # Most trees need none of these.
-        self._anchors: dict[int, Any] | None = None
+        self._anchors: dict[int, object] | None = None
         self._named_bytes: set[int] | None = None
         self._budget: Budget | None = None
 
-    def entry(self, index: int, flags: int, alias: int) -> Any:
+    def entry(self, index: int, flags: int, alias: int) -> object:
         """The value of a mention of an entry. Each `alias` is another object over its memory."""
         raise NotImplementedError
 
-    def set_attributes(self, array: Any, attributes: dict[str, Any]) -> None:
+    def set_attributes(self, array: object, attributes: dict[str, object]) -> None:
         """Give these to what `entry` returned."""
         raise NotImplementedError
 
@@ -137,7 +137,7 @@ class TreeReader(Unpacker):
         """Called once, if the tree may hold a chain that `wire.chains` would refuse."""
         raise NotImplementedError
 
-    def picked(self, choices: list[Any], indices: bytes) -> list[Any]:
+    def picked(self, choices: list[object], indices: bytes) -> list[object]:
         """The items of a list that names each of them by its index among the `choices`."""
         return picked(choices, indices)
 
@@ -164,7 +164,7 @@ class TreeReader(Unpacker):
             raise malformed("bytes follow its tree")
         return value
 
-    def _root(self) -> Any:
+    def _root(self) -> object:
         tag = self.take_byte()
         if not _is_container(tag):
             return self._leaf(tag, None)
@@ -201,7 +201,7 @@ class TreeReader(Unpacker):
             return self.take_text(self.take_unsigned(1 << (tag - 0xD9)))
         raise ValueError
 
-    def _leaf(self, tag: int, parent: _Open | None) -> Any:
+    def _leaf(self, tag: int, parent: _Open | None) -> object:
         """A node that has no children."""
         if _is_extension(tag):
             return self._extension(self._extension_size(tag), parent)
@@ -210,7 +210,7 @@ class TreeReader(Unpacker):
     def _extension_size(self, tag: int) -> int:
         return 1 << (tag - 0xD4) if tag >= 0xD4 else self.take_unsigned(1 << (tag - 0xC7))
 
-    def _extension(self, size: int, parent: _Open | None) -> Any:
+    def _extension(self, size: int, parent: _Open | None) -> object:
         code = self.take_byte()
         is_format_3 = self._last_marker == MANY
         if ENTRY <= code <= ENTRY + MAX_FLAGS and (size == 4 or (size == 8 and is_format_3)):
@@ -352,7 +352,7 @@ class TreeReader(Unpacker):
             return False
         return 2 <= count <= 4 if code == MANY else node.index <= 2 and count > columns
 
-    def _have(self, node: _Open, value: Any) -> None:
+    def _have(self, node: _Open, value: object) -> None:
         """Note the object that a node becomes, so that its children can repeat it."""
         node.value = value
         if node.anchor != _UNANCHORED:
@@ -362,13 +362,13 @@ class TreeReader(Unpacker):
         if node.anchor != _UNANCHORED and node.kind.two_phase:
             self._have(node, node.kind.create([], node.position))
 
-    def _anchored(self, number: int, value: Any) -> Any:
+    def _anchored(self, number: int, value: object) -> object:
         """The object of this number: the first that it was given."""
         if self._anchors is None:
             self._anchors = {}
         return self._anchors.setdefault(number, value)
 
-    def _close(self, node: _Open, parent: _Open | None) -> Any:
+    def _close(self, node: _Open, parent: _Open | None) -> object:
         """The value of a node whose children have all been read."""
         code = node.code
         if code <= _MAP:
@@ -401,7 +401,7 @@ class TreeReader(Unpacker):
         node.value += items
         return node.value
 
-    def _close_picked(self, indices: object, choices: list[Any]) -> list[Any]:
+    def _close_picked(self, indices: object, choices: list[object]) -> list[object]:
         if type(indices) is not bytes:
             raise ValueError
         for choice in choices:
@@ -436,7 +436,7 @@ class TreeReader(Unpacker):
                 self._anchored(anchors[at + 1], members[anchors[at]])
         return members
 
-    def _close_groups(self, node: _Open, lengths: list[Any], columns: list[Any]) -> list[Any]:
+    def _close_groups(self, node: _Open, lengths: list[object], columns: list[Any]) -> list[object]:
         plain = node.index < 2 or are_plain_keys(columns[0])
         # Other keys, and the sets of an outline, are made by Python code.
         paused = plain and self._set_types is SET_TYPES and pause_collector()
@@ -446,13 +446,13 @@ class TreeReader(Unpacker):
             resume_collector(paused)
 
     def _groups(
-        self, node: _Open, lengths: list[Any], columns: list[Any], plain: bool
-    ) -> list[Any]:
+        self, node: _Open, lengths: list[object], columns: list[Any], plain: bool
+    ) -> list[object]:
         """Containers that take their members, one after another, from the same columns."""
         kind, total = KINDS[node.index], common_length(columns)
         members, values = columns[0], columns[1] if len(columns) == 2 else None
         makes_sets = self._set_types is SET_TYPES
-        groups: list[Any] = []
+        groups: list[object] = []
         start = 0
         for length in lengths:
             size = length if type(length) is int else -1
@@ -485,16 +485,16 @@ class TreeReader(Unpacker):
                 self.check_chains()
 
 
-def _made(node: _Open, children: list[Any]) -> Any:
+def _made(node: _Open, children: list[Any]) -> object:
     if node.value is None:
         return node.kind.make(children, node.position)
     node.kind.fill(node.value, children, node.position)
     return node.value
 
 
-def _whole(node: _Open) -> Any:
+def _whole(node: _Open) -> object:
     """One container, whose members are a column."""
-    columns = [_checked(column) for column in node.children]
+    columns: list[Any] = [_checked(column) for column in node.children]
     common_length(columns)
     kind = KINDS[node.index]
     if kind is dict:
@@ -502,7 +502,7 @@ def _whole(node: _Open) -> Any:
     return tuple(columns[0]) if kind is tuple else _made(node, columns)
 
 
-def _checked(column: Any) -> list[Any]:
+def _checked(column: object) -> list[Any]:
     if type(column) is not list:
         raise ValueError
     return column

@@ -81,13 +81,13 @@ def _explained(refusal: Refusal, root: object, registry: Registry, shared: bool)
     return EncodeError(f"cannot encode {show_path(path)}: {refusal.reason}")
 
 
-def _kind_of(value: object) -> int:
+def _kind_of(value: object) -> tuple[bool, int]:
     """The same for all values that one registration would let travel."""
     if type(value) is Constructor:
-        return id(value.function)
+        return True, id(value.function)
     if is_bound_method(value):
-        return id(function_of(value))
-    return id(value if is_named(value) else type(value))
+        return True, id(function_of(value))
+    return (True, id(value)) if is_named(value) else (False, id(type(value)))
 
 
 class _Search(Walk):

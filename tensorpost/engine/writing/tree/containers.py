@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Set
+from typing import Any, TypeVar
 
 from tensorpost.buffers.cursor import first_mentions
 from tensorpost.engine.writing.tree.equality import Equality
@@ -20,7 +21,7 @@ from tensorpost.engine.writing.tree.states import (
     MEMBERS,
     UNNUMBERED,
 )
-from tensorpost.wire.columns import Columns, all_are, rows_of
+from tensorpost.wire.columns import Column, Columns, all_are, rows_of
 from tensorpost.wire.tree import (
     FROZENSET,
     GROUPS,
@@ -35,6 +36,8 @@ from tensorpost.wire.tree import (
     WHOLE,
     are_plain_keys,
 )
+
+K = TypeVar("K")
 
 _MIN_RUN = 8  # a shorter list is written item by item
 _MIN_WHOLE_MAP = 32
@@ -64,11 +67,11 @@ class ContainerWriter(Stack):
     def equality(self) -> Equality:
         raise NotImplementedError
 
-    def sorted_members(self, value: Any, depth: int) -> list[Any]:
+    def sorted_members(self, value: Set[object], depth: int) -> list[object]:
         """The members of a set that `sorted_plainly` does not take."""
         raise NotImplementedError
 
-    def write_list(self, items: list[Any], number: int, parent: Open, depth: int) -> None:
+    def write_list(self, items: list[object], number: int, parent: Open, depth: int) -> None:
         self.check_depth(depth)
         has_own_rows = parent.role == COLUMNS and parent.next <= parent.own
         if len(items) >= _MIN_RUN:
@@ -82,7 +85,7 @@ class ContainerWriter(Stack):
         if has_own_rows and node is not None:
             node.own = node.count
 
-    def write_tuple(self, value: tuple[Any, ...], number: int, parent: Open, depth: int) -> None:
+    def write_tuple(self, value: tuple[object, ...], number: int, parent: Open, depth: int) -> None:
         self.check_depth(depth)
         items = list(value)
         if self._suits_a_column(items):
@@ -92,7 +95,7 @@ class ContainerWriter(Stack):
             self.marker(TUPLE)
             self._write_items(ITEMS, value, items, number, parent, depth)
 
-    def write_set(self, value: Any, number: int, parent: Open, depth: int) -> None:
+    def write_set(self, value: Set[object], number: int, parent: Open, depth: int) -> None:
         self.check_depth(depth)
         members = sorted_plainly(value)
         is_plain = members is not None
@@ -108,7 +111,7 @@ class ContainerWriter(Stack):
         else:  # its keys are checked when it is closed
             self.push(MEMBERS, value, number, members, parent, depth)
 
-    def write_dict(self, value: dict[Any, Any], number: int, parent: Open, depth: int) -> None:
+    def write_dict(self, value: dict[Any, object], number: int, parent: Open, depth: int) -> None:
         self.check_depth(depth)
         count, is_map = len(value), True
         for key in value:
@@ -146,9 +149,9 @@ class ContainerWriter(Stack):
             raise RuntimeError("a dict changed its keys")
         self.set_state(number, DONE)
 
-    def write_column(self, column: Any, parent: Open, depth: int) -> None:
+    def write_column(self, column: Column, parent: Open, depth: int) -> None:
         """A child of a run. It belongs to the run, so it is not looked up in the memo."""
-        if type(column) is not Columns:
+        if not isinstance(column, Columns):
             self.write_list(column, UNNUMBERED, parent, depth)
         elif parent.stacked < MAX_STACKED_RUNS:
             self.check_depth(depth)
@@ -157,7 +160,7 @@ class ContainerWriter(Stack):
             self.write_list(rows_of(column), UNNUMBERED, parent, depth)
 
     def _write_items(
-        self, role: int, holder: object, items: list[Any], number: int, parent: Open, depth: int
+        self, role: int, holder: object, items: list[object], number: int, parent: Open, depth: int
     ) -> Open | None:
         """Most containers hold only atoms, and are never opened."""
         count = len(items)
@@ -169,7 +172,7 @@ class ContainerWriter(Stack):
         self.set_state(number, DONE)
         return None
 
-    def _suits_a_column(self, items: list[Any]) -> bool:
+    def _suits_a_column(self, items: list[object]) -> bool:
         """Whether the items are many and alike. Arrays gain nothing, and keep their paths."""
         if not self.uses_runs or len(items) < _MIN_RUN:
             return False
@@ -198,7 +201,7 @@ class ContainerWriter(Stack):
             node.run_start = min(node.run_start, self.tell())
 
     def _write_run(
-        self, items: list[Any], number: int, parent: Open, depth: int, has_own_rows: bool
+        self, items: list[object], number: int, parent: Open, depth: int, has_own_rows: bool
     ) -> bool:
         """Write a long list as a run and return True, or else write nothing."""
         cls = type(items[0])
@@ -227,9 +230,9 @@ class ContainerWriter(Stack):
 
     def _write_columns(
         self,
-        items: list[Any],
+        items: list[object],
         kind: Kind | None,
-        members: list[Any] | None,
+        members: list[object] | None,
         number: int,
         parent: Open,
         depth: int,
@@ -245,7 +248,7 @@ class ContainerWriter(Stack):
         return self._write_groups(grouped(items, cls), cls, members, number, parent, depth)
 
     def _write_picked(
-        self, found: tuple[list[Any], bytes] | None, number: int, parent: Open, depth: int
+        self, found: tuple[list[object], bytes] | None, number: int, parent: Open, depth: int
     ) -> bool:
         if found is None:
             return False
@@ -256,7 +259,7 @@ class ContainerWriter(Stack):
         self._open_run([found[0]], None, number, parent, depth - 1)
         return True
 
-    def _write_head(self, code: int, index: int, count: int, members: list[Any] | None) -> int:
+    def _write_head(self, code: int, index: int, count: int, members: list[object] | None) -> int:
         """Write a run's head and a place for its members' anchors, and return that offset.
 
         If a member has been met before, write nothing and return -1.
@@ -277,7 +280,7 @@ class ContainerWriter(Stack):
             node.first, node.stop = first, first + count
 
     def _write_rows(
-        self, table: Columns, members: list[Any] | None, number: int, parent: Open, depth: int
+        self, table: Columns, members: list[object] | None, number: int, parent: Open, depth: int
     ) -> bool:
         first, count = self.memo.count, len(table.columns) + (table.keys is not None)
         offset = self._write_head(ROWS, KINDS.index(table.kind), count, members)
@@ -296,7 +299,7 @@ class ContainerWriter(Stack):
         self,
         columns: list[Any] | None,
         cls: type,
-        members: list[Any] | None,
+        members: list[object] | None,
         number: int,
         parent: Open,
         depth: int,
@@ -314,8 +317,8 @@ class ContainerWriter(Stack):
     def _write_many(
         self,
         kind: Kind,
-        values: list[Any],
-        members: list[Any] | None,
+        values: list[object],
+        members: list[object] | None,
         number: int,
         parent: Open,
         depth: int,
@@ -343,9 +346,9 @@ class ContainerWriter(Stack):
 # Compiled, these two loops are quicker than `list()`, which makes a view and an iterator.
 
 
-def _keys_of(mapping: dict[Any, Any]) -> list[Any]:
+def _keys_of(mapping: dict[K, object]) -> list[K]:
     return [key for key in mapping]  # noqa: C416
 
 
-def _values_of(mapping: dict[Any, Any]) -> list[Any]:
+def _values_of(mapping: dict[object, object]) -> list[object]:
     return [item for item in mapping.values()]  # noqa: C416

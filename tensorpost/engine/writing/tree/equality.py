@@ -7,7 +7,6 @@ equal: `1`, `1.0` and `True` differ, and a mutable object inside a tuple equals 
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 from tensorpost.registry.decomposer import Decomposer
@@ -55,7 +54,7 @@ class Equality(TreeWriter):
         self._numbers: dict[type, Decomposer[Any] | None] = {}  # None for a class that has identity
         self._texts: dict[object, object] = {}
         self._runs_of_bytes: dict[object, object] = {}
-        self._looks: dict[Hashable, object] = {}  # the first value that looked like this
+        self._looks: dict[object, object] = {}  # the first value that looked like this
         self._by_key: dict[bytes, object] = {}
         self._by_id: dict[int, tuple[object, object]] = {}  # a value, kept alive, and its first
         self._large: dict[int, object] = {}  # by the id of that first: the first that was written

@@ -48,7 +48,7 @@ class Kind:
         self.is_sealed = not (binding.built_in or binding.two_phase or name == PICKLE)
         self.frees_recursively = frees_recursively(binding.cls)
 
-    def decompose(self, value: object) -> Any:
+    def decompose(self, value: object) -> object:
         """What the decomposer gives: a leaf, or the data that `children` takes."""
         assert self.binding is not None
         try:
@@ -59,7 +59,7 @@ class Kind:
             reason = f"decomposing a {show_type(type(value))} raised {show_error(error)}"
             raise Refusal(reason) from error
 
-    def children(self, data: object) -> list[Any]:
+    def children(self, data: object) -> list[object]:
         """The data; or a container's items and extra, after its arguments if it has any.
 
         What the reader's check of the shape would refuse is refused here.
@@ -85,7 +85,7 @@ class Kind:
         except DecodeError as error:
             raise Refusal(f"no receiver would take this {self.name}, since {error}") from None
 
-    def columns(self, values: list[Any]) -> list[Column] | None:
+    def columns(self, values: list[object]) -> list[Column] | None:
         """The children of many values, as one column for each child. None if one is an array."""
         assert self.binding is not None
         try:
@@ -94,9 +94,9 @@ class Kind:
             given = None
         if given is not None:
             return given
-        arguments: list[Any] = []
-        firsts: list[Any] = []
-        extras: list[Any] = []
+        arguments: list[object] = []
+        firsts: list[object] = []
+        extras: list[object] = []
         has_arguments = False
         for value in values:
             data = self.decompose(value)

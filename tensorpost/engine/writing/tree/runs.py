@@ -63,7 +63,7 @@ def grouped(groups: list[Any], kind: type) -> list[Any] | None:
         total += size
     if total > _MAX_MEAN_LENGTH * len(groups):
         return None
-    members: list[Any] = []
+    members: list[object] = []
     if kind is dict:
         values = []
         for mapping in groups:
@@ -88,7 +88,7 @@ def has_large(values: list[Any]) -> bool:
     return False
 
 
-def repeats_in(items: list[Any], equality: Equality) -> tuple[list[Any], bytes] | None:
+def repeats_in(items: list[object], equality: Equality) -> tuple[list[object], bytes] | None:
     """The distinct values of a list that has few, and each item's index among them. Else None."""
     count = len(items)
     if count < _MIN_SAMPLED:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from tensorpost.arrays.deferred import ProducedLeaf
@@ -17,7 +17,7 @@ from tensorpost.wire.tree_writer import TreeWriter
 Sketcher = Callable[[object, int], tuple[bytes, list[tuple[str, int]], list[Leaf]]]
 
 
-def sorted_plainly(value: Any) -> list[Any] | None:
+def sorted_plainly(value: Any) -> list[object] | None:
     """The members in rising order, if all are text or all are small ints. Else None."""
     if type(value) is set:
         mutable = value
@@ -36,10 +36,12 @@ class SetOrders:
     """Sorts other members by their encodings. One object serves a walk and all that it starts."""
 
     def __init__(self) -> None:
-        self._orders: dict[int, tuple[object, list[Any]]] = {}
+        self._orders: dict[int, tuple[object, list[object]]] = {}
         self._contents: dict[Hashable, tuple[Leaf, bytes]] = {}
 
-    def sorted(self, value: Any, depth: int, sketch: Sketcher, again: bool) -> list[Any]:
+    def sorted(
+        self, value: Iterable[object], depth: int, sketch: Sketcher, again: bool
+    ) -> list[object]:
         """The members. An order that is known, or is being worked out, is used unless `again`."""
         if id(value) in self._orders and not again:
             return self._orders[id(value)][1]

@@ -220,7 +220,7 @@ class Stack(TreeWriter):
             self.insert_anchors(self._marks, self._member_anchors)
         return self.since(0)
 
-    def path(self) -> list[Any]:
+    def path(self) -> list[object]:
         """The steps to the node that is being written, as `wire.paths` has them, with live keys."""
         steps = []
         for level in range(1, self.level):
@@ -248,7 +248,7 @@ class Stack(TreeWriter):
 _NO_STEP = object()
 
 
-def _step(node: Open) -> Any:
+def _step(node: Open) -> object:
     position = node.next - 1
     if node.keys is not None:
         return node.keys[position]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Set
 from itertools import islice
 from typing import Any
 
@@ -40,6 +41,7 @@ from tensorpost.engine.writing.tree.states import (
     UNREADY,
 )
 from tensorpost.errors import Aside, EncodeError, LimitError, Path, show_error
+from tensorpost.registry.binding import Binding
 from tensorpost.registry.builtin import CORE_TYPES
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.walk import Walk
@@ -191,7 +193,7 @@ class Walker(ContainerWriter):
             if node.depth > MAX_CHAIN // 4:
                 self.links += MAX_CHAIN
 
-    def _check_keys(self, keys: list[Any]) -> None:
+    def _check_keys(self, keys: list[object]) -> None:
         if are_plain_keys(keys) or self._is_sketch:
             return
         budget = self._budget()
@@ -272,7 +274,9 @@ class Walker(ContainerWriter):
                 is_replaced = self.substitution is not None and self.substitution.takes(cls)
                 is_plain = is_replaced or cls in CORE_TYPES
                 binding = None if is_plain else self._config.registry._for_type(cls)
-                self._kinds[cls] = binding and Kind(binding.name, binding.version, binding)
+                self._kinds[cls] = (
+                    None if binding is None else Kind(binding.name, binding.version, binding)
+                )
             self._last_class, self._last_kind = cls, self._kinds[cls]
         return self._last_kind
 
@@ -300,7 +304,7 @@ class Walker(ContainerWriter):
             self._equality = Equality(self._config.registry)
         return self._equality
 
-    def sorted_members(self, value: Any, depth: int) -> list[Any]:
+    def sorted_members(self, value: Set[object], depth: int) -> list[object]:
         if self._set_orders is None:
             self._set_orders = SetOrders()
         depth = depth if self._is_sketch else MAX_DEPTH - _SKETCH_DEPTH
@@ -348,7 +352,7 @@ class Walker(ContainerWriter):
         self._write_typed(kind, value, number, kind.children(data), parent)
 
     def _write_typed(
-        self, kind: Kind, value: object, number: int, children: list[Any], parent: Open
+        self, kind: Kind, value: object, number: int, children: list[object], parent: Open
     ) -> None:
         self.check_depth(parent.depth + 1)
         start, count = self.tell(), len(children)
@@ -362,7 +366,7 @@ class Walker(ContainerWriter):
         if kind.name == PICKLE:
             node.inside |= IN_PICKLE
 
-    def _bound_kind(self, binding: Any) -> Kind:
+    def _bound_kind(self, binding: Binding) -> Kind:
         if self._kinds is None:
             self._kinds = {}
         kind = self._kinds.get(binding)
@@ -370,7 +374,7 @@ class Walker(ContainerWriter):
             kind = self._kinds[binding] = Kind(binding.name, binding.version, binding)
         return kind
 
-    def _other(self, value: Any, parent: Open) -> None:
+    def _other(self, value: object, parent: Open) -> None:
         """A value whose class has no decomposer."""
         if self.substitution is not None and self.substitution.takes(type(value)):
             replaced = self.substitution.replaced(value)
@@ -417,7 +421,8 @@ class Walker(ContainerWriter):
             return
         if kind.binding is None:
             kind.two_phase = given.two_phase or len(node.children) == 2
-        children = [list(node.arguments), *node.children] if node.arguments else list(node.children)
+        children: list[object] = [list(node.arguments)] if node.arguments else []
+        children += node.children
         self._write_typed(kind, value, number, children, parent)
 
     def _pickled(self, value: object, parent: Open) -> None:
