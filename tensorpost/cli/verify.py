@@ -151,7 +151,8 @@ def _verify_ranks(checkpoint: Checkpoint, root: object) -> Report:
     checked = sum(verdict.checked for verdict in verdicts.values())
     lines = [f"damaged: {name} in {file}" for name, file in damaged]
     if not failed:
-        lines.append(f"ok: {show_size(checked)} in {len(verdicts):,} files match their digests")
+        files = f"{len(verdicts):,} file{'s' * (len(verdicts) > 1)}"
+        lines.append(f"ok: {show_size(checked)} in {files} match their digests")
     return {
         "ok": not failed,
         "damaged": list(dict.fromkeys(name for name, _ in damaged)),
