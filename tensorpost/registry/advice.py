@@ -81,15 +81,16 @@ def provisional_children(value: object) -> Iterable[object]:
 
 def unregistered_error(found: list[tuple[object, str]], registry: Registry) -> EncodeError:
     """`found` holds a sample, with its path, of each unregistered type, class and function."""
-    lines: list[str] = []
+    paths: dict[str, str] = {}  # by problem: many bound methods may lack one function
     labels: dict[str, str] = {}  # by the name that `register` takes: the name in a message
     for value, path in found:
         problem, target, is_constructor = _diagnose(value, registry)
-        lines.append(f"cannot encode {path}: {problem}")
+        paths.setdefault(problem, path)
         name = None if target is None else spell(target)
         if name is not None:
             mark = CALLED if is_constructor else ""
             labels[name + mark] = label_of(target) + mark
+    lines = [f"cannot encode {path}: {problem}" for problem, path in paths.items()]
     presets = _presets_with(labels.values())
     names = {
         name: presets[label] if CALLED not in label else None for name, label in labels.items()
