@@ -1,1 +1,1 @@
-# Compiled as it is.
+cdef bint _are_names(dict keys) except -1

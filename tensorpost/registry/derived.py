@@ -57,7 +57,10 @@ def pack(state: object, contents: object, extra: Items) -> Data:
 
 
 def _are_names(keys: dict[object, object]) -> bool:
-    return set(map(type, keys)) == {str}
+    for key in keys:  # noqa: SIM110 - a generator would be slow in the compiled build
+        if type(key) is not str:
+            return False
+    return True
 
 
 def state_in(data: Data) -> object:

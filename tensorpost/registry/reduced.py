@@ -33,6 +33,7 @@ from tensorpost.wire.budget import copied
 
 REDUCTION = "tensorpost.reduction"
 
+_COPYREG = vars(copyreg)
 _PROTOCOL = 4  # with 5, a reduction may hold a `PickleBuffer`
 _PAIRS = shape_of(OneOf(dict, ListOf((ANY, ANY))))
 _SHARED_BY_ALL = (type, ModuleType, FunctionType, BuiltinFunctionType, enum.Enum)
@@ -72,7 +73,7 @@ def take_apart(restorer: Restorer, value: object, reduction: Any) -> tuple[Makin
         return Making("global", place, {}), ({}, None)
     padded: list[Any] = [*reduction, None, None, None, None]
     function, arguments, state, appended, pairs, setter = padded[:6]
-    if label_of(function).rpartition(".")[2].startswith("__pyx_unpickle_") and state is None:
+    if state is None and getattr(function, "__name__", "").startswith("__pyx_unpickle_"):
         state = arguments[2]  # Cython passes a state that holds no objects as an argument
     extra: Items = {}
     if (
@@ -122,7 +123,7 @@ def _added_attributes(cls: type) -> Attributes | None:
 
 
 def _making(restorer: Restorer, function: object, arguments: tuple[Any, ...]) -> Making:
-    cls, helpers = restorer.cls, vars(copyreg)
+    cls, helpers = restorer.cls, _COPYREG
     if function is cls:
         return Making("call", arguments, {})
     if arguments and arguments[0] is cls:
@@ -177,18 +178,11 @@ def fill(restorer: Restorer, value: object, data: Data) -> None:
     if type(value) is not restorer.cls:  # a constructor may return anything
         restorer = restorer_of(type(value))
     extra = extra_of(data)
-    has_contents = "contents" in extra
-    state = extra.get("state") if has_contents else state_in(data)
-    appended = data[0] if has_contents and type(data[0]) is list else extra.get("appended", [])
-    pairs: Any = data[0] if has_contents and type(data[0]) is dict else extra.get("pairs", [])
-    _PAIRS.check(pairs)
-    if type(appended) is not list:
-        raise DecodeError("its items have the wrong form")
-    if appended or pairs or state is not None:
-        _check_changeable(restorer, state)
-        copied(appended, pairs)
-    if appended or pairs:
-        restorer.add_items(value, appended, pairs.items() if type(pairs) is dict else pairs)
+    state = extra.get("state") if "contents" in extra else state_in(data)
+    if state is not None or "attributes" in extra:
+        _check_changeable(restorer.cls, restorer.sets_state)
+    if extra:
+        _add_items(restorer, value, data[0], extra)
     if "attributes" in extra and (added := _added_attributes(restorer.cls)):
         added.write(value, extra["attributes"])
     if "setter" in extra:
@@ -199,12 +193,28 @@ def fill(restorer: Restorer, value: object, data: Data) -> None:
     restorer.set_state(value, state)
 
 
-def _check_changeable(restorer: Restorer, state: object) -> None:
-    cls = restorer.cls
+def _add_items(restorer: Restorer, value: object, items: object, extra: Items) -> None:
+    has_contents = "contents" in extra
+    appended = items if has_contents and type(items) is list else extra.get("appended", [])
+    pairs: Any = items if has_contents and type(items) is dict else extra.get("pairs", [])
+    _PAIRS.check(pairs)
+    if type(appended) is not list:
+        raise DecodeError("its items have the wrong form")
+    if appended or pairs:
+        _check_changeable(restorer.cls, False)
+        copied(appended, pairs)
+        restorer.add_items(value, appended, pairs.items() if type(pairs) is dict else pairs)
+
+
+def _check_changeable(cls: type, runs_setstate: bool) -> None:
     # A built-in type's `__setstate__` would get data that its codec has not checked.
-    is_unchecked = state is not None and restorer.sets_state and builtin.find(cls) is not None
-    if issubclass(cls, _SHARED_BY_ALL) or is_unchecked:
+    if issubclass(cls, _SHARED_BY_ALL) or (runs_setstate and _is_built_in(cls)):
         raise DecodeError(f"a message may not set the state of a {show_type(cls)}")
+
+
+@per_class
+def _is_built_in(cls: type) -> bool:
+    return builtin.find(cls) is not None
 
 
 @per_class

@@ -49,6 +49,7 @@ _CALLED_WITH: dict[type, list[list[type]]] = {
     bytearray: [[], [bytes], [str, str]],
     deque: [[], [tuple, int], [list], [list, int]],
 }
+_FEW = 16  # copying no more arguments than this is not worth counting
 _NO_SAFEGUARD = Safeguard()
 
 
@@ -167,8 +168,10 @@ class Restorer:
         """
         if type(way) is not str or type(arguments) is not tuple or type(keywords) is not dict:
             raise _wrong_form()
-        copied(arguments, keywords)
-        self._check(self.safeguard.check_arguments, arguments)
+        if len(arguments) + len(keywords) > _FEW:
+            copied(arguments, keywords)
+        if self.safeguard is not _NO_SAFEGUARD:
+            self._check(self.safeguard.check_arguments, arguments)
         cls = self.cls
         if way == "new" and (self.reduces or self.takes_arguments):
             return self._made(self.run(partial(cls.__new__, cls, *arguments, **keywords)))
@@ -258,7 +261,8 @@ class Restorer:
     def set_state(self, value: object, state: object) -> None:
         """Give an instance its state, which may be None, and so complete it."""
         safeguard = self.safeguard
-        self._check(safeguard.check_state, value, state)
+        if safeguard.check_state is not None:
+            self._check(safeguard.check_state, value, state)
         if safeguard.set_state is not None:
             _explained(safeguard.set_state, value, state)
         elif state is not None and self.sets_state:
@@ -282,6 +286,8 @@ class Restorer:
             raise DecodeError("its attributes are not a dict")
         items, assigned = parts
         self.attributes.write(value, items)
+        if not assigned:
+            return
         for name, item in self.attributes.check_received(assigned).items():
             # Pickle assigns these. Only a hook can have put a property's name among them.
             if name not in self.attributes.slots and (self.gets_state or self.reduces):
@@ -306,7 +312,9 @@ class Restorer:
         safe_names = self.attributes.safe_names
         if type(state) is dict and len(state) <= len(safe_names) and safe_names.issuperset(state):
             return []
+        return self._scan(state)
 
+    def _scan(self, state: object) -> list[tuple[str, object]]:
         def remembered(scan: Callable[[Any], list[T]], part: object) -> list[T]:
             # Many instances may hold one large part.
             if isinstance(part, (dict, list, tuple)) and is_large(part):
