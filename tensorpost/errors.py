@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -25,12 +26,15 @@ class TensorpostError(Exception):
 class EncodeError(TensorpostError):
     """A value cannot travel faithfully."""
 
-    missing: list[str]
-    """The names that `register` takes for what is not registered. It is empty for other causes."""
-
     def __init__(self, *args: object, missing: Iterable[str] = ()) -> None:
         super().__init__(*args)
-        self.missing = list(missing)
+        if missing := list(missing):
+            self.missing = missing
+
+    @cached_property
+    def missing(self) -> list[str]:
+        """The names that `register` takes for what is not registered."""
+        return []
 
 
 class DecodeError(TensorpostError):
@@ -48,13 +52,16 @@ class LimitError(DecodeError):
 class UnknownTypeError(DecodeError):
     """The message holds a type that the receiver has not registered."""
 
-    missing: list[str]
-    """The names that are not registered. The sender chose them, so read them before you pass them
-    to `register`, which imports them."""
-
     def __init__(self, *args: object, missing: Iterable[str] = ()) -> None:
         super().__init__(*args)
-        self.missing = list(missing)
+        if missing := list(missing):
+            self.missing = missing
+
+    @cached_property
+    def missing(self) -> list[str]:
+        """The names that are not registered. The sender chose them, so read them before you
+        pass them to `register`, which imports them."""
+        return []
 
 
 class BaseMismatchError(DecodeError):
