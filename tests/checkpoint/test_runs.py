@@ -232,7 +232,8 @@ def test_files_that_are_not_ours_are_never_removed(tmp_path):
     for name in theirs:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("mine")
-    run.save(state(3), 3)
+    for step in (2, 3):
+        run.save(state(step), step)
     assert run.steps == [3] and all((tmp_path / name).read_text() == "mine" for name in theirs)
     assert [file.name for file in (tmp_path / "step-00000001").iterdir()] == ["config.json"]
 

@@ -121,7 +121,7 @@ class RankFolder:
         commit = Commit(self.folder, RANK_INDEX)
         names = {file.name for file in self.folder.files()}
         # The marker goes first. Without the index, it would show that a commit has been lost.
-        if DCP_INDEX in names and not any(map(_TORCH_FILE.fullmatch, names)):
+        if DCP_INDEX in names and not self.shows_torchs_files(names):
             self.folder.remove(DCP_INDEX)
         if commit.previous is None:
             commit.abandon(filter(RANK_FILE.fullmatch, names))
@@ -134,8 +134,13 @@ class RankFolder:
     @staticmethod
     def shows_commit(names: Collection[str]) -> bool:
         """Tell by a folder's files whether a save was committed, even if its index is lost."""
-        has_marker = DCP_INDEX in names and not any(map(_TORCH_FILE.fullmatch, names))
+        has_marker = DCP_INDEX in names and not RankFolder.shows_torchs_files(names)
         return RANK_INDEX in names or has_marker
+
+    @staticmethod
+    def shows_torchs_files(names: Collection[str]) -> bool:
+        """Tell whether torch's own writer has saved here. A commit would replace that."""
+        return any(map(_TORCH_FILE.fullmatch, names))
 
     def writing(self) -> AbstractContextManager[None]:
         return file_errors(f"save to {show_location(self._location)}", _WRITE_ADVICE)

@@ -132,7 +132,8 @@ class Run:
         last = next((step for step in self.listing() if step.number == number), None)
         if last is None:
             return Step(number, 1, self).name
-        is_free = not last.is_set_aside and (last.name == current or last.index is None)
+        must_stay = last.is_set_aside or RankFolder.shows_torchs_files(last.sizes)
+        is_free = not must_stay and (last.name == current or last.index is None)
         return Step(number, last.attempt + (not is_free), self).name
 
     def tidy(self, name: str, keep: int | None, notes: Notes) -> list[str]:
