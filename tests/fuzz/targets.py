@@ -171,13 +171,14 @@ class Requests:
         with mock.patch("os.urandom", lambda n: bytes.fromhex(self.OTHER)):
             outbox.post("1", ["site", "anonymous"], tp.encode(7))
         dispatch = routes.Routes(provider, Inbox(), outbox, uploads)
+        access = Access({"site": "t"} if mode % 2 else None, has_secret=False)
         near, far = socket.socketpair()
         with near, far, mock.patch.object(routes, "LONGEST_POLL", 0):
             far.sendall(data)
             far.shutdown(socket.SHUT_WR)
             near.settimeout(0.1)
             with contextlib.suppress(OSError):  # which only ends the connection
-                Request(near, Access({"site": "t"} if mode % 2 else None), dispatch, Activity())
+                Request(near, access, dispatch, Activity())
         for ref in tuple(provider._held):
             provider.withdraw(ref)
 

@@ -9,9 +9,11 @@ from tests.fuzz.trees import mutated
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+# tests/codecs does this for each library's codecs, and skips those that are absent.
+QUICK = [name for name in TARGETS if name not in ("codecs", "presets")]
 
-# tests/codecs does this for each library, and skips those that are absent.
-@pytest.mark.parametrize("name", [name for name in TARGETS if name != "codecs"])
+
+@pytest.mark.parametrize("name", [*QUICK, pytest.param("presets", marks=pytest.mark.slow)])
 def test_mutated_inputs_raise_only_our_errors(name):
     target, chance = TARGETS[name](), random.Random(0)
     seeds = target.seeds()

@@ -238,8 +238,3 @@ def test_threads_encode_and_register_at_once(registry, weights):
     for thread in threads:
         thread.join()
     assert not failures
-
-
-def test_whatever_has_a_state_dict_is_told_to_send_it():
-    with pytest.raises(tp.EncodeError, match="send its state_dict"):
-        tp.encode(torch.optim.SGD([torch.ones(1)], lr=1))

@@ -1,12 +1,16 @@
 cimport cython
 
-from tensorpost.buffers.cursor cimport fits_word
+from tensorpost.buffers.cursor cimport fits_word, packed_numbers
 from tensorpost.engine.writing.tree.equality cimport is_large
 from tensorpost.wire.tree_writer cimport TreeWriter
 
+cdef Py_ssize_t _MANY
 
-@cython.locals(members=list, mutable=set, are_texts=bint)
+
+@cython.locals(members=list, text=str, mutable=set, are_texts=bint)
 cpdef list sorted_plainly(value)
+cdef list _by_hashes(list members, list keys)
+cdef list _in_order(list members, numbers)
 
 
 @cython.final

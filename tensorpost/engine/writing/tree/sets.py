@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from tensorpost.arrays.deferred import ProducedLeaf
 from tensorpost.arrays.leaves import Leaf
+from tensorpost.arrays.numpy_memory import Array
 from tensorpost.buffers.body import CHUNK_SIZE, JoinedBody, chunk_digests
-from tensorpost.buffers.cursor import fits_word
+from tensorpost.buffers.cursor import fits_word, packed_numbers
 from tensorpost.buffers.digests import XXH3
 from tensorpost.engine.writing.tree.equality import is_large
 from tensorpost.wire.tree_writer import TreeWriter
+
+_MANY = 256
 
 # The start of a member's tree, its type names and its leaves, given the member and its depth.
 Sketcher = Callable[[object, int], tuple[bytes, list[tuple[str, int]], list[Leaf]]]
 
 
 def sorted_plainly(value: Any) -> list[object] | None:
-    """The members in rising order, if all are text or all are small ints. Else None."""
+    """The members in their order, if all are text or all are small ints. Else None."""
     if type(value) is set:
         mutable = value
         members = [member for member in mutable]  # noqa: C416 - compiled, it needs no iterator
@@ -28,8 +34,30 @@ def sorted_plainly(value: Any) -> list[object] | None:
     for member in members:
         if not (type(member) is str if are_texts else type(member) is int and fits_word(member)):
             return None
-    members.sort()
-    return members
+    if len(members) < _MANY:
+        members.sort()
+        return members
+    if are_texts:
+        return _by_hashes(members, [text.encode("utf-8", "surrogatepass") for text in members])
+    packed = packed_numbers(members)
+    assert packed is not None
+    return _in_order(members, np.frombuffer(packed, chr(packed[0]), offset=1))
+
+
+def _by_hashes(members: list[object], keys: list[bytes]) -> list[object]:
+    """Sorting many members by a stable hash of their keys is far quicker than comparing those."""
+    hashes = np.array([xxh3_64_intdigest(key) for key in keys], np.uint64)
+    if (np.diff(np.sort(hashes)) == 0).any():
+        return _by_keys(members, keys)
+    return _in_order(members, hashes)
+
+
+def _in_order(members: list[object], numbers: Array) -> list[object]:
+    return [members[at] for at in numbers.argsort().tolist()]
+
+
+def _by_keys(members: list[object], keys: Sequence[Any]) -> list[object]:
+    return [members[at] for at in sorted(range(len(members)), key=keys.__getitem__)]
 
 
 class SetOrders:
@@ -50,13 +78,15 @@ class SetOrders:
         if len(members) > 1:
             writer = TreeWriter()
             keys = [self._key(member, depth, sketch, writer) for member in members]
-            members = [members[at] for at in sorted(range(len(members)), key=keys.__getitem__)]
+            trees = [key[0] for key in keys if len(key) == 1]
+            is_hashed = len(trees) == len(keys) >= _MANY
+            members = _by_hashes(members, trees) if is_hashed else _by_keys(members, keys)
             self._orders[id(value)] = value, members
         return members
 
     def _key(
         self, member: object, depth: int, sketch: Sketcher, writer: TreeWriter
-    ) -> tuple[object, ...]:
+    ) -> tuple[bytes] | tuple[bytes, object, object]:
         writer.truncate(0)
         is_small = type(member) is not tuple or not is_large(member)
         if is_small and writer.plain(member):
