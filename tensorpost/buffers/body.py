@@ -8,8 +8,9 @@ from itertools import accumulate
 
 from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.cursor import array_address, copy_to
 from tensorpost.buffers.digests import digest, digest_all
-from tensorpost.buffers.memory import SMALL, Bytes, copy_into
+from tensorpost.buffers.memory import ADDRESS_SPACE, SMALL, Bytes, copy_into
 from tensorpost.buffers.threads import map_threads
 
 CHUNK_SIZE = 2 << 20
@@ -83,6 +84,10 @@ class JoinedBody(Body):
         if small:
             yield b"".join(small)
 
+    def copy(self, start: int, stop: int, address: int) -> None:
+        """Copy a range to the memory at this address."""
+        _copy_range(self._parts, self._starts, start, stop, address)
+
     def uncopied(self, start: int, stop: int) -> memoryview | None:
         index = bisect_right(self._starts, start) - 1
         part, offset = self._parts[index], self._starts[index]
@@ -91,19 +96,36 @@ class JoinedBody(Body):
         return None
 
 
+def _copy_range(
+    parts: Sequence[ByteReader], starts: list[int], start: int, stop: int, address: int
+) -> None:
+    index = bisect_right(starts, start) - 1
+    while start < stop:
+        part, first, end = parts[index], starts[index], starts[index + 1]
+        n = min(end, stop) - start
+        if n >= _GATHERED:  # this copy lets other threads run
+            n = min(n, getattr(part, "most_at_once", CHUNK_SIZE))
+            copy_into(ADDRESS_SPACE[address : address + n], 0, part.view(start - first, n))
+        elif n and n == end - first and hasattr(part, "copy_all"):  # a whole array needs no view
+            part.copy_all(address)
+        elif n:
+            copy_to(address, part.view(start - first, n), 0, n)
+        start, address = start + n, address + n
+        if start == end:
+            index += 1
+
+
 def chunk_digests(
-    body: Body, chunk_size: int, algorithm: str, copy_to: memoryview | None = None
+    body: JoinedBody, chunk_size: int, algorithm: str, copy: memoryview | None = None
 ) -> bytes:
-    """Read the body once, for its digests and, if asked, for a copy."""
+    """Read the body once, for its digests and, if there is memory for it, for a copy."""
+    address = 0 if copy is None else array_address(copy)
 
     def read_chunk(start: int) -> bytes:
         stop = min(start + chunk_size, body.size)
-        if copy_to is None:
+        if copy is None:
             return digest_all(body.views(start, stop), algorithm)
-        offset = start
-        for piece in body.views(start, stop):
-            copy_into(copy_to, offset, piece)
-            offset += len(piece)
-        return digest(copy_to[start:stop], algorithm)  # while the copy is still in cache
+        body.copy(start, stop, address + start)
+        return digest(copy[start:stop], algorithm)  # while the copy is still in cache
 
     return b"".join(map_threads(read_chunk, range(0, body.size, chunk_size), body.size))

@@ -40,7 +40,7 @@ def new_hasher(algorithm: str) -> Hasher:
 
 
 def digest(data: Bytes, algorithm: str = XXH3) -> bytes:
-    if len(data) < SMALL and algorithm == XXH3:
+    if len(data) < 16 * SMALL and algorithm == XXH3:
         return xxhash.xxh3_64_digest(data)
     return digest_all((data,), algorithm)
 
@@ -50,13 +50,6 @@ def digest_all(pieces: Iterable[Bytes], algorithm: str = XXH3) -> bytes:
     for piece in pieces:
         hasher.update(piece)  # unlike the one-shot call, this releases the GIL
     return hasher.digest()
-
-
-def memory_digests(data: Bytes, chunk_size: int, algorithm: str) -> bytes:
-    if len(data) <= chunk_size:
-        return digest(data, algorithm)
-    starts = range(0, len(data), chunk_size)
-    return b"".join([digest(data[start : start + chunk_size], algorithm) for start in starts])
 
 
 def mac(key: bytes, *pieces: Bytes) -> bytes:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 Bytes = bytes | memoryview
+Filled = TypeVar("Filled", bytes, bytearray)
 
 SMALL = 16 << 10  # below this, a copy costs less than the bookkeeping that avoids it
 HUGE_PAGE = 2 << 20
+_HOLDS_THE_GIL = 256 << 10  # a smaller copy is over before another thread could wake
 
 # Slicing this is ten times cheaper than making a view for each small tensor.
 # A slice keeps nothing alive: whoever takes one also holds the memory's owner.
@@ -67,14 +69,17 @@ def address_of(data: Any) -> int:
     return np.frombuffer(data, np.uint8).ctypes.data
 
 
-def unfilled(kind: type, size: int) -> tuple[Any, memoryview]:
-    """A new `bytes` or `bytearray`, and a view through which to fill all of it before use."""
-    value = _UNFILLED[kind](None, size)
+def unfilled(kind: type[Filled], size: int) -> tuple[Filled, memoryview]:
+    """Return a new `bytes` or `bytearray`, and a view through which to fill it before use.
+
+    The view does not keep the value alive.
+    """
+    value: Filled = _UNFILLED[kind](None, size)
     if not size:
         return value, memoryview(bytearray())
     address = address_of(value)
     prefer_huge_pages(address, size)
-    return value, view_at(address, size, value)
+    return value, ADDRESS_SPACE[address : address + size]
 
 
 def scratch(size: int) -> memoryview:
@@ -83,7 +88,7 @@ def scratch(size: int) -> memoryview:
 
 def copy_into(target: memoryview, offset: int, data: Bytes) -> None:
     size = len(data)
-    if size < 4 * SMALL:
+    if size < _HOLDS_THE_GIL:
         target[offset : offset + size] = data
     else:
         np.frombuffer(target, np.uint8, size, offset)[:] = np.frombuffer(data, np.uint8)

@@ -1,4 +1,4 @@
-"""The "delta" and "same" encodings: an array as its differences from a base.
+"""The "delta" encoding: an array as its differences from a base.
 
 A block is read as unsigned words. Its delta is the number of changed words, the gaps between
 their positions, and each one's step from its old value, with the sign in the lowest bit.
@@ -11,10 +11,13 @@ import numpy as np
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.digests import XXH3, digest, new_hasher
 from tensorpost.buffers.memory import Bytes
-from tensorpost.encodings.planes import Words, pack_planes, unpack_planes, words_of
+from tensorpost.encodings.blockwise import Block, Blockwise, Candidate, Settings, check_blocks
+from tensorpost.encodings.planes import Words, pack_planes, unpack_planes, words_of, zstandard
+from tensorpost.encodings.same import Same
 from tensorpost.errors import BaseMismatchError
-from tensorpost.wire.encodings import BLOCK_DIGEST_SIZE, Encoding
+from tensorpost.wire.encodings import BLOCK_DIGEST_SIZE, DELTA, block_size_for, word_width
 from tensorpost.wire.packing import malformed
+from tensorpost.wire.specs import ArraySpec
 
 _COUNT = 4
 _GAP_WIDTH = 4
@@ -23,13 +26,87 @@ _LEAST_GROUPED = 64 << 10
 _TILE = 512 << 10  # compared right after it is hashed, while it is still in cache
 
 
-def diff_block(base: Bytes, new: Bytes, width: int) -> bytes | None:
-    """Empty if nothing changed, and None if the difference is no smaller than the block."""
-    return diff_with_digests(base, new, width)[0]
+class Delta(Blockwise):
+    """`digests` has, for each block, the digest of the base and then that of the result."""
+
+    __slots__ = ("digests", "width")
+    name = DELTA
+    needs_base = True
+
+    def __init__(self, block_size: int, width: int, sizes: tuple[int, ...], digests: bytes) -> None:
+        self.block_size, self.width, self.sizes, self.digests = block_size, width, sizes, digests
+
+    @classmethod
+    def from_wire(cls, fields: tuple[object, ...], spec: ArraySpec) -> Delta | None:
+        match fields:
+            case (int(block_size), int(width), tuple(sizes), bytes(digests)) if spec.is_array:
+                check_blocks(spec, block_size, width, sizes, least=0)
+                if len(digests) == 2 * BLOCK_DIGEST_SIZE * len(sizes):
+                    return cls(block_size, width, sizes, digests)
+        return None
+
+    @classmethod
+    def unchanged(cls, block_size: int, found: list[bytes]) -> Delta:
+        """Return the delta that leaves a base as it is, given the digests of its blocks."""
+        return cls(block_size, 1, (0,) * len(found), b"".join([seen * 2 for seen in found]))
+
+    def to_wire(self) -> tuple[object, ...]:
+        return self.name, self.block_size, self.width, self.sizes, self.digests
+
+    @classmethod
+    def is_asked_for(cls, settings: Settings) -> bool:
+        return settings.base is not None and bool(zstandard())
+
+    @classmethod
+    def takes(cls, array: Candidate) -> bool:
+        return array.base is not None
+
+    @classmethod
+    def encode_block(cls, array: Candidate, offset: int, size: int, settings: Settings) -> Block:
+        assert array.base is not None
+        old, new = array.base.view(offset, size), array.data.view(offset, size)
+        if type(new) is bytes and old == new:  # a small array, which numpy would be slow for
+            return b"", digest(new) * 2
+        stored, before, after = diff_with_digests(old, new, word_width(array.spec))
+        return stored, before + after
+
+    @classmethod
+    def describe(
+        cls, spec: ArraySpec, sizes: tuple[int, ...], digests: bytes, settings: Settings
+    ) -> Delta | Same:
+        block_size = block_size_for(spec)
+        if any(sizes):
+            return cls(block_size, word_width(spec), sizes, digests)
+        return Same(block_size, _sum_of(digests, 0))
+
+    def decode_block(
+        self, stored: Bytes, block: int, size: int, spec: ArraySpec, base: ByteReader | None
+    ) -> Bytes:
+        assert base is not None
+        return patch_block(base.view(block * self.block_size, size), stored, self, block)
+
+    def fits(self, found: list[bytes]) -> bool:
+        """Whether a base whose blocks have these digests is the right one.
+
+        A block may already hold its result, as it does after a patch that was interrupted.
+        """
+        return all(seen in block_digests(self, block) for block, seen in enumerate(found))
+
+    def result_sum(self) -> bytes:
+        """Return the digest of the joined digests of the result's blocks."""
+        return _sum_of(self.digests, BLOCK_DIGEST_SIZE)
+
+
+def _sum_of(digests: bytes, first: int) -> bytes:
+    starts = range(first, len(digests), 2 * BLOCK_DIGEST_SIZE)
+    return digest(b"".join([digests[start : start + BLOCK_DIGEST_SIZE] for start in starts]))
 
 
 def diff_with_digests(base: Bytes, new: Bytes, width: int) -> tuple[bytes | None, bytes, bytes]:
-    """`diff_block`, and the digests of `base` and of `new`, in one pass over their memory."""
+    """Return a block's delta and the digests of `base` and `new`, in one pass over their memory.
+
+    The delta is empty if nothing changed, and None if it is no smaller than the block.
+    """
     unit = width if len(new) % _GROUP or len(new) < _LEAST_GROUPED else _GROUP
     old_units, new_units = words_of(base, unit), words_of(new, unit)
     count, before, after = len(new_units), new_hasher(XXH3), new_hasher(XXH3)
@@ -90,15 +167,15 @@ def _packed(changed: Words, steps: Words) -> list[Bytes]:
     return [len(changed).to_bytes(_COUNT, "little"), *pack_planes(gaps), *pack_planes(zigzag)]
 
 
-def block_digests(encoding: Encoding, block: int) -> tuple[bytes, bytes]:
-    """Of the base and of the result."""
+def block_digests(encoding: Delta, block: int) -> tuple[bytes, bytes]:
+    """Return the digests of a block's base and of its result."""
     start = 2 * BLOCK_DIGEST_SIZE * block
     middle = start + BLOCK_DIGEST_SIZE
     return encoding.digests[start:middle], encoding.digests[middle : middle + BLOCK_DIGEST_SIZE]
 
 
 def patch_block(
-    base: Bytes, stored: Bytes, encoding: Encoding, block: int, *, in_place: bool = False
+    base: Bytes, stored: Bytes, encoding: Delta, block: int, *, in_place: bool = False
 ) -> Bytes:
     """The block's result. It is `base` itself if that already holds the result.
 
@@ -126,7 +203,7 @@ def patch_block(
 
 
 def patch_target(
-    base: ByteReader, target: ByteWriter, stored: Bytes, encoding: Encoding, block: int
+    base: ByteReader, target: ByteWriter, stored: Bytes, encoding: Delta, block: int
 ) -> None:
     """Patch one block of an array that is both `base` and `target`, wholly or not at all.
 

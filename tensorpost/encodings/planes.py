@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
+from tensorpost.arrays.numpy_memory import Array
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import require
 from tensorpost.wire.packing import malformed
 
-Words = np.ndarray[Any, Any]
+Words = Array
 
+_WORDS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 _LENGTH = 4
+_LEAST_CODED = 24  # zstd's own frame takes almost as many bytes
 _SAMPLE = 16 << 10
 _contexts = threading.local()  # a zstd context serves one thread at a time
 
 
-def zstandard() -> Any:
-    return require("zstandard", "compress", "a delta or compress=True")
+def zstandard() -> ModuleType:
+    """Return the library, or raise the error that says how to install it."""
+    module: ModuleType = require("zstandard", "compress", "a delta or compress=True")
+    return module
 
 
 def _compress(data: Words) -> bytes:
@@ -51,12 +56,17 @@ def _decompress(frame: Bytes, size: int) -> bytes:
 
 
 def words_of(data: Bytes, width: int) -> Words:
-    return np.frombuffer(data, f"<u{width}")
+    return np.frombuffer(data, _WORDS[width])
 
 
 def pack_planes(words: Words) -> list[Bytes]:
     """Each byte position of `words` on its own, compressed if that shrinks it."""
     pieces: list[Bytes] = []
+    if len(words) < _LEAST_CODED:
+        data, length = words.tobytes(), len(words).to_bytes(_LENGTH, "little")
+        for position in range(words.itemsize):
+            pieces += length, data[position :: words.itemsize]
+        return pieces
     for position in range(words.itemsize):
         plane = (words >> (8 * position) if position else words).astype(np.uint8)
         stored: Bytes = plane.data

@@ -122,7 +122,7 @@ def read_flat(container: ReadContainer | Message, config: DecodeConfig) -> Flatt
     check_joined_size(root, config.limits)
     root = edited(root, config, config.registry)
     container.check_wanted(root, config.controls)
-    check_types(root)
+    check_types(root, config.registry)
     return flatten(root, DEFAULT_ENCODE.replace(allow_pickle=True), _as_leaves(reader))
 
 

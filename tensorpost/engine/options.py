@@ -21,6 +21,7 @@ import numpy as np
 
 from tensorpost.arrays.libraries import backend_for
 from tensorpost.buffers.body import MAX_CHUNK_SIZE
+from tensorpost.encodings import ENCODINGS
 from tensorpost.errors import (
     DecodeError,
     UsageError,
@@ -381,6 +382,10 @@ class EncodeConfig(_Config, group=EncodeOptions, call="encode"):
     base: object
     receivers: int | None
     provider: Provider | None
+    shrinks: bool = False  # whether the options ask for any encoding
+
+    def _settle(self, changed: Mapping[str, object]) -> None:
+        self.__dict__["shrinks"] = any(encoding.is_asked_for(self) for encoding in ENCODINGS)
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)

@@ -34,8 +34,8 @@ cdef class Pairing:
     @cython.locals(levels=list, level=_Level, depth=Py_ssize_t)
     cdef int _run(self) except -1
     @cython.locals(leaf=Leaf, _=Py_ssize_t)
-    cdef int _visit(self, parent, step, sent, own) except -1
-    cdef int _arrive(self, parent, step, sent, own) except -1
+    cdef object _visit(self, parent, step, sent, own)
+    cdef object _arrive(self, parent, step, sent, own)
     cdef int _enter(self, parent, step, sent, own, dict ours) except -1
     cdef object _opened(self, parent, step, sent, value)
 

@@ -53,6 +53,9 @@ class Messages(ReadContainer):
         return self._messages
 
 
+_ONE_MESSAGE = Messages(())  # stands for the container of a message that is read alone
+
+
 class Ranks(Messages):
     """The messages of a job's ranks, which must agree on every array that several of them hold."""
 
@@ -75,11 +78,12 @@ def read(container: ReadContainer | Message, config: DecodeConfig) -> object:
     receiver = _DEFAULT_RECEIVER if config is DEFAULT_DECODE else Receiver(config)
     if not isinstance(container, Message):
         return _read_leased(container, receiver)
-    if container.signed or container.table.has_refs():
-        return _read_leased(Messages([container]), receiver)
-    value = read_whole(container, receiver)
+    message = container
+    if message.signed or message.table.has_refs():
+        return _read_leased(Messages([message]), receiver)
+    value = read_whole(message, receiver)
     if value is NEEDS_OUTLINE:
-        return _Reading(Messages([container]), [container], receiver).value(None)
+        return _Reading(_ONE_MESSAGE, [message], receiver).value(None)
     return value
 
 
@@ -149,6 +153,8 @@ def is_plain(container: ReadContainer) -> bool:
 
 class _Reading:
     """One read that goes through an outline."""
+
+    __slots__ = ("_config", "_container", "_has_unusable_types", "_messages", "_receiver")
 
     def __init__(
         self, container: ReadContainer, messages: list[Message], receiver: Receiver
@@ -246,10 +252,11 @@ class _Reading:
         root = self._as_sent()
         if len(self._messages) > 1:
             check_joined_size(root, self._config.limits)
-        root = edited(root, self._config, self._config.registry)
+        if self._config.select is not None or self._config.rename is not None:
+            root = edited(root, self._config, self._config.registry)
         self._container.check_wanted(root, self._config.controls)
         if self._has_unusable_types or len(self._messages) > 1:  # `join` may refuse a part
-            check_types(root)
+            check_types(root, self._config.registry)
         return root
 
     def _base_roots(self, root: Node) -> Iterator[Node]:

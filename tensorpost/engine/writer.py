@@ -9,6 +9,7 @@ from tensorpost.arrays.leaves import UnreadableError
 from tensorpost.engine.containers import WriteContainer
 from tensorpost.engine.options import EncodeConfig
 from tensorpost.engine.writing.flatten import Flattened, flatten
+from tensorpost.engine.writing.layout import Layout
 from tensorpost.engine.writing.prepare import prepare_bodies, prepare_flat
 from tensorpost.transfer.provider import offer_all
 
@@ -31,19 +32,21 @@ def write(value: object, config: EncodeConfig, container: WriteContainer[T]) -> 
     """
     flat = value if type(value) is Flattened else flatten(value, config)
     bodies = container.bodies(flat)
-    layout, offers = (
-        prepare_flat(flat, config) if bodies is None else (prepare_bodies(flat, bodies, config), {})
-    )
-    provider = config.provider
-    if provider is not None and offers:
-        offer_all(provider, offers, config.receivers)
+    layout = prepare_flat(flat, config) if bodies is None else prepare_bodies(flat, bodies, config)
+    if layout.offers is not None and config.provider is not None:
+        offer_all(config.provider, layout.offers, config.receivers)
     try:
         return container.store(layout)
-    except BaseException as error:
-        for ref in offers:
-            with contextlib.suppress(Exception):
-                assert provider is not None
-                provider.withdraw(ref)
-        if isinstance(error, UnreadableError):
-            raise layout.located(error) from error.__cause__
+    except UnreadableError as error:
+        _withdraw(layout, config)
+        raise layout.located(error) from error.__cause__
+    except BaseException:
+        _withdraw(layout, config)
         raise
+
+
+def _withdraw(layout: Layout, config: EncodeConfig) -> None:
+    if config.provider is not None:
+        for ref in layout.offers or ():
+            with contextlib.suppress(Exception):
+                config.provider.withdraw(ref)

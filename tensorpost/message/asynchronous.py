@@ -1,7 +1,10 @@
 """The calls for asyncio.
 
 Each runs its blocking twin on a thread, so the loop stays free, and does not end before that
-thread does, however often its task is cancelled. The twins of `read_async` and `write_async` get
+thread does, however often its task is cancelled. Only a call that `brevity.py` finds to be brief
+runs in the loop itself.
+
+The twins of `read_async` and `write_async` get
 a `_Bridge` for a stream: the task awaits the real stream for them, one bounded piece at a time.
 """
 
@@ -22,7 +25,14 @@ from typing import Any, Generic, TypeVar
 
 from tensorpost.arrays.libraries import on_callers_stream
 from tensorpost.buffers.memory import Bytes, flat_view
-from tensorpost.engine import DecodeConfig, DecodeOptions, EncodeConfig, EncodeOptions
+from tensorpost.engine import (
+    DEFAULT_DECODE,
+    DEFAULT_ENCODE,
+    DecodeConfig,
+    DecodeOptions,
+    EncodeConfig,
+    EncodeOptions,
+)
 from tensorpost.errors import (
     CALLER,
     TransferCancelledError,
@@ -31,6 +41,7 @@ from tensorpost.errors import (
     find_caller,
     show_type,
 )
+from tensorpost.message.brevity import is_brief_to_encode, opened_if_brief
 from tensorpost.message.decoder import decode_with
 from tensorpost.message.encoder import encode_with
 from tensorpost.message.streams import STREAM_ADVICE, read_with, write_with
@@ -44,13 +55,15 @@ _PIECE = 1 << 20
 _TICK = 0.05
 
 
-async def encode_async(obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
-    """`encode`, with the same options and errors, on a thread.
+async def encode_async(obj: object, **options: Unpack[EncodeOptions]) -> bytes:
+    """`encode`, with the same options and errors, on a thread unless the value is tiny.
 
     Other tasks run meanwhile, and must not change `obj` until this returns. If the task is
     cancelled, it waits for the thread, and releases what was left with `provider`.
     """
-    config = EncodeConfig.of(options)
+    config = EncodeConfig.of(options) if options else DEFAULT_ENCODE
+    if is_brief_to_encode(obj, config):
+        return encode_with(obj, config)
     provider, call = config.provider, _Call(partial(encode_with, obj, config))
     try:
         return await call.in_executor()
@@ -61,18 +74,20 @@ async def encode_async(obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
         raise
 
 
-async def decode_async(data: Any, **options: Unpack[DecodeOptions]) -> Any:
-    """`decode`, with the same options and errors, on a thread.
+async def decode_async(data: object, **options: Unpack[DecodeOptions]) -> Any:
+    """`decode`, with the same options and errors, on a thread unless the value is tiny.
 
     Cancelling the task stops the download. Once the task has ended, nothing writes to `into`.
     """
+    config = DecodeConfig.of(options) if options else DEFAULT_DECODE
+    if (message := opened_if_brief(data, config)) is not None:
+        return decode_with(message, config)
     stop = threading.Event()
-    config = DecodeConfig.of(options)
     config = config.replace(cancel=AnyFlag(config.cancel, stop))
     return await _Call(partial(decode_with, data, config), stop.set).in_executor()
 
 
-async def write_async(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
+async def write_async(obj: object, stream: Any, **options: Unpack[EncodeOptions]) -> None:
     """Write one message, in pieces of at most 1 MiB. Each waits until the last has been taken.
 
     Args:
@@ -93,7 +108,13 @@ async def write_async(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -
         ```
     """
     config = EncodeConfig.of(options)
-    bridge = _WriteBridge(_sender(stream))
+    send = _sender(stream)
+    if is_brief_to_encode(obj, config):
+        message = encode_with(obj, config)
+        with file_errors("write the message", STREAM_ADVICE):
+            await send(message)
+        return
+    bridge = _WriteBridge(send)
     await bridge.serve(partial(write_with, obj, bridge, config))
 
 
@@ -181,7 +202,7 @@ class _Bridge:
     def __init__(self) -> None:
         self.stopped = threading.Event()
         self._loop = asyncio.get_running_loop()
-        self._steps: asyncio.Queue[Callable[[], Awaitable[Any]] | None] = asyncio.Queue()
+        self._steps: asyncio.Queue[Callable[[], Awaitable[object]] | None] = asyncio.Queue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     async def serve(self, work: Callable[[], T]) -> T:

@@ -10,12 +10,10 @@ from tensorpost.engine import (
     DEFAULT_DECODE,
     DecodeConfig,
     DecodeOptions,
-    Messages,
     Ranks,
     lists_options,
     read,
 )
-from tensorpost.engine.reader import check_joined_size as check_joined_size
 from tensorpost.errors import UsageError
 from tensorpost.options import Unpack
 from tensorpost.transfer.source import Source
@@ -23,7 +21,7 @@ from tensorpost.wire.message import Message, open_message
 
 
 @lists_options(DecodeOptions)
-def decode(data: Any, **options: Unpack[DecodeOptions]) -> Any:
+def decode(data: object, **options: Unpack[DecodeOptions]) -> Any:
     """Turn a message back into its value.
 
     Example: `decode(message, source=url, into=model)`
@@ -45,13 +43,15 @@ def decode(data: Any, **options: Unpack[DecodeOptions]) -> Any:
 
 def decode_with(data: object, config: DecodeConfig) -> Any:
     """`decode`, for a caller that has checked its options."""
+    if type(data) is list and len(data) == 1:  # a small message is a single frame
+        data = data[0] if not isinstance(data[0], (list, tuple)) else data
     return read(
         data if type(data) is Message else open_message(data, config.limits, config.key), config
     )
 
 
 @lists_options(DecodeOptions)
-def decode_shards(parts: Iterable[Any], **options: Unpack[DecodeOptions]) -> Any:
+def decode_shards(parts: Iterable[object], **options: Unpack[DecodeOptions]) -> Any:
     """Decode the messages of several ranks as one, whatever the sharding on either side.
 
     Each `Shard` or DTensor in `into` is filled with its own box, and only the tiles that it needs
@@ -83,8 +83,3 @@ def _is_pair(part: Any) -> bool:
     """A message and its source, and not two frames."""
     is_two = isinstance(part, (tuple, list)) and len(part) == 2
     return is_two and isinstance(part[1], str | os.PathLike | Source | None)
-
-
-def decode_joined(messages: list[Message], join: Any, options: Any) -> Any:
-    container = type("Joined", (Messages,), {"join": staticmethod(join)})(messages)
-    return read(container, DecodeConfig.of(options))

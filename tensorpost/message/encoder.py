@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from tensorpost.buffers.memory import Bytes
+from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.engine import (
     DEFAULT_ENCODE,
     EncodeConfig,
@@ -31,6 +31,8 @@ class InFrames(WriteContainer[list[Bytes]]):
         self._snapshot = snapshot
 
     def store(self, layout: Layout) -> list[Bytes]:
+        if layout.table.attached_size() < SMALL:
+            return [layout.to_bytes()]
         pieces = layout.pieces(whole_arrays=True, snapshot=self._snapshot)
         if sys.modules.get("torch"):
             from tensorpost.message.pinning import pinned
@@ -39,7 +41,7 @@ class InFrames(WriteContainer[list[Bytes]]):
         return [piece.toreadonly() if isinstance(piece, memoryview) else piece for piece in pieces]
 
 
-IN_BYTES = InBytes()
+IN_BYTES, _IN_VIEWS = InBytes(), InFrames(False)
 
 
 @lists_options(EncodeOptions)
@@ -75,4 +77,4 @@ def encode_frames(obj: object, **options: Unpack[EncodeOptions]) -> list[Bytes]:
     Example: `socket.send_multipart(encode_frames(state), copy=False)`
     """
     config = EncodeConfig.of(options) if options else DEFAULT_ENCODE
-    return write(obj, config, InFrames(config.snapshot))
+    return write(obj, config, InFrames(True) if config.snapshot else _IN_VIEWS)

@@ -5,125 +5,156 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tensorpost.errors import printable, show_path
+from tensorpost.errors import Path, printable, show_path
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
-from tensorpost.wire.encodings import QUANTIZED
 from tensorpost.wire.limits import DEFAULT_LIMITS, Limits
-from tensorpost.wire.message import Message, open_message
-from tensorpost.wire.outline import ArrayNode, Piece, TypedNode, read_outline
-from tensorpost.wire.paths import NODES, nodes, pieces
+from tensorpost.wire.message import Message, budget_for, open_message
+from tensorpost.wire.nodes import NODES, ArrayNode, Node, Piece, TypedNode
+from tensorpost.wire.outline import read_outline
+from tensorpost.wire.paths import arrays, nodes, pieces
+from tensorpost.wire.specs import ArraySpec
 from tensorpost.wire.table import PICKLE
+from tensorpost.wire.views import VIEW
 
 _LONG_TEXT = 256
 _MAX_DEPTH = 128  # the json module cannot write much more
 
 
-def inspect(data: Any, *, limits: Limits | None = None) -> dict[str, Any]:
+def inspect(data: object, *, limits: Limits | None = None) -> dict[str, Any]:
     """Describe a message in JSON's types. It needs no torch, source, key or registered type.
 
     The result has the `format`, the `size`, the arrays' `nbytes`, whether it is `signed`, is
     `lossy` or holds a `pickle`, and its `types`, `references`, `arrays` and `tree`.
 
+    Example: `inspect(message)["nbytes"]`
+
     Raises:
-        CorruptError: the message is damaged.
+        CorruptError: The message is damaged.
     """
     message = data if type(data) is Message else open_message(data, limits or DEFAULT_LIMITS)
-    return summarize([message], read_outline(message))
+    with budget_for([message], limits or DEFAULT_LIMITS):
+        return summarize([message], read_outline(message))
 
 
-def summarize(messages: list[Message], root: Any) -> dict[str, Any]:
-    """`root` is the outline of these messages together."""
-    tables = [message.table for message in messages]
-    types = {name for table in tables for name, _ in table.types}
-    bodies = [body for table in tables for body in table.bodies]
-    version = max(message.version for message in messages)
+def summarize(messages: list[Message], root: Node) -> dict[str, Any]:
+    """Describe these messages, whose joined outline is `root`."""
+    types: set[str] = set()
+    references = []
+    size, nbytes, is_lossy = 0, 0, False
+    for message in messages:
+        table = message.table
+        types.update([name for name, _ in table.types])
+        references += [{"id": b.ref, "size": b.size} for b in table.bodies if b.ref is not None]
+        size += message.head_size + table.attached_size()
+        for entry in table.entries:
+            nbytes += entry.spec.nbytes
+            is_lossy |= entry.encoding is not None and entry.encoding.is_lossy
+    summary = _Summary(root)
     return {
-        "format": version,
-        "size": sum(m.head_size + m.table.attached_size() for m in messages),
-        "nbytes": sum(entry.spec.nbytes for table in tables for entry in table.entries),
-        "signed": any(message.signed for message in messages),
-        "lossy": any(
-            e.encoding and e.encoding.name == QUANTIZED for t in tables for e in t.entries
-        ),
+        "format": max([message.version for message in messages]),
+        "size": size,
+        "nbytes": nbytes,
+        "signed": True in [message.signed for message in messages],
+        "lossy": is_lossy,
         "pickle": PICKLE in types,
         "types": sorted(types),
-        "references": [{"id": b.ref, "size": b.size} for b in bodies if b.ref is not None],
-        "arrays": [{"path": show_path(path), **_entry(piece)} for path, piece in pieces(root)],
-        "tree": _Summary(root, version > 1).plain(root),
-    }
-
-
-def _entry(piece: Piece) -> dict[str, Any]:
-    entry = piece.entry
-    return {
-        "index": piece.index,
-        "kind": entry.spec.kind,
-        "dtype": show_dtype(entry.spec.dtype),
-        "shape": list(entry.spec.shape),
-        "nbytes": entry.spec.nbytes,
-        "stored": entry.size,
-        "encoding": entry.encoding and entry.encoding.name,
-        "reference": piece.message.table.bodies[entry.body].ref,
+        "references": references,
+        "arrays": summary.arrays(),
+        "tree": summary.plain(root, 0),
     }
 
 
 class _Summary:
     """What JSON lacks becomes a text in angle brackets, or a dict with one such key."""
 
-    def __init__(self, root: Any, is_graph: bool) -> None:
-        self._root, self._is_graph = root, is_graph
-        self._depth = 0
+    def __init__(self, root: Node) -> None:
+        self._root = root
         self._shown: set[int] = set()
         self._paths: dict[int, str] | None = None
+        self._texts: dict[ArraySpec, tuple[str, str]] = {}
 
-    def plain(self, node: Any) -> Any:
-        if self._depth >= _MAX_DEPTH and type(node) in NODES:
-            return "<nested too deeply to show>"
-        self._depth += 1
-        shown = self._plain(node)
-        self._depth -= 1
-        return shown
+    def _texts_of(self, spec: ArraySpec) -> tuple[str, str]:
+        """Return the dtype and the whole spec as text. Many arrays have the same."""
+        if spec not in self._texts:
+            self._texts[spec] = show_dtype(spec.dtype), f"<{spec.kind} {spec}>"
+        return self._texts[spec]
 
-    def _plain(self, node: Any) -> Any:
-        can_be_large = (type(node) in NODES and node != ()) or (
-            type(node) is str and len(node) >= _LONG_TEXT
-        )
-        if self._is_graph and can_be_large:
+    def arrays(self) -> list[dict[str, object]]:
+        """Return a row for each mention of an entry."""
+        rows = []
+        for path, node in arrays(self._root):
+            if node.entry is not None:
+                rows.append(self._row(path, node.message, node.index))
+            else:
+                rows += [self._row((*path, *at), p.message, p.index) for at, p in _tiles(node)]
+        return rows
+
+    def _row(self, path: Path, message: Message, index: int) -> dict[str, object]:
+        entry = message.table.entries[index]
+        spec = entry.spec
+        return {
+            "path": show_path(path),
+            "index": index,
+            "kind": spec.kind,
+            "dtype": self._texts_of(spec)[0],
+            "shape": list(spec.shape),
+            "nbytes": spec.nbytes,
+            "stored": entry.size,
+            "encoding": VIEW if entry.view else entry.encoding and entry.encoding.name,
+            "reference": message.table.bodies[entry.body].ref,
+        }
+
+    def plain(self, node: Node, depth: int) -> object:
+        """Return a node in JSON's types."""
+        if type(node) is ArrayNode:
+            array = node
+            text = self._texts_of(array.spec)[1]
+            if array.is_shard:
+                return f"{text[:-1]} at {show_box(array.box)} of {list(array.shape)}>"
+            return text
+        if (type(node) in NODES and node != ()) or (type(node) is str and len(node) >= _LONG_TEXT):
+            if depth >= _MAX_DEPTH:
+                return "<nested too deeply to show>"
             if id(node) in self._shown:
                 return f"<same as {self._path_of(node)}>"
             self._shown.add(id(node))
         if isinstance(node, (list, tuple)):
-            return [self.plain(item) for item in node]
+            return [self.plain(item, depth + 1) for item in node]
         if isinstance(node, dict):
-            return {self._key(key): self.plain(item) for key, item in node.items()}
-        if isinstance(node, ArrayNode):
-            place = f" at {show_box(node.box)} of {list(node.shape)}" if node.is_shard else ""
-            return f"<{node.spec.kind} {node.spec}{place}>"
-        if isinstance(node, TypedNode):
-            if not node.children:
-                return f"<class {node.name}>"
-            data = node.children[0] if node.children[1:] in ([], [None]) else node.children
-            return {f"<{node.name}>": self._parts(node, data)}
-        if isinstance(node, bytes):
-            return f"<{len(node)} bytes>"
-        if isinstance(node, float) and not math.isfinite(node):
-            return f"<{node}>"
-        if isinstance(node, int) and node.bit_length() > 4096:
-            return f"<int of {node.bit_length()} bits>"
-        return node
+            return {self._key(k, depth): self.plain(item, depth + 1) for k, item in node.items()}
+        return self._typed(node, depth + 1) if isinstance(node, TypedNode) else _atom(node)
 
-    def _parts(self, node: TypedNode, data: Any) -> Any:
-        return (
-            [self.plain(node.arguments), self.plain(data)] if node.arguments else self.plain(data)
-        )
+    def _typed(self, node: TypedNode, depth: int) -> object:
+        if not node.children:
+            return f"<class {node.name}>"
+        data = node.children[0] if node.children[1:] in ([], [None]) else node.children
+        arguments = self.plain(node.arguments, depth) if node.arguments else None
+        parts = self.plain(data, depth)
+        return {f"<{node.name}>": parts if arguments is None else [arguments, parts]}
 
-    def _key(self, key: Any) -> str:
+    def _key(self, key: Node, depth: int) -> str:
         if isinstance(key, str):
             return key
-        return f"<{printable(repr(key if isinstance(key, bytes) else self.plain(key)))}>"
+        shown = key if isinstance(key, bytes) else self.plain(key, depth + 1)
+        return f"<{printable(repr(shown))}>"
 
-    def _path_of(self, node: Any) -> str:
+    def _path_of(self, node: Node) -> str:
         if self._paths is None:
             self._paths = {id(found): show_path(path) for path, found in nodes(self._root)}
         return self._paths.get(id(node), "above")
+
+
+def _tiles(node: ArrayNode) -> list[tuple[Path, Piece]]:
+    """Return the node's own pieces, each with the steps that tell it from the others."""
+    return pieces(node.replace(attributes=None))
+
+
+def _atom(value: object) -> object:
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"<{value}>"
+    if isinstance(value, int) and value.bit_length() > 4096:
+        return f"<int of {value.bit_length()} bits>"
+    return value

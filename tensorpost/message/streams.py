@@ -8,8 +8,10 @@ import io
 from typing import Any
 
 from tensorpost import engine
-from tensorpost.buffers.memory import Bytes, scratch
+from tensorpost.buffers.memory import SMALL, Bytes, scratch
 from tensorpost.engine import (
+    DEFAULT_DECODE,
+    DEFAULT_ENCODE,
     DecodeConfig,
     DecodeOptions,
     EncodeConfig,
@@ -20,16 +22,18 @@ from tensorpost.engine import (
 from tensorpost.errors import DecodeError, FileError, TransferCancelledError, UsageError, restate
 from tensorpost.options import Unpack
 from tensorpost.storage.folders import file_errors
+from tensorpost.transfer.download import QUIET
 from tensorpost.transfer.source import OneWaySource, Stream
 from tensorpost.wire.header import HEADER_SIZE, head_size, truncated
 from tensorpost.wire.limits import Limits
 from tensorpost.wire.message import Message, open_head
 
 _STEP = 1 << 20
+_KNOWN_STREAMS = (io.BytesIO, io.BufferedReader, io.BufferedWriter, io.BufferedRWPair, io.FileIO)
 STREAM_ADVICE = "the stream may now be in the middle of a message, so open a new one"
 
 
-def write(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
+def write(obj: object, stream: Any, **options: Unpack[EncodeOptions]) -> None:
     """Write one message, and flush. The message is never whole in memory.
 
     Args:
@@ -41,7 +45,7 @@ def write(obj: Any, stream: Any, **options: Unpack[EncodeOptions]) -> None:
         EncodeError: The value cannot travel. Nothing has been written.
         TransferError: The stream failed.
     """
-    write_with(obj, stream, EncodeConfig.of(options, call="write"))
+    write_with(obj, stream, EncodeConfig.of(options, call="write") if options else DEFAULT_ENCODE)
 
 
 def write_with(obj: object, stream: Any, config: EncodeConfig) -> None:
@@ -55,13 +59,18 @@ class _InStream(WriteContainer[None]):
         self._stream, self._snapshot = stream, snapshot
 
     def store(self, layout: Layout) -> None:
-        with file_errors("write the message", STREAM_ADVICE):
-            for piece in layout.pieces(snapshot=self._snapshot):
+        try:
+            for piece in layout.pieces(False, self._snapshot):
                 write_all(self._stream, piece)
-            getattr(self._stream, "flush", lambda: None)()
+            if hasattr(self._stream, "flush"):
+                self._stream.flush()
+        except Exception:  # entering the block costs as much as a small message, so it is put off
+            with file_errors("write the message", STREAM_ADVICE):
+                raise
 
 
 def write_all(stream: Any, data: Bytes) -> None:
+    """Write all of `data`, however little the stream takes at a time."""
     view = memoryview(data)
     while len(view):
         n = stream.write(view)
@@ -86,7 +95,7 @@ def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
         DecodeError: The message cannot be decoded, or the stream ended inside it.
         TransferError: The stream failed.
     """
-    return read_with(stream, DecodeConfig.of(options, call="read"))
+    return read_with(stream, DecodeConfig.of(options, call="read") if options else DEFAULT_DECODE)
 
 
 def read_with(stream: Any, config: DecodeConfig) -> Any:
@@ -99,38 +108,52 @@ def read_with(stream: Any, config: DecodeConfig) -> Any:
         message = read_head(source, config.limits, config.key)
     except DecodeError as error:
         raise restate(error, f"{error}. The stream cannot be read further") from None
-    source.position, message = 0, message.with_bodies(source)
+    size, source.position = message.table.attached_size(), 0
+    if size < SMALL and config.controls is QUIET:  # setting up a download would cost more
+        body = _read_up_to(source, size)
+        if len(body) < size:
+            raise truncated(message.head_size + len(body), message.head_size + size)
+        return engine.read(
+            message.with_bodies(memoryview(body if config.copy else bytearray(body))), config
+        )
+    message = message.with_bodies(source)
     try:
         value = engine.read(message, config)
     except (DecodeError, UsageError):
         with contextlib.suppress(DecodeError, FileError):  # so that the next message can be read
-            source.skip_to(message.table.attached_size())
+            source.skip_to(size)
         raise
     except TransferCancelledError as error:
         raise restate(error, f"{error}; {STREAM_ADVICE}") from None
-    source.skip_to(message.table.attached_size())
+    source.skip_to(size)
     return value
 
 
 def read_head(stream: Stream, limits: Limits, key: bytes | None) -> Message:
-    head = _read_up_to(stream, bytearray(), HEADER_SIZE)
+    """Read and check all of a message that comes before its attached body."""
+    head = _read_up_to(stream, HEADER_SIZE)
     if not head:
         raise EOFError("the stream has no more messages")
-    size = head_size(memoryview(bytes(head)), limits, None)
-    if len(_read_up_to(stream, head, size)) < size:
+    size = head_size(head, limits, None)
+    head += _read_up_to(stream, size - HEADER_SIZE)
+    if len(head) < size:
         raise truncated(len(head), size)
     return open_head(memoryview(head), limits, key)
 
 
-def _read_up_to(stream: Stream, data: bytearray, size: int) -> bytearray:
+def _read_up_to(stream: Stream, size: int) -> bytes:
     """Memory is taken as the bytes come, not as they are announced."""
-    step = scratch(min(_STEP, size))
-    while len(data) < size and (n := stream.readinto(step[: size - len(data)])):
-        data += step[:n]
-    return data
+    pieces, step = [], memoryview(bytearray(min(_STEP, size)))
+    while size and (n := stream.readinto(step[:size])):
+        pieces.append(step[:n].tobytes())
+        size -= n
+    return b"".join(pieces)
 
 
 def check_stream(stream: Any, verb: str, *methods: str) -> None:
+    """Raise UsageError unless it is a blocking binary stream that has one of these methods."""
+    if type(stream) in _KNOWN_STREAMS:
+        return
     if (
         inspect.iscoroutinefunction(stream)
         or any(inspect.iscoroutinefunction(getattr(stream, n, None)) for n in (*methods, "drain"))
@@ -162,8 +185,8 @@ class _StreamSource(OneWaySource):
             if not self.readinto(scratch(min(_STEP, position - self.position))):
                 raise truncated(self.position, position)
 
-    def readinto(self, buffer: Any, /) -> int:
-        with file_errors("read the message", STREAM_ADVICE):
+    def readinto(self, buffer: memoryview, /) -> int:
+        try:
             if hasattr(self._stream, "readinto"):
                 n: int | None = self._stream.readinto(buffer)
             elif (data := self._stream.read(len(buffer))) is None:
@@ -171,6 +194,9 @@ class _StreamSource(OneWaySource):
             else:
                 n = len(data)
                 buffer[:n] = data
+        except Exception:
+            with file_errors("read the message", STREAM_ADVICE):
+                raise
         if n is None:
             raise FileError("the stream has no bytes ready; it must be blocking")
         self.position += n

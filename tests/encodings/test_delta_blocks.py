@@ -6,9 +6,8 @@ import pytest
 
 import tensorpost as tp
 from tensorpost.buffers.digests import digest
-from tensorpost.encodings.delta import diff_block, diff_with_digests, patch_block, patch_target
+from tensorpost.encodings.delta import Delta, diff_with_digests, patch_block, patch_target
 from tensorpost.encodings.planes import unpack_planes
-from tensorpost.wire.encodings import DELTA, Encoding
 
 
 def pair(width, nbytes, share):
@@ -35,7 +34,7 @@ def test_every_density_names_exactly_the_changed_words(width, extra_words, share
     if count:
         gaps, _ = unpack_planes(memoryview(stored)[4:], count, 4)
         assert np.array_equal(np.cumsum(gaps + 1) - 1, np.flatnonzero(old != new))
-    encoding = Encoding(DELTA, old.nbytes, width, False, (len(stored),), before + after)
+    encoding = Delta(old.nbytes, width, (len(stored),), before + after)
     assert patch_block(raw(old), stored, encoding, 0) == raw(new)
     for _ in range(2):  # the second finds the result there already
         base = raw(old)
@@ -45,8 +44,8 @@ def test_every_density_names_exactly_the_changed_words(width, extra_words, share
 
 def test_a_patch_in_place_that_does_not_fit_changes_nothing():
     old, new = pair(2, 100_000, 0.024)
-    stored = diff_block(raw(old), raw(new), 2)
-    encoding = Encoding(DELTA, old.nbytes, 2, digests=digest(raw(old)) + digest(raw(new)))
+    stored = diff_with_digests(raw(old), raw(new), 2)[0]
+    encoding = Delta(old.nbytes, 2, (len(stored),), digest(raw(old)) + digest(raw(new)))
     other = old + 1
     with pytest.raises(tp.BaseMismatchError):
         patch_block(raw(other), stored, encoding, 0, in_place=True)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from tensorpost.buffers.access import MemoryReader
+from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.threads import map_threads
-from tensorpost.encodings.delta import block_digests
+from tensorpost.encodings.delta import Delta
+from tensorpost.encodings.same import Same
 from tensorpost.engine.pairing import LiveArray, Pair, pair_arrays
 from tensorpost.engine.reading.blocks import Base
 from tensorpost.engine.reading.plan import ReadPlan
@@ -17,31 +18,39 @@ from tensorpost.errors import BaseMismatchError, show_path
 from tensorpost.registry.registry import Registry
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
-from tensorpost.wire.encodings import DELTA, SAME, Encoding, blocks_of
-from tensorpost.wire.outline import Piece
+from tensorpost.wire.encodings import blocks_of
+from tensorpost.wire.nodes import Node, Piece
 from tensorpost.wire.table import Entry
 
 _SHOWN = 5
 
 
+class _Found(NamedTuple):
+    """The part of `base=` that lies at a delta's path. Its content is not checked yet."""
+
+    reader: ByteReader
+    key: Hashable
+    encoding: Delta | Same
+    pair: Pair
+
+
 def match_base(
-    roots: Iterable[Any], entries: Iterable[Entry], base: Any, registry: Registry
+    roots: Iterable[Node], entries: Iterable[Entry], base: object, registry: Registry
 ) -> dict[Entry, Base]:
-    """The base of each of `entries` that needs one. Its paths are those of one of the `roots`."""
-    unmatched = {e: "" for e in entries if e.encoding and e.encoding.name in (DELTA, SAME)}
+    """Return the base of each of `entries` that needs one. Its paths are those of one root."""
+    unmatched = {entry: "" for entry in entries if entry.encoding and entry.encoding.needs_base}
     if not unmatched:
         return {}
     if base is None:
         raise BaseMismatchError("the message is a delta; pass base=, or ask for a full message")
-    bases: dict[Entry, Base] = {}
-    pairs: dict[Entry, Pair] = {}
+    bases: dict[Entry, _Found] = {}
     for root in roots:
         for pair in pair_arrays(root, base, registry, "base"):
             for piece in () if pair.sent is None else pair.sent.pieces:
                 if piece.entry in unmatched:
                     found = _base_of(piece, pair)
-                    if isinstance(found, Base):
-                        bases[piece.entry], pairs[piece.entry] = found, pair
+                    if isinstance(found, _Found):
+                        bases[piece.entry] = found
                         del unmatched[piece.entry]
                     elif not unmatched[piece.entry]:
                         unmatched[piece.entry] = f"{show_path(pair.path)} {found}"
@@ -49,16 +58,18 @@ def match_base(
             break
     wrong = list(dict.fromkeys(text or "an array is missing" for text in unmatched.values()))
     if not wrong:
-        found_digests = _digests(bases)
-        stale = [e for e, found in found_digests.items() if not _fits(bases[e].encoding, found)]
-        wrong = list(dict.fromkeys(f"{show_path(pairs[e].path)} holds other values" for e in stale))
+        digests = _digests(bases)
+        stale = (own for entry, own in bases.items() if not own.encoding.fits(digests[entry]))
+        wrong = list(
+            dict.fromkeys(f"{show_path(own.pair.path)} holds other values" for own in stale)
+        )
     if wrong:
         more = f", and {len(wrong) - _SHOWN} more" if len(wrong) > _SHOWN else ""
         raise BaseMismatchError(
             f"base= is not the value that this delta was made from: {'; '.join(wrong[:_SHOWN])}"
             f"{more}. Nothing was written; ask the sender for a full message"
         )
-    return {entry: _as_delta(base, found_digests[entry]) for entry, base in bases.items()}
+    return {entry: _checked(found, digests[entry]) for entry, found in bases.items()}
 
 
 def set_aside(bases: dict[Entry, Base], plan: ReadPlan) -> None:
@@ -74,8 +85,9 @@ def set_aside(bases: dict[Entry, Base], plan: ReadPlan) -> None:
             bases[entry] = replace(bases[entry], reader=copy, key=copy)
 
 
-def _base_of(piece: Piece, pair: Pair) -> Base | str:
-    """Or else what is wrong."""
+def _base_of(piece: Piece, pair: Pair) -> _Found | str:
+    """Return the base of one piece, or else what is wrong with it."""
+    assert pair.sent is not None and isinstance(piece.entry.encoding, (Delta, Same))
     spec, own = piece.entry.spec, pair.own
     sent = f"{show_dtype(spec.dtype)}{list(pair.sent.shape)}"
     if not isinstance(own, LiveArray):
@@ -88,11 +100,10 @@ def _base_of(piece: Piece, pair: Pair) -> Base | str:
             f"has only a part of the box {show_box(piece.box)} "
             "(encode with a split= that the number of receivers divides)"
         )
-    assert piece.entry.encoding is not None
-    return Base(leaf.in_order(spec.order), leaf.key, piece.entry.encoding)
+    return _Found(leaf.in_order(spec.order), leaf.key, piece.entry.encoding, pair)
 
 
-def _digests(bases: dict[Entry, Base]) -> dict[Entry, list[bytes]]:
+def _digests(bases: dict[Entry, _Found]) -> dict[Entry, list[bytes]]:
     blocks = [
         (entry, *block)
         for entry, base in bases.items()
@@ -106,15 +117,9 @@ def _digests(bases: dict[Entry, Base]) -> dict[Entry, list[bytes]]:
     return found
 
 
-def _as_delta(base: Base, found: list[bytes]) -> Base:
-    """An array that is the same as its base is a delta whose blocks are all empty."""
-    if base.encoding.name == DELTA:
-        return base
-    sizes, pairs = (0,) * len(found), b"".join(seen * 2 for seen in found)
-    return replace(base, encoding=Encoding(DELTA, base.encoding.block_size, 1, False, sizes, pairs))
-
-
-def _fits(encoding: Encoding, found: list[bytes]) -> bool:
-    if encoding.name == DELTA:  # a block that holds its result is from an interrupted patch
-        return all(seen in block_digests(encoding, block) for block, seen in enumerate(found))
-    return digest(b"".join(found)) == encoding.digests
+def _checked(found: _Found, digests: list[bytes]) -> Base:
+    encoding = found.encoding
+    delta = (
+        encoding if isinstance(encoding, Delta) else Delta.unchanged(encoding.block_size, digests)
+    )
+    return Base(found.reader, found.key, delta)

@@ -1,4 +1,4 @@
-"""From an entry and those who want it to the download loop's targets.
+"""Turn the reads of one entry into the byte ranges and buffers that the download loop fills.
 
 An array that cannot be written as it arrives (strided, on a device, cast, wanted in part or by
 several, compressed, quantized or a delta) is cut into blocks. Each is collected until it is whole,
@@ -19,9 +19,8 @@ import numpy as np
 from tensorpost.arrays.casting import CastWriter
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes, copy_into, scratch
-from tensorpost.encodings.compression import expand_block
-from tensorpost.encodings.delta import patch_block, patch_target
-from tensorpost.encodings.quantization import restore_block
+from tensorpost.encodings.blockwise import Blockwise
+from tensorpost.encodings.delta import Delta, patch_target
 from tensorpost.transfer.chunks import Target
 from tensorpost.wire.boxes import (
     Box,
@@ -33,7 +32,7 @@ from tensorpost.wire.boxes import (
     span_of,
     within,
 )
-from tensorpost.wire.encodings import PLANES, QUANTIZED, Encoding, block_size_for
+from tensorpost.wire.encodings import block_size_for
 from tensorpost.wire.specs import ArraySpec
 from tensorpost.wire.table import Entry
 
@@ -48,7 +47,7 @@ class Base:
 
     reader: ByteReader
     key: Hashable
-    encoding: Encoding
+    encoding: Delta
 
 
 class Sink:
@@ -140,7 +139,7 @@ def targets_for(
     start, stop = min(sink.start for sink in sinks), max(sink.stop for sink in sinks)
     encoding = base.encoding if base else entry.encoding
     targets: list[Target] = []
-    if encoding is None or not encoding.block_size:
+    if not isinstance(encoding, Blockwise):
         if len(sinks) == 1 and sinks[0].is_run and sinks[0].writer.takes_any_bytes():
             return [(entry.offset + start, entry.offset + stop, sinks[0].writer)], []
         is_cast = any(type(sink.writer) is CastWriter for sink in sinks)
@@ -172,7 +171,7 @@ def _postpone(later: list[Task], decode: Callable[[Bytes], None], stored: Bytes)
 
 def _decode(
     spec: ArraySpec,
-    encoding: Encoding,
+    encoding: Blockwise,
     base: Base | None,
     block: int,
     sinks: list[Sink],
@@ -180,17 +179,13 @@ def _decode(
 ) -> None:
     offset = block * encoding.block_size
     size = min(encoding.block_size, spec.nbytes - offset)
-    if encoding.name == QUANTIZED:
-        data = restore_block(stored, size, spec, encoding.bits)
-    elif base is None:
-        assert encoding.name == PLANES
-        data = expand_block(stored, size, encoding)
-    elif in_place := next((sink for sink in sinks if sink.is_base), None):
-        patch_target(base.reader, in_place.writer, stored, encoding, block)
+    in_place = next((sink for sink in sinks if sink.is_base), None)
+    if base is not None and in_place is not None:
+        patch_target(base.reader, in_place.writer, stored, base.encoding, block)
         sinks = [sink for sink in sinks if sink is not in_place]
         data = base.reader.view(offset, size) if sinks else b""
     else:
-        data = patch_block(base.reader.view(offset, size), stored, encoding, block)
+        data = encoding.decode_block(stored, block, size, spec, base and base.reader)
     _deliver(sinks, offset, data)
 
 

@@ -12,9 +12,9 @@ from typing import Final
 
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteWriter
-from tensorpost.buffers.cursor import copy_to
+from tensorpost.buffers.cursor import copy_to, memory_at
 from tensorpost.buffers.digests import digest
-from tensorpost.buffers.memory import SMALL, Bytes, view_at
+from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.transfer.chunks import Target
 from tensorpost.wire.boxes import Box
 from tensorpost.wire.message import Message
@@ -122,8 +122,8 @@ def _add_run(targets: list[Target], run: list[Read], end: int) -> None:
         return
     for read in run:
         start, size = read.entry.offset, read.entry.size
-        memory = view_at(read.address, size, read.destination)
-        targets.append((start, start + size, ByteWriter(None, memory)))
+        memory = memory_at(read.address, size)
+        targets.append((start, start + size, ByteWriter(read.destination, memory)))
 
 
 def copy_at_once(reads: list[Read], body: BodyInfo, data: memoryview) -> bool:

@@ -9,8 +9,6 @@ from typing import TypeVar
 
 from tensorpost.arrays.matching import EXTRA_STATE
 from tensorpost.engine.options import DecodeConfig, Rename
-from tensorpost.engine.reading.joining import joined as joined
-from tensorpost.engine.reading.joining import merged as merged
 from tensorpost.errors import DecodeError, UsageError, printable, show_error, show_path
 from tensorpost.registry.node_types import BoundType
 from tensorpost.registry.registry import Registry

@@ -21,7 +21,7 @@ cdef class Placement:
     @cython.locals(pairing=Pairing, again=Pairing, pair=Pair, position=Py_ssize_t)
     cpdef int match(self, root, target, bint sets_items) except -1
     @cython.locals(leaf=Leaf, first=Pair)
-    cdef int _add(self, Pair pair, ArrayNode sent, LiveArray own) except -1
+    cdef object _add(self, Pair pair, ArrayNode sent, LiveArray own)
     @cython.locals(fillers=list, pair=Pair, sent=ArrayNode, own=LiveArray)
     cdef int _plan_reads(self) except -1
 
@@ -30,3 +30,5 @@ cdef ArrayNode _sent(Pair pair)
 cdef LiveArray _live(Pair pair)
 @cython.locals(ends=dict, leaf=Leaf, pair=Pair)
 cdef bint _are_apart(list fillers) except -1
+@cython.locals(placement=Placement)
+cpdef Placement place(root, target, Receiver receiver, are_equal, bint sets_items)

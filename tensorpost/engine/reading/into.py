@@ -15,7 +15,7 @@ from tensorpost.engine.pairing import NOT_DENSE, LiveArray, Pair, Pairing, Trail
 from tensorpost.engine.reading.direct import Read
 from tensorpost.engine.reading.plan import ReadPlan, reads_into
 from tensorpost.engine.reading.receiver import Receiver
-from tensorpost.engine.reading.sums import Comparison, have_same_bytes
+from tensorpost.engine.reading.sums import Comparison
 from tensorpost.engine.reading.targets.mismatches import Mismatches, dtype_advice
 from tensorpost.engine.reading.targets.overlaps import find_overlaps
 from tensorpost.engine.reading.targets.wholes import can_take, take
@@ -128,10 +128,10 @@ class Placement:
             builder.values[id(whole.sent)] = whole.value
         value = builder.build(root)
         if self._modules:
-            self.finish(builder)
+            self._finish_modules(builder)
         return value
 
-    def finish(self, builder: Builder) -> None:
+    def _finish_modules(self, builder: Builder) -> None:
         is_alone = len(self._modules) == 1 and not (self._wholes or self.in_place())
         filled = self.filled
         for module in self._modules.values():
@@ -287,11 +287,7 @@ class Placement:
 
 
 def place(
-    root: Node,
-    target: object,
-    receiver: Receiver,
-    are_equal: Comparison = have_same_bytes,
-    sets_items: bool = False,
+    root: Node, target: object, receiver: Receiver, are_equal: Comparison, sets_items: bool
 ) -> Placement:
     """Return how to fill the target, or raise DecodeError if it does not match the outline."""
     placement = Placement(receiver, are_equal)

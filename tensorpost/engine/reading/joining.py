@@ -16,7 +16,7 @@ from tensorpost.registry.node_types import BoundType
 from tensorpost.wire.boxes import whole
 from tensorpost.wire.budget import OBJECT_COST, spend
 from tensorpost.wire.dtypes import show_dtype
-from tensorpost.wire.nodes import ArrayNode, TypedNode
+from tensorpost.wire.nodes import ArrayNode, Node, TypedNode
 from tensorpost.wire.paths import NODES, keyed_steps
 from tensorpost.wire.specs import make_spec
 from tensorpost.wire.table import TENSORS
@@ -25,7 +25,7 @@ Parts = dict[int, object]  # what each rank has at one path, by rank and in risi
 _Merging = Generator[tuple[object, Parts], object, object]  # yields a step, and is sent its node
 
 
-def merged(roots: Sequence[object], prefer: int = 0) -> object:
+def merged(roots: Sequence[Node], prefer: int = 0) -> Node:
     """Return one outline with every rank's keys and shards.
 
     A value that is no shard comes from the rank `prefer`, or else from the lowest rank that has it.
@@ -43,7 +43,7 @@ class Merger:
         self._opaque = 0  # how many values of other libraries, such as frames, we are inside
         self.rivals: dict[ArrayNode, list[ArrayNode]] = {}
 
-    def merge(self, roots: Sequence[object]) -> object:
+    def merge(self, roots: Sequence[Node]) -> Node:
         """Return the joined outline. It keeps its own stack, so any depth is fine."""
         stack = [self._merge(dict(enumerate(roots)))]
         node: object = None
@@ -53,7 +53,8 @@ class Merger:
             except StopIteration as stop:
                 stack.pop()
                 if not stack:
-                    return stop.value
+                    root: Node = stop.value
+                    return root
                 node = stop.value
                 self._path.pop()
             else:

@@ -1,16 +1,17 @@
 cimport cython
 
 from tensorpost.arrays.leaves cimport Leaf
-from tensorpost.engine.reading.direct cimport Read, copy_at_once
+# Under another name, since a cimported one cannot be imported from here.
+from tensorpost.engine.reading.direct cimport Read as CRead, copy_at_once
 from tensorpost.wire.message cimport Message
 from tensorpost.wire.table cimport BodyInfo, Entry
 
 
-@cython.locals(read=Read, leaf=Leaf, tensors=list, is_located=bint)
+@cython.locals(read=CRead, leaf=Leaf, tensors=list, is_located=bint)
 cpdef int run(list plan, controls, bases=*, spares=*, mapped=*) except -1
-@cython.locals(read=Read, message=Message, body=BodyInfo)
+@cython.locals(read=CRead, message=Message, body=BodyInfo)
 cdef bint _copied_at_once(list plan) except -1
-@cython.locals(read=Read, seen=set, repeated=set)
+@cython.locals(read=CRead, seen=set, repeated=set)
 cdef set _repeated_entries(list plan)
-@cython.locals(read=Read, entry=Entry, body=BodyInfo, located=dict, is_plain=bint)
+@cython.locals(read=CRead, entry=Entry, body=BodyInfo, located=dict, is_plain=bint)
 cdef int _sort_out(list plan, dict jobs, dict sinks, bases, spares, mapped) except -1

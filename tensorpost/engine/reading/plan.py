@@ -18,7 +18,6 @@ from tensorpost.buffers.threads import map_threads, thread_count
 from tensorpost.engine.pairing import LiveArray
 from tensorpost.engine.reading.blocks import Base, Sink, Task, targets_for
 from tensorpost.engine.reading.direct import Read, copy_at_once, targets_of
-from tensorpost.engine.reading.tiling import cover as cover
 from tensorpost.errors import CorruptError, DecodeError, EncodeError, show_path
 from tensorpost.registry.registry import default_registry
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Spare
@@ -185,8 +184,7 @@ def _download(
             nbytes = sum(entry.spec.nbytes for entry in sinks if entry.encoding)
             map_threads(partial(_unless_cancelled, controls), tasks, nbytes)
     except DamagedChunkError as error:
-        message = next(r.message for r in plan if error.body in r.message.table.bodies)
-        raise CorruptError(_damage_report(message, error)) from None
+        raise CorruptError(_damage_report(plan, error)) from None
     except EncodeError as error:
         raise DecodeError(f"base= can no longer be read: {error}") from error
     finally:
@@ -259,7 +257,8 @@ def damaged_paths(message: Message, damage: Iterable[DamagedChunkError]) -> list
     return [show_path(path) for path, piece in pieces(read_outline(message)) if piece.entry in hit]
 
 
-def _damage_report(message: Message, error: DamagedChunkError) -> str:
+def _damage_report(plan: ReadPlan, error: DamagedChunkError) -> str:
+    message = next(read.message for read in plan if error.body in read.message.table.bodies)
     paths = damaged_paths(message, [error])
     more = f" or one of {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
     where = f"the data of {' or '.join(paths[:_SHOWN]) or 'an array'}{more}"

@@ -10,7 +10,7 @@ from tensorpost.wire.table cimport Entry
 
 
 cdef class Receiver:
-    cdef readonly object arrays, config, controls, options, registry
+    cdef readonly object arrays, config, controls, registry
     cdef readonly bint copies, wants_all_as_sent
 
     cpdef ArraySpec spec(self, ArraySpec sent)
@@ -30,11 +30,11 @@ cdef class NewArrays:
     @cython.locals(entry=Entry)
     cpdef int add_all(self, Message message) except -1
     @cython.locals(spec=ArraySpec)
-    cpdef int add_entry(self, Message message, Entry entry) except -1
+    cpdef object add_entry(self, Message message, Entry entry)
     @cython.locals(writer=ByteWriter)
     cdef int _add_new(self, Message message, Entry entry, ArraySpec spec) except -1
     cdef ByteWriter _on_host(self, ArraySpec spec)
-    cpdef int add(self, ArrayNode node, box=*) except -1
+    cpdef object add(self, ArrayNode node, box=*)
     @cython.locals(read=Read)
     cpdef int settle(self) except -1
     cpdef int run(self, controls, bases=*, spares=*) except -1

@@ -12,6 +12,7 @@ from tensorpost.arrays.libraries import backend_for
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.buffer import buffer_of
+from tensorpost.buffers.cursor import new_bytes
 from tensorpost.buffers.memory import HUGE_PAGE, Bytes, address_of, unfilled
 from tensorpost.engine.options import DecodeConfig
 from tensorpost.engine.pairing import LiveArray
@@ -38,7 +39,7 @@ from tensorpost.transfer.download import QUIET, Controls
 from tensorpost.wire.boxes import Box, show_box, size_of
 from tensorpost.wire.encodings import word_width
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import ArrayNode
+from tensorpost.wire.nodes import ArrayNode
 from tensorpost.wire.packing import malformed
 from tensorpost.wire.specs import ArraySpec, make_spec
 from tensorpost.wire.table import BodyInfo, Entry
@@ -52,14 +53,12 @@ class Receiver:
         "config",
         "controls",
         "copies",
-        "options",
         "registry",
         "wants_all_as_sent",
     )
 
     def __init__(self, config: DecodeConfig) -> None:
         self.config: Final = config
-        self.options: Final[Any] = config
         self.registry: Final = config.registry
         self.arrays: Final = config.arrays
         self.controls: Final = config.controls
@@ -79,9 +78,6 @@ class Receiver:
 
     def device(self, kind: str) -> object:
         return self.config.device if kind == (self.arrays or "torch") else None
-
-
-receiver_options = DecodeConfig.of
 
 
 class _Discard(ByteWriter):
@@ -159,6 +155,9 @@ class NewArrays:
 
     def _on_host(self, spec: ArraySpec) -> ByteWriter | None:
         """Make an array that is filled by its address, if it can be. That is the cheapest way."""
+        if spec.kind == "bytes" and 0 < spec.nbytes < HUGE_PAGE:
+            array, address = new_bytes(spec.nbytes)
+            return AtAddress(array, address)
         try:
             if spec is not self._last_spec:
                 self._last_spec, self._backend = spec, None

@@ -16,14 +16,16 @@ from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.digests import DIGEST_SIZES, digest
 from tensorpost.buffers.memory import Bytes
+from tensorpost.encodings.delta import Delta
+from tensorpost.encodings.same import Same
 from tensorpost.engine.options import DEFAULT_DECODE
 from tensorpost.engine.reading.plan import Read, run
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
 from tensorpost.transfer.download import Controls
 from tensorpost.transfer.source import OneWaySource
 from tensorpost.wire.boxes import Box, size_of, within
-from tensorpost.wire.encodings import BLOCK_DIGEST_SIZE, BLOCK_SIZE, DELTA, SAME
-from tensorpost.wire.outline import ArrayNode, Piece
+from tensorpost.wire.encodings import BLOCK_DIGEST_SIZE, BLOCK_SIZE
+from tensorpost.wire.nodes import ArrayNode, Piece
 
 Comparison = Callable[[ArrayNode, ArrayNode, Controls], bool | None]
 
@@ -81,7 +83,7 @@ def differing(pairs: Sequence[tuple[Content, Content]], controls: Controls) -> l
 def _lie_alike(first: Content, second: Content) -> bool:
     """Whether both are whole entries, whose bytes arrive in the same order and blocks."""
     entries = first.piece.entry, second.piece.entry
-    blocks = {(e.stored_order(), (e.encoding and e.encoding.block_size) or 0) for e in entries}
+    blocks = {(e.stored_order(), getattr(e.encoding, "block_size", 0)) for e in entries}
     are_whole = first.piece.box == first.box == second.piece.box
     return are_whole and len(blocks) == 1 and not any(entry.view for entry in entries)
 
@@ -101,12 +103,8 @@ def _are_known_equal(first: Content, second: Content) -> bool | None:
 
 def _sum_of(piece: Piece) -> bytes:
     size, encoding = BLOCK_DIGEST_SIZE, piece.entry.encoding
-    if encoding is not None and encoding.block_size == BLOCK_SIZE:
-        if encoding.name == SAME:
-            return encoding.digests
-        if encoding.name == DELTA:
-            results = range(size, len(encoding.digests), 2 * size)
-            return digest(b"".join([encoding.digests[at : at + size] for at in results]))
+    if isinstance(encoding, (Delta, Same)) and encoding.block_size == BLOCK_SIZE:
+        return encoding.result_sum()
     sums = piece.message.table.sums
     return sums[piece.index * size : (piece.index + 1) * size] or _UNKNOWN
 
@@ -128,7 +126,7 @@ def _can_be_read_ahead(content: Content) -> bool:
     entry, message = content.piece.entry, content.piece.message
     stored = entry if entry.view is None else message.table.entries[entry.view.parent]
     encoding, attached = stored.encoding, message.attached
-    is_delta = encoding is not None and encoding.name in (DELTA, SAME)
+    is_delta = encoding is not None and encoding.needs_base
     return not (is_delta or isinstance(attached, OneWaySource))
 
 

@@ -14,7 +14,6 @@ from tensorpost.engine.reading.types import UnusableType, resolve_types
 from tensorpost.registry.walk import Builder
 from tensorpost.transfer.download import QUIET
 from tensorpost.wire.budget import Budget
-from tensorpost.wire.encodings import DELTA, SAME
 from tensorpost.wire.message import Message
 from tensorpost.wire.node_type import SET_TYPES, NodeType
 from tensorpost.wire.nodes import ArrayNode
@@ -76,8 +75,8 @@ def read_whole(message: Message, receiver: Receiver) -> object:
 
 def has_delta(table: Table) -> bool:
     """Whether some entry needs a base."""
-    for entry in table.entries:
-        if entry.encoding is not None and entry.encoding.name in (DELTA, SAME):
+    for entry in table.entries:  # noqa: SIM110 - compiled, a generator would be slow
+        if entry.encoding is not None and entry.encoding.needs_base:
             return True
     return False
 

@@ -6,11 +6,12 @@ temporary array, and the view's elements are then gathered from there into their
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.numpy_memory import ArrayLeaf, adopt
 from tensorpost.arrays.views import gathered
+from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.body import CHUNK_SIZE, JoinedBody
 from tensorpost.buffers.digests import UNCHECKED
 from tensorpost.buffers.memory import scratch
@@ -39,7 +40,7 @@ def parted(reads: ReadPlan) -> tuple[ReadPlan, ReadPlan]:
             first.append(rows)
             leaves += [gathered(memory, start, read.entry.spec, view) for view, read in members]
             wanted += [read for _, read in members]
-    return first, _from_memory(leaves, wanted)
+    return first, from_memory(leaves, wanted)
 
 
 def _clusters(
@@ -77,7 +78,7 @@ def _rows(message: Message, parent: Entry, start: int, stop: int) -> tuple[Read,
     )
 
 
-def _from_memory(leaves: list[Leaf], reads: ReadPlan) -> ReadPlan:
+def from_memory(leaves: Sequence[ByteReader], reads: ReadPlan) -> ReadPlan:
     """Return the same reads, from a message whose body is these leaves."""
     body = JoinedBody(leaves)
     table = Table((), [BodyInfo(None, body.size, CHUNK_SIZE, UNCHECKED, b"")], [])

@@ -14,11 +14,13 @@ cdef class Layout:
     cdef readonly Table table
     cdef readonly list parts
     cdef readonly object key
+    cdef public dict offers
 
 
 @cython.locals(table=Table, leaf=Leaf, part=ByteReader, entry=Entry, parts=list, bodies=list)
 cpdef Layout lay_out(Flattened flat, groups, stored, chunk_size, key, forwards=*)
-@cython.locals(flat=Flattened)
 cpdef bytes head_of(Layout layout)
-@cython.locals(info=BodyInfo, part=ByteReader)
+cdef bytes _packed_table(Layout layout)
+cdef object _rest_of_head(Layout layout)
+@cython.locals(info=BodyInfo, flat=Flattened, part=ByteReader, table=bytes)
 cpdef bytes message_of(Layout layout)

@@ -10,8 +10,9 @@ from tensorpost.arrays.leaves import UnreadableError
 from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.body import JoinedBody, chunk_digests, default_chunk_size
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.cursor import memory_at, new_bytes
 from tensorpost.buffers.digests import BLAKE3, MAC_SIZE, XXH3, digest
-from tensorpost.buffers.memory import SMALL, Bytes, copy_into, scratch, unfilled
+from tensorpost.buffers.memory import SMALL, Bytes, prefer_huge_pages, scratch
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.forwarding import Forward
 from tensorpost.engine.writing.shrink import Stored
@@ -21,7 +22,7 @@ from tensorpost.wire.paths import first_paths
 from tensorpost.wire.table import REF_SIZE, BodyInfo, Entry, Table, blank_digests, pack_table
 
 _LARGEST_FRAME = 1 << 30  # many sockets and queues take no more in one call
-_JOINED = 8 * SMALL  # an attached body up to this size is joined first, and copied twice
+_NEVER_PACKED = b"\xc1"  # neither msgpack nor UTF-8 uses this byte
 _TILED_CHUNK_SIZE = 64 << 10  # a receiver downloads whole chunks, and wants only some tiles
 ALIGNED_FROM = 4 * SMALL  # an array of this size lies where `copy=False` can view it
 
@@ -36,7 +37,7 @@ class Layout:
     Only the bodies' digests are still to come. They are taken as each body is first read.
     """
 
-    __slots__ = ("flat", "key", "parts", "table")
+    __slots__ = ("flat", "key", "offers", "parts", "table")
 
     def __init__(
         self, flat: Flattened, table: Table, parts: list[list[ByteReader]], key: bytes | None
@@ -45,6 +46,7 @@ class Layout:
         self.table: Final = table
         self.parts: Final = parts
         self.key: Final = key
+        self.offers: dict[str, Buffer] | None = None  # the bodies that go to the provider
 
     def head(self) -> bytes:
         """Return all that comes before the attached body, with the digests that the table has."""
@@ -130,30 +132,40 @@ def located(flat: Flattened, error: UnreadableError) -> EncodeError:
 
 
 def head_of(layout: Layout) -> bytes:
-    """All that comes before the attached body."""
-    flat, others = layout.flat, None
-    if layout.table.attached_size() >= ALIGNED_FROM:
-        others = HEADER_SIZE + len(flat.tree) + (0 if layout.key is None else MAC_SIZE)
-    return pack_head(pack_table(layout.table, others), flat.tree, layout.key, flat.version)
+    """Return all that comes before the attached body."""
+    return pack_head(_packed_table(layout), layout.flat.tree, layout.key, layout.flat.version)
+
+
+def _packed_table(layout: Layout) -> bytes:
+    is_aligned = layout.table.attached_size() >= ALIGNED_FROM
+    return pack_table(layout.table, _rest_of_head(layout) if is_aligned else None)
+
+
+def _rest_of_head(layout: Layout) -> int:
+    return HEADER_SIZE + len(layout.flat.tree) + (0 if layout.key is None else MAC_SIZE)
 
 
 def message_of(layout: Layout) -> bytes:
+    """Return the whole message. Its digests are those of the copy, even if an array changes."""
     if not layout.table.attached_size():
         return head_of(layout)
-    info = layout.table.bodies[0]
-    if info.size <= _JOINED and info.size <= info.chunk_size:
-        try:
-            data = b"".join([part.view(0, part.size) for part in layout.parts[0]])
-        except UnreadableError as error:
-            raise located(layout.flat, error) from error.__cause__
+    info, flat = layout.table.bodies[0], layout.flat
+    if info.size < SMALL and info.size <= info.chunk_size:
+        data = b"".join([part.view(0, part.size) for part in layout.parts[0]])
         info.digests = digest(data, info.algorithm)
         return head_of(layout) + data
-    info.digests = blank_digests(info.size, info.chunk_size, info.algorithm)
-    head_size = len(head_of(layout))
-    message, memory = unfilled(bytes, head_size + info.size)
+    # The table is packed once, with a stand-in for the digests that no other part of it can hold.
+    stand_in = _NEVER_PACKED * len(blank_digests(info.size, info.chunk_size, info.algorithm))
+    info.digests = stand_in
+    table = _packed_table(layout)
+    head_size = len(table) + _rest_of_head(layout)
+    message, address = new_bytes(head_size + info.size)
+    prefer_huge_pages(address, len(message))
+    memory = memory_at(address, len(message))
     take_digests(layout, 0, memory[head_size:])
-    copy_into(memory, 0, head_of(layout))
-    return message  # type: ignore[no-any-return]
+    table = table.replace(stand_in, info.digests, 1)
+    memory[:head_size] = pack_head(table, flat.tree, layout.key, flat.version)
+    return message
 
 
 def to_pieces(
@@ -161,9 +173,10 @@ def to_pieces(
 ) -> Iterator[Bytes]:
     """The message in order, cut at chunk borders unless `whole_arrays`.
 
-    The attached body is read twice, since its digests come first. A `snapshot` is one copy.
+    The attached body is read twice, since its digests come first. A `snapshot` is one copy,
+    and so is a small message.
     """
-    if snapshot or not layout.table.attached_size():
+    if snapshot or layout.table.attached_size() < SMALL:
         yield message_of(layout)
         return
     body = take_digests(layout, 0)
@@ -171,6 +184,3 @@ def to_pieces(
     step = _LARGEST_FRAME if whole_arrays else layout.table.bodies[0].chunk_size
     for start in range(0, body.size, step):
         yield from body.views(start, min(start + step, body.size), step)
-
-
-to_bytes = message_of

@@ -6,8 +6,9 @@ from tensorpost.engine.writing.flatten cimport Flattened
 from tensorpost.engine.writing.layout cimport Layout, lay_out
 
 
-@cython.locals(layout=Layout)
-cpdef tuple prepare_flat(Flattened flat, config)
+@cython.locals(local=list)
+cpdef Layout prepare_flat(Flattened flat, config)
 @cython.locals(part=ByteReader)
 cdef object _stored_size(Flattened flat, stored, index)
 cdef object _ordered(Flattened flat, stored, indices, bint aligned)
+cdef bint _has_lazies(list leaves) except -1

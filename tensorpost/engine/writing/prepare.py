@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.digests import digest
 from tensorpost.engine.options import EncodeConfig
@@ -20,12 +20,15 @@ from tensorpost.engine.writing.layout import (
     new_ref,
     referenced_body,
 )
-from tensorpost.engine.writing.shrink import Stored, find_bases, shrink
+from tensorpost.engine.writing.shrink import Stored, shrink
 from tensorpost.errors import UsageError
-from tensorpost.transfer.provider import TensorBody
+from tensorpost.transfer.provider import Provider, TensorBody
 from tensorpost.transfer.source import Source
-from tensorpost.wire.encodings import C_ORDER, Encoding, word_width
+from tensorpost.wire.encodings import COrder, word_width
 from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, ON_DEVICE, SHARD, BodyInfo, Table
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def prepare_bodies(
@@ -33,28 +36,26 @@ def prepare_bodies(
 ) -> Layout:
     """Lay out the leaves in the bodies that a container chose, unencoded and in C order."""
     stored = {
-        index: (leaf.in_order(None), Encoding(C_ORDER))
+        index: (leaf.in_order(None), COrder())
         for index, leaf in enumerate(flat.leaves)
         if leaf.spec.order is not None
     }
     return lay_out(flat, bodies, stored, config.chunk_size, config.key)
 
 
-def prepare_flat(flat: Flattened, config: EncodeConfig) -> tuple[Layout, dict[str, Buffer]]:
-    """Return the layout, and the bodies to offer to the provider."""
-    if type(config) is dict:
-        config = EncodeConfig.of(config)
+def prepare_flat(flat: Flattened, config: EncodeConfig) -> Layout:
+    """Lay out the leaves in the attached body and in those of the config's provider."""
     provider = config.provider
     if provider is None and config.receivers is not None:
         raise UsageError("receivers= counts downloads from a provider; pass provider= too")
     if not flat.leaves and config.base is None:
         table = Table(flat.types, [], []) if flat.types else EMPTY_TABLE
-        return Layout(flat, table, [], config.key), {}
+        return Layout(flat, table, [], config.key)
     device = None if provider is None else provider.tensor_device
-    shrinks = config.compress or config.base is not None or config.quantize
-    local: Sequence[int] = range(len(flat.leaves))
+    shrinks = config.shrinks
+    local = list(range(len(flat.leaves)))
     forwards: list[Forward] = []
-    if LazyLeaf in map(type, flat.leaves):
+    if _has_lazies(flat.leaves):
         fetches = config.snapshot or shrinks or device is not None
         forwarder = None if fetches else provider
         leaves, forwards = settle_lazies(flat.leaves, forwarder, config.key is not None)
@@ -63,39 +64,57 @@ def prepare_flat(flat: Flattened, config: EncodeConfig) -> tuple[Layout, dict[st
     if flat.views and config.quantize is None:  # rounding a parent would move a view's error bound
         local = [index for index in local if index not in flat.views]
     stored = _shrunk(flat, local, config) if shrinks else {}
-    groups: list[tuple[str | None, Sequence[int]]] = [(None, local)]
-    tensors: dict[int, Any] = {}
-    if provider is not None:
-        if device is not None and config.key is None:
-            tensors = _on_device(
-                flat, [i for i in local if i not in stored], device, config.snapshot
-            )
-            local = [index for index in local if index not in tensors]
-        inline = _smallest(flat, stored, local, config.inline_limit)
-        groups = [
-            (None, sorted(inline)),
-            (provider.new_ref(), [i for i in local if i not in inline]),
-        ]
-    viewed = provider is None or getattr(type(provider), "view", Source.view) is not Source.view
-    groups = [(ref, _ordered(flat, stored, at, ref is None or viewed)) for ref, at in groups if at]
+    if provider is None:
+        groups = [(None, _ordered(flat, stored, local, True))] if local else []
+        return lay_out(flat, groups, stored, config.chunk_size, config.key)
+    return _with_provider(flat, local, stored, forwards, config, provider)
+
+
+def _with_provider(
+    flat: Flattened,
+    local: list[int],
+    stored: Mapping[int, Stored],
+    forwards: list[Forward],
+    config: EncodeConfig,
+    provider: Provider,
+) -> Layout:
+    """The bodies are, in order: the attached one, the host's, the device's, and forwarded ones."""
+    on_host, tensors = local, {}
+    if provider.tensor_device is not None and config.key is None:
+        plain = [index for index in local if index not in stored]
+        tensors = _on_device(flat, plain, provider.tensor_device, config.snapshot)
+        on_host = [index for index in local if index not in tensors]
+    inline = _smallest(flat, stored, on_host, config.inline_limit)
+    groups: list[tuple[str | None, Sequence[int]]] = []
+    if inline:
+        groups.append((None, _ordered(flat, stored, sorted(inline), True)))
+    if referenced := [index for index in on_host if index not in inline]:
+        is_viewed = getattr(type(provider), "view", Source.view) is not Source.view
+        groups.append((provider.new_ref(), _ordered(flat, stored, referenced, is_viewed)))
     if tensors:
         groups.append((new_ref(), list(tensors)))
     layout = lay_out(flat, groups, stored, config.chunk_size, config.key, forwards)
     offers: dict[str, Buffer] = {}
-    if provider is not None:
-        for position, info in enumerate(layout.table.bodies):
-            if position >= len(groups):
-                offers[str(info.ref)] = forwards[position - len(groups)].body
-            elif tensors and position == len(groups) - 1:
-                layout.table.bodies[position] = BodyInfo(
-                    info.ref, info.size, info.chunk_size, ON_DEVICE, b""
-                )
-                offers[str(info.ref)] = TensorBody(list(tensors.values()))
-            elif info.ref is not None:
-                offers[info.ref] = referenced_body(layout, position, config.snapshot)
-        if offers and (SHARD, 1) in flat.types:
-            layout.table.sums = _sums(layout, local)
-    return layout, offers
+    for position, info in enumerate(layout.table.bodies):
+        if position >= len(groups):
+            offers[str(info.ref)] = forwards[position - len(groups)].body
+        elif tensors and position == len(groups) - 1:
+            on_device = BodyInfo(info.ref, info.size, info.chunk_size, ON_DEVICE, b"")
+            layout.table.bodies[position] = on_device
+            offers[str(info.ref)] = TensorBody(list(tensors.values()))
+        elif info.ref is not None:
+            offers[info.ref] = referenced_body(layout, position, config.snapshot)
+    if offers and (SHARD, 1) in flat.types:
+        layout.table.sums = _sums(layout, local)
+    layout.offers = offers or None
+    return layout
+
+
+def _has_lazies(leaves: list[Leaf]) -> bool:
+    for leaf in leaves:  # noqa: SIM110 - a generator is several times slower once compiled
+        if type(leaf) is LazyLeaf:
+            return True
+    return False
 
 
 def _sums(layout: Layout, indices: Sequence[int]) -> bytes:
@@ -109,23 +128,15 @@ def _sums(layout: Layout, indices: Sequence[int]) -> bytes:
 
 
 def _shrunk(flat: Flattened, indices: Sequence[int], config: EncodeConfig) -> dict[int, Stored]:
-    base = config.base
-    bases = {} if base is None else find_bases(flat, base, config.registry)
     try:
-        return shrink(
-            {index: flat.leaves[index] for index in indices},
-            bases,
-            config.compress,
-            config.quantize,
-            flat.exact,
-        )
+        return shrink(flat, indices, config)
     except UnreadableError as error:
         raise located(flat, error) from error.__cause__
 
 
 def _on_device(
-    flat: Flattened, indices: Sequence[int], device: Any, snapshot: bool
-) -> dict[int, Any]:
+    flat: Flattened, indices: Sequence[int], device: object, snapshot: bool
+) -> dict[int, Tensor]:
     """By index, the bytes of the leaves that can leave `device` as they are."""
     from tensorpost.arrays.device_memory import leaf_bytes  # it needs torch
 
@@ -170,5 +181,5 @@ def _ordered(
     return indices
 
 
-def _sorted_by(indices: Sequence[int], keys: list[Any]) -> list[int]:
+def _sorted_by(indices: Sequence[int], keys: Sequence[Any]) -> list[int]:
     return [index for _, index in sorted(zip(keys, indices, strict=True))]
