@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from tensorpost.engine import NO_BASE, SUM_SIZE, File, Link
-from tensorpost.errors import CorruptError, DecodeError, printable
+from tensorpost.errors import CorruptError, DecodeError, brief
 from tensorpost.message.decoder import decode
 from tensorpost.message.encoder import encode
 from tensorpost.transfer.provider import is_kept
@@ -66,14 +67,14 @@ def read_index(data: bytes, topic: str, rank: int, key: bytes | None, limits: Li
     fields = decode(data, key=key, limits=limits)
     match fields:
         case {"layout": int(layout)} if layout > _LAYOUT:
-            raise DecodeError(f"the topic is stored in the layout {layout}; upgrade tensorpost")
+            raise DecodeError(f"the topic is stored in the layout {brief(layout)}; upgrade tensorpost")
         case {"topic": str(found), "rank": int(whose)} if (found, whose) != (topic, rank):
             raise CorruptError(
-                f"the index of rank {whose} of {printable(repr(found))} was put in the place of "
+                f"the index of rank {brief(whose)} of {brief(found)} was put in the place of "
                 "this one; check who can write there, and any cache on the way"
             )
-        case {"layout": 1, "series": str(owner), "turn": int(turn), "retired": [*retired]}:
-            retired += first_layout_names(owner, turn + 1)
+        case {"layout": int(1), "series": str(owner), "turn": int(turn), "retired": [*retired]}:
+            retired += first_layout_names(owner, turn + 1) if abs(turn) < 2**63 else []
             fields = _upgraded({**fields, "retired": retired}, owner)
     match fields:
         case {
@@ -88,12 +89,16 @@ def read_index(data: bytes, topic: str, rank: int, key: bytes | None, limits: Li
             "settled": [int(series), int(version)],
             "retired": [*retired],
             "versions": [*rows],
-        } if all(type(name) is str for name in (*ousted, *retired)) and all(map(is_kept, retired)):
+        } if _are_names(ousted, retired) and max(abs(turn), abs(version)) < 2**63:
             with Budget(limits, len(data)):
                 parts, settled = _read_parts(rows), Position(series, version)
             state = tuple(retired), settled, run, has_shared, frozenset(ousted)
             return Index(topic, rank, owner, claimed, turn, parts, *state)
     raise malformed("it is not the index of a topic")
+
+
+def _are_names(ousted: list[Any], retired: list[Any]) -> bool:
+    return all(type(name) is str for name in (*ousted, *retired)) and all(map(is_kept, retired))
 
 
 def _upgraded(fields: Mapping[str, object], owner: str) -> Mapping[str, object]:
@@ -137,7 +142,7 @@ def _read_part(row: object, earlier: dict[Position, Part]) -> Part:
             "delta": delta,
             "base": None | [int(), int()] as base,
             "bases": None | list() as bases,
-        } if ranks > 0 and version >= 0 and len(fingerprints) in (0, len(sums)):
+        } if ranks > 0 and 0 <= version < 2**63 and len(fingerprints) in (0, len(sums)):
             # Many rows may name one long list, and each is checked and followed on its own.
             spend(OBJECT_COST * (len(sums) // SUM_SIZE + len(bases or ())))
             position, base = Position(series, version), base and Position(*base)
@@ -155,10 +160,12 @@ def _fits(link: Link, base: Link) -> bool:
     """Tell whether each entry has a base of its own, or none."""
     if link.bases is None:
         return len(link.sums) <= len(base.sums)
+    if any(type(at) is not int for at in link.bases):
+        return False
     used = [at for at in link.bases if at != NO_BASE]
     return (
         len(link.bases) * SUM_SIZE == len(link.sums)
-        and all(type(at) is int and 0 <= at * SUM_SIZE < len(base.sums) for at in used)
+        and all(0 <= at * SUM_SIZE < len(base.sums) for at in used)
         and len(set(used)) == len(used)
     )
 

@@ -5,6 +5,8 @@ import torch
 from tensorpost.arrays.fingerprints import fingerprints, on_device
 from tensorpost.arrays.torch_backend import TensorLeaf
 from tensorpost.buffers.access import MemoryReader
+from tensorpost.engine.reading.chains.copies import copy_all
+from tests.gpu.versions import counted_bus
 
 DTYPES = [
     torch.bool,
@@ -29,6 +31,13 @@ def test_a_device_and_the_host_agree(dtype, shape):
     leaves = TensorLeaf(dense), TensorLeaf(with_gaps(dense))
     assert on_device(leaves[0], None) is None and on_device(leaves[1], None) is not None
     assert len(set(fingerprints([*leaves, MemoryReader(leaves[0].view(0, dense.nbytes))]))) == 1
+
+
+def test_a_copy_stays_on_its_device():
+    source, target = with_gaps(torch.randn(5, 7)), with_gaps(torch.zeros(5, 7))
+    with counted_bus() as sizes:
+        copy_all([(TensorLeaf(source), TensorLeaf(target), None)])
+    assert torch.equal(source, target) and not sizes
 
 
 def test_changes_that_a_plain_sum_would_miss_are_seen():
