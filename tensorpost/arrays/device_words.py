@@ -31,7 +31,7 @@ class DeviceArray:
     """A tensor seen as integers of its element's width, with its axes in a given order."""
 
     def __init__(self, leaf: Leaf, order: Order) -> None:
-        leaf.view(0, 1)  # raises if the storage has been freed, as FSDP does between uses
+        TensorLeaf(leaf.value)  # raises if the storage has been freed, as FSDP does between uses
         self._size = leaf.size
         tensor = leaf.value.detach()
         tensor = tensor.permute(order) if order else tensor

@@ -14,9 +14,10 @@ from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.digests import digest, digest_all
 from tensorpost.buffers.memory import Bytes, copy_into
-from tensorpost.encodings.delta import block_digests
+from tensorpost.encodings.delta import Delta
+from tensorpost.encodings.same import Same
 from tensorpost.engine import Copy, EncodeConfig, Flattened, checksums_of, hash_blocks
-from tensorpost.wire.encodings import BLOCK_SIZE, DELTA, SAME
+from tensorpost.wire.encodings import BLOCK_SIZE
 from tensorpost.wire.paths import first_paths
 from tensorpost.wire.table import Entry
 
@@ -76,12 +77,10 @@ def first_reading(leaves: Sequence[Leaf], delta: Sequence[Entry] = ()) -> list[b
 
 
 def _sum_of_result(entry: Entry) -> bytes | None:
-    encoding = entry.encoding
-    if encoding is None or BLOCK_SIZE % entry.spec.itemsize:  # its blocks are not those of a sum
+    if not isinstance(entry.encoding, (Delta, Same)):
         return None
-    if encoding.name == DELTA:
-        return digest_all(block_digests(encoding, at)[1] for at in range(len(encoding.sizes)))
-    return encoding.digests if encoding.name == SAME else None
+    # If an element's size does not divide a block's, the delta's blocks are not those of a sum.
+    return None if BLOCK_SIZE % entry.spec.itemsize else entry.encoding.result_sum()
 
 
 def keys_of(outline: object, leaves: Sequence[Leaf]) -> list[Hashable]:

@@ -251,8 +251,8 @@ def test_reading_an_index_stays_within_its_budget(tmp_path):
     path.write_bytes(tp.encode({**index, "versions": rows()}))  # no chain reaches a full copy
     with pytest.raises(tp.TransferTimeoutError):
         tp.Subscriber(tmp_path, "t", timeout=0).pull()
-    path.write_bytes(tp.encode({**index, "versions": rows(bases=[-1] * 10_000)}))
-    with pytest.raises(tp.DecodeError):
+    path.write_bytes(tp.encode({**index, "versions": rows(sums=bytes(80_000))}))  # all share them
+    with pytest.raises(tp.LimitError):
         tp.Subscriber(tmp_path, "t", timeout=0).pull()
     path.write_bytes(tp.encode({**index, "large": bytes(1 << 20)}, compress=True))
     with pytest.raises(tp.CorruptError, match="never compressed"):

@@ -7,23 +7,21 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.buffers.body import CHUNK_SIZE, JoinedBody
-from tensorpost.buffers.digests import UNCHECKED
+from tensorpost.encodings.delta import Delta
 from tensorpost.engine.reading.chains.copies import Copy, Ordered, checksums_of, copy_all
-from tensorpost.engine.reading.chains.patching import Delta, patch_all
+from tensorpost.engine.reading.chains.patching import StoredDelta, patch_all
 from tensorpost.engine.reading.chains.routes import Chain, File, Step, Way, cheapest
 from tensorpost.engine.reading.chains.stored import StoredFiles, unlike_the_index
 from tensorpost.engine.reading.plan import Read, ReadPlan, run
+from tensorpost.engine.reading.views import from_memory
 from tensorpost.errors import CorruptError, EncodeError
 from tensorpost.transfer.chunks import Job
 from tensorpost.transfer.download import QUIET, Controls, download, reporter
 from tensorpost.transfer.source import Source
 from tensorpost.transfer.spool import DEFAULT_MEMORY_BUDGET, SpillPolicy
-from tensorpost.wire.encodings import DELTA, SAME
 from tensorpost.wire.limits import Limits
-from tensorpost.wire.message import Message
 from tensorpost.wire.specs import ArraySpec
-from tensorpost.wire.table import BodyInfo, Entry, Table
+from tensorpost.wire.table import Entry
 
 _LEAST_SPOOLED = 1 << 20
 _SPOOLED_SHARE = 10  # a read keeps at most a tenth of the value's size in downloaded deltas
@@ -105,7 +103,7 @@ class Follower:
                 found = entries[step.position] if step.position < len(entries) else None
                 if found is None or found.view or found.spec.packed != spec.packed:
                     raise unlike_the_index()
-                if _encoding_of(found) not in (DELTA, SAME):
+                if found.encoding is None or not found.encoding.needs_base:
                     return Way(None, way.steps[:count])
                 if way.start is None and count == len(way.steps):
                     raise unlike_the_index()
@@ -216,10 +214,11 @@ class Follower:
         self, routes: list[Route], controls: Controls, on_devices: bool
     ) -> dict[Route, bytes]:
         """Apply the routes' deltas, and return the sums of those results that have been hashed."""
-        work: dict[Route, tuple[Leaf, Sequence[Delta]]] = {}
+        work: dict[Route, tuple[Leaf, Sequence[StoredDelta]]] = {}
         for route, (leaf, _) in zip(routes, _targets(routes), strict=True):
-            found = [Delta(step.file, self._entry(step)) for step in reversed(route.steps)]
-            if deltas := [delta for delta in found if _encoding_of(delta.entry) == DELTA]:
+            found = [(step.file, self._entry(step)) for step in reversed(route.steps)]
+            deltas = [StoredDelta(f, e, e.encoding) for f, e in found if type(e.encoding) is Delta]
+            if deltas:
                 work[route] = leaf, deltas
         sums = patch_all(list(work.values()), self.files, controls, on_devices)
         return {route: found for route, found in zip(work, sums, strict=True) if found}
@@ -237,23 +236,20 @@ class Follower:
                     )
 
     def _fill_others(self, routes: list[Route]) -> None:
-        """Carry out the remaining reads, from a message whose body is the routes' targets."""
-        routes = [route for route in routes if route.others]
-        readers = [leaf.in_order(order) for leaf, order in _targets(routes)]
-        body = JoinedBody(readers)
-        table = Table((), [BodyInfo(None, body.size, CHUNK_SIZE, UNCHECKED, b"")], [])
-        message, offset = Message(table, b"").with_bodies(body), 0
+        """Carry out the remaining reads, from the routes' targets."""
+        others = [
+            (route, leaf.in_order(order), read)
+            for route, (leaf, order) in zip(routes, _targets(routes), strict=True)
+            for read in route.others
+        ]
+        reads = from_memory([reader for _, reader, _ in others], [read for *_, read in others])
         plan: ReadPlan = []
         wanted: list[tuple[Read, Entry, Leaf, object]] = []
-        for route, reader in zip(routes, readers, strict=True):
-            entry = Entry(route.entry.spec, 0, offset, reader.size, None)
-            offset += reader.size
-            for read in route.others:
-                local = Read(message, entry, read.box, read.destination)
-                if isinstance(read.destination, Leaf):
-                    wanted.append((local, route.entry, read.destination, (route.goal, read.box)))
-                else:
-                    plan.append(local)
+        for (route, _, _), read in zip(others, reads, strict=True):
+            if isinstance(read.destination, Leaf):
+                wanted.append((read, route.entry, read.destination, (route.goal, read.box)))
+            else:
+                plan.append(read)
         self._fill_unless_current(wanted, plan)
 
     def _fill_unless_current(
@@ -284,10 +280,6 @@ def _targets(routes: list[Route]) -> list[Ordered]:
 
 def _have_fingerprints(routes: list[Route]) -> bool:
     return all(route.chain[0].fingerprints for route in routes)
-
-
-def _encoding_of(entry: Entry) -> str | None:
-    return None if entry.encoding is None else entry.encoding.name
 
 
 def _is_readable(leaf: Leaf) -> bool:

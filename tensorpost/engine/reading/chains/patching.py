@@ -10,7 +10,7 @@ from tensorpost.arrays.fingerprints import on_device
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.digests import digest, digest_all
 from tensorpost.buffers.threads import map_threads
-from tensorpost.encodings.delta import changes, patch_target
+from tensorpost.encodings.delta import Delta, changes, patch_target
 from tensorpost.engine.reading.chains.routes import File
 from tensorpost.engine.reading.chains.stored import StoredFiles, unlike_the_index
 from tensorpost.errors import BaseMismatchError, CorruptError
@@ -19,29 +19,29 @@ from tensorpost.wire.encodings import BLOCK_SIZE, block_size_for, word_width
 from tensorpost.wire.table import Entry
 
 
-class Delta(NamedTuple):
+class StoredDelta(NamedTuple):
     """An entry that is stored as a delta, in a file whose spool has it."""
 
     file: File
     entry: Entry
+    encoding: Delta
 
 
 class _Patch:
     """The deltas of one array, oldest first."""
 
     def __init__(
-        self, target: Leaf, deltas: Sequence[Delta], files: StoredFiles, on_devices: bool
+        self, target: Leaf, deltas: Sequence[StoredDelta], files: StoredFiles, on_devices: bool
     ) -> None:
         self._spec = spec = deltas[0].entry.spec
         self._deltas, self._files, self._step = deltas, files, block_size_for(spec)
         self._reader, self._writer = target.in_order(spec.order), target.writer(spec.order)
         self._device = on_device(target, spec.order) if on_devices else None
         self._offsets = []  # for each delta, where each of its blocks starts in the body
-        for _, entry in deltas:
-            assert entry.encoding is not None
-            if (entry.encoding.block_size, entry.encoding.width) != (self._step, word_width(spec)):
+        for _, entry, encoding in deltas:
+            if (encoding.block_size, encoding.width) != (self._step, word_width(spec)):
                 raise unlike_the_index()
-            self._offsets.append(list(accumulate(entry.encoding.sizes, initial=entry.offset)))
+            self._offsets.append(list(accumulate(encoding.sizes, initial=entry.offset)))
         self.block_count = len(self._offsets[0]) - 1
         # Where these blocks are those of a sum, each result is hashed while it is in the cache.
         is_summed = self._device is None and self._step == BLOCK_SIZE
@@ -49,18 +49,18 @@ class _Patch:
 
     def apply(self, block: int) -> None:
         """Apply every delta to one block, which stays in the cache from one to the next."""
-        for (file, entry), offsets in zip(self._deltas, self._offsets, strict=True):
+        for (file, _, encoding), offsets in zip(self._deltas, self._offsets, strict=True):
             start, stop, spool = offsets[block], offsets[block + 1], self._files[file].spool
             if start == stop:
                 continue
-            assert spool is not None and entry.encoding is not None
+            assert spool is not None
             stored = spool.read(start, stop - start)
             with self._files.reading(file):
                 if self._device is not None:
                     self._apply_on_device(stored, block)
                     continue
                 try:
-                    patch_target(self._reader, self._writer, stored, entry.encoding, block)
+                    patch_target(self._reader, self._writer, stored, encoding, block)
                 except BaseMismatchError:
                     raise CorruptError("a delta does not fit the version before it") from None
         if self._digests is not None:
@@ -87,7 +87,7 @@ class _Patch:
 
 
 def patch_all(
-    work: Sequence[tuple[Leaf, Sequence[Delta]]],
+    work: Sequence[tuple[Leaf, Sequence[StoredDelta]]],
     files: StoredFiles,
     controls: Controls,
     on_devices: bool,
