@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from tensorpost import __version__
 from tensorpost.buffers.cursor import COMPILED
-from tensorpost.cli import convert, describe, move, verify
+from tensorpost.cli import convert, describe, diff, move, pull, verify
 from tensorpost.cli.output import BAD_DATA, INTERRUPTED, UNREACHABLE, USAGE, complain, emit
 from tensorpost.errors import (
     MissingExtraError,
@@ -22,10 +22,12 @@ from tensorpost.errors import (
 )
 
 _EXIT_CODES = (
-    "exit codes: 0 done, 1 damaged or unsuitable data, 2 wrong usage, 3 network or disk failure"
+    "exit codes: 0 done, 1 damaged, unsuitable or different data, 2 wrong usage, "
+    "3 network or disk failure"
 )
 _CHECKPOINT = (
-    "a file of messages, a safetensors file, or a folder of shards; a path or an fsspec URL"
+    "a file of messages, a safetensors file, a pickle, a torch file, or a folder of shards; "
+    "a path or an fsspec URL"
 )
 
 
@@ -51,8 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     command("verify", verify.run, "check every byte, and name the damaged tensors").add_argument(
         "path", help=_CHECKPOINT
     )
-    converter = command("convert", convert.run, "convert between messages, safetensors, npz and pt")
-    converter.add_argument("source", help=_CHECKPOINT + "; or an .npy, .npz or .pt file")
+    differ = command("diff", diff.run, "name the keys that differ between two checkpoints")
+    differ.add_argument("first", help=_CHECKPOINT)
+    differ.add_argument("second", help="the one to compare it with")
+    converter = command("convert", convert.run, "write a checkpoint in another format")
+    converter.add_argument("source", help=_CHECKPOINT + "; or an .npy or .npz file")
     converter.add_argument(
         "target", help="its ending chooses the format: .tp, .safetensors, .npz or .pt"
     )
@@ -63,6 +68,16 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY",
         help="convert only what is at this key, such as `model`; repeat it to go deeper",
     )
+    converter.add_argument(
+        "--preset",
+        action="append",
+        default=[],
+        metavar="LIBRARY",
+        help="let a pickle restore the classes of sklearn, scipy or torch; it may be repeated",
+    )
+    pull.add_arguments(
+        command("pull", pull.run, "keep a safetensors checkpoint at a topic's newest version")
+    )
     server = command("serve", move.serve_files, "serve a file or a folder until interrupted")
     server.add_argument("path", help="a file, or a folder whose files are all served")
     server.add_argument(
@@ -70,7 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     server.add_argument("--port", type=int, default=0, help="default: a free one")
     server.add_argument(
-        "--insecure", action="store_true", help="let in anyone who reaches the address, with no secret in the URL"
+        "--insecure",
+        action="store_true",
+        help="let in anyone who reaches the address, with no secret in the URL",
     )
     getter = command(
         "get", move.get_files, "download from `tensorpost serve`; run it again to resume"

@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Iterable
+from typing import IO
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tensorpost.checkpoint.foreign.archives import ZIP_MAGICS
+from tensorpost.checkpoint.foreign.files import as_stream, whole
 from tensorpost.checkpoint.naming import dotted, unique_names
-from tensorpost.errors import DecodeError, Path, printable, show_error
+from tensorpost.errors import DecodeError, Path, TensorpostError, printable, show_error
+from tensorpost.storage.folders import show_location, split_location
+from tensorpost.storage.opening import open_folder
+from tensorpost.wire.foreign import is_safetensors
 
-NPY_MAGIC = b"\x93NUMPY"
-ZIP_MAGICS = b"PK\x03\x04", b"PK\x05\x06"  # the second is an empty archive
-
+_NPY_MAGIC = b"\x93NUMPY"
 _ENDING = ".npy"
 
 
-def read_numpy(file: IO[bytes], start: bytes, shown: str) -> Any:
-    """An array, or a dict of them. None if this is a zip archive of something else."""
+def read_numpy(path: str) -> object:
+    """The array of an `.npy` file, or the arrays of an `.npz` by name. None for any other file."""
+    parent, name = split_location(path)
     try:
-        if start.startswith(NPY_MAGIC):
-            array = np.load(file, allow_pickle=False)
+        reader = open_folder(parent).reader(name) if name else None
+    except (FileNotFoundError, IsADirectoryError):
+        return None
+    start = bytes(reader.read(0, 16)) if reader else b""
+    if reader is None or is_safetensors(start) or not start.startswith((_NPY_MAGIC, *ZIP_MAGICS)):
+        return None
+    reader.watch(has_digests=False)
+    return _read(as_stream(whole(reader)), start, show_location(path))
+
+
+def _read(file: IO[bytes], start: bytes, shown: str) -> object:
+    try:
+        if start.startswith(_NPY_MAGIC):
+            array = np.lib.format.read_array(file, allow_pickle=False)
             if file.read(1):
                 raise DecodeError(f"more follows the first array of {shown}; read it in Python")
             return array
@@ -36,7 +53,7 @@ def read_numpy(file: IO[bytes], start: bytes, shown: str) -> Any:
                 name: np.lib.format.read_array(archive.open(member), allow_pickle=False)
                 for name, member in zip(names, members, strict=True)
             }
-    except DecodeError:
+    except TensorpostError:
         raise
     except Exception as error:
         raise DecodeError(
@@ -44,13 +61,12 @@ def read_numpy(file: IO[bytes], start: bytes, shown: str) -> Any:
         ) from error
 
 
-def write_npz(file: IO[bytes], arrays: Sequence[tuple[Path, Any]]) -> None:
+def write_npz(file: IO[bytes], paths: list[Path], arrays: Iterable[NDArray[np.generic]]) -> None:
     """Each array gets a name of its own, which `numpy.load` gives back."""
-    paths = [path for path, _ in arrays]
     # A zip archive ends a name at a NUL, and `numpy.load` takes "w.npy" for the array "w".
     wanted = [dotted(path).replace("\0", printable("\0")) for path in paths]
     names = unique_names(wanted, paths, reserved=[name + _ENDING for name in wanted])
     with zipfile.ZipFile(file, "w") as archive:  # numpy.savez could not take the name "file"
-        for name, (_, array) in zip(names, arrays, strict=True):
+        for name, array in zip(names, arrays, strict=True):
             with archive.open(name + _ENDING, "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)

@@ -126,8 +126,7 @@ def test_convert_through_every_format(zipped):
     ("arguments", "code", "said"),
     [
         ("inspect missing", 2, "does not exist"),
-        ("inspect trap.pt", 1, "tensorpost convert"),
-        ("convert trap.pt a.tp", 1, "if you trust it"),
+        ("convert trap.pt a.tp", 1, "getcwd"),
         ("convert objects.npz a.tp", 1, "pickles"),
         ("convert mixed.safetensors a.npz", 1, "would be lost"),
         ("convert half.safetensors a.npz", 1, "bfloat16"),

@@ -19,7 +19,7 @@ import tensorpost as tp
 from tensorpost.cli.main import main
 from tensorpost.testing import assert_same
 from tests.support.forge import flip
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, python
 
 MESSAGES = [tp.encode({"step": 0}), tp.encode({"w": np.arange(9)}), tp.encode({"x": np.ones(9)})]
 LOG = b"".join(MESSAGES)
@@ -127,18 +127,36 @@ def test_a_training_checkpoint_with_numpy_values_and_a_namespace(run, zipped):
     assert_same(value, tp.load("A.SAFETENSORS"))
 
 
-@pytest.mark.parametrize(
-    ("value", "said"),
-    [
-        (np.array([None]), "numpy dtype O"),
-        (np.zeros(1, "i4,O"), "numpy dtype O"),
-        (argparse.FileType, "FileType"),
-    ],
-)
-def test_anything_else_in_a_torch_file_is_refused_by_name(run, value, said):
-    torch.save([value], "a.pt")
-    code, text = run("convert", "a.pt", "a.tp")
-    assert code == 1 and said in text
+def test_a_pickles_own_classes_need_a_preset_or_a_selection(run, registry):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3))
+    torch.save({"model": model, "weights": model.state_dict()}, "a.pt")
+    code, text = run("convert", "a.pt", "a.safetensors")
+    assert code == 1 and "Linear" in text and "--preset" in text
+    assert run("convert", "a.pt", "a.safetensors", "--select", "weights")[0] == 0
+    assert_same(model.state_dict(), tp.load("a.safetensors"))
+    assert run("convert", "a.pt", "b.safetensors", "--preset", "torch")[0] == 0
+    registry.register(tp.preset("torch"))
+    found = tp.load("b.safetensors", registry=registry)["model"]
+    assert torch.equal(found(torch.ones(2)), model(torch.ones(2)))
+
+
+def test_a_torch_file_is_inspected_and_converted_without_torch_in_little_memory(tmp_path):
+    state = {name: torch.rand(4 << 20).bfloat16() for name in "abcdefgh"}
+    torch.save({"weights": state, "type": argparse.FileType}, tmp_path / "a.pt")
+    said = python(
+        """
+        import sys, tracemalloc
+        from tensorpost.cli.main import main
+        assert main(["inspect", sys.argv[1]]) == 0
+        tracemalloc.start()
+        assert main(["convert", *sys.argv[1:], "--select", "weights"]) == 0
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+        """,
+        *(tmp_path / name for name in ("a.pt", "a.safetensors")),
+        torch=False,
+    )
+    assert "h: torch bfloat16[4194304]" in said and "asks for argparse.FileType" in said
+    assert_same(state, tp.load(tmp_path / "a.safetensors"))
 
 
 def test_convert_loses_no_packed_dtype(run, tmp_path):

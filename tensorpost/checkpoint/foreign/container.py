@@ -67,7 +67,7 @@ class Pickled(ReadContainer):
             for path, node in nodes(root):
                 if type(node) is TypedNode and node.name == UNREADABLE:
                     raise DecodeError(
-                        f"at {show_path(path)}, {node.children[0]}; pass select= for another part, "
+                        f"at {show_path(path)}, {node.children[0]!s}; pass select= for another part, "
                         "or if you trust the file, load it with its own library and save it again"
                     )
 

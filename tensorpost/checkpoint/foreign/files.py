@@ -30,7 +30,7 @@ class File(Protocol):
 
     def open(self, start: int, stop: int) -> Stream: ...
 
-    def read(self, start: int, n: int) -> Bytes: ...
+    def read(self, start: int, n: int) -> Bytes | bytearray: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,7 +53,7 @@ class Extent:
     def read(self, start: int, n: int) -> Bytes:
         """These bytes, or fewer at the end of the range."""
         n = min(n, self.size - start)
-        data = self.file.read(self.offset + start, n) if n > 0 else b""
+        data = memoryview(self.file.read(self.offset + start, n) if n > 0 else b"")
         if len(data) < n:
             raise cut_off()
         return data
@@ -73,7 +73,8 @@ def whole(file: File) -> Extent:
 
 def in_steps(file: File, start: int, stop: int) -> Stream:
     """A stream over a file that can only `read`."""
-    return PieceStream(file.read(at, min(STEP, stop - at)) for at in range(start, stop, STEP))
+    steps = range(start, stop, STEP)
+    return PieceStream(memoryview(file.read(at, min(STEP, stop - at))) for at in steps)
 
 
 def cut_off() -> CorruptError:

@@ -46,7 +46,7 @@ class FileLeaf(Leaf):
         )
 
     def view(self, offset: int, n: int) -> Bytes:
-        return self.data.read(offset, n)
+        return memoryview(self.data.read(offset, n))
 
     def extent(self) -> tuple[Hashable, int, Shape] | None:
         """Where the array lies, so that views of one storage come back as views."""

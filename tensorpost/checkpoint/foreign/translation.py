@@ -101,6 +101,6 @@ class _Translation:
         if kind not in self._types:
             self._types[kind] = NodeType(*kind)
         node = TypedNode(self._types[kind], [])
-        self._later(part.arguments, node.arguments.extend)
-        self._later(part.children, node.children.extend)
+        self._later(part.arguments, partial(setattr, node, "arguments"))
+        self._later(part.children, partial(setattr, node, "children"))
         return node

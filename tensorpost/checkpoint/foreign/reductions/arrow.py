@@ -26,6 +26,7 @@ from tensorpost.checkpoint.foreign.records import (
 _TYPE_MAKERS = (
     *("type_for_alias", "timestamp", "time32", "time64", "duration", "binary", "decimal128"),
     *("decimal256", "list_", "large_list", "map_", "struct", "dictionary", "field", "schema"),
+    *("union", "run_end_encoded", "fixed_shape_tensor", "list_view", "large_list_view"),
 )
 _SLOTS_IN_A_STEP = 64
 

@@ -156,10 +156,10 @@ def _of_class(cls: object, array: object) -> object:
 def _reconstructed(call: Call) -> object:
     """A subclass may add to the five items of numpy's own state."""
     cls, state = call.arguments[0], sequence(call.state)
+    if len(state) <= 5 or exactly(Name, cls).key in (*_PLAIN_CLASSES, *_VIEWED_CLASSES):
+        return _of_class(cls, _plain_array(*_parts(call)))
     array = _plain_array(*_parts(Call(call.key, (), tuple(state[:5]))))
-    if len(state) > 5 and exactly(Name, cls).key not in (*_PLAIN_CLASSES, *_VIEWED_CLASSES):
-        return container(exactly(Name, cls).text, {"data": array}, {"after": list(state[5:])})
-    return _of_class(cls, array)
+    return container(exactly(Name, cls).text, {"data": array}, {"after": list(state[5:])})
 
 
 def _masked(call: Call) -> object:

@@ -72,7 +72,7 @@ def _masked(call: Call) -> object:
 
 
 def _intervals(call: Call) -> object:
-    state = fields(call.state)
+    state = fields(call.state[0] if type(call.state) is tuple else call.state)  # Cython's, or not
     ends = {"left": _values(state["_left"]), "right": _values(state["_right"])}
     return pandas("IntervalArray", {"dtype": state["_dtype"], **ends})
 

@@ -88,6 +88,8 @@ def _period_dtype(call: Call) -> object:
     """Since pandas 2.1 its pickle has the frequency only as text, which pandas must parse."""
     if call.state is not None:
         return pandas("PeriodDtype", fields(call.state)["freq"])
+    if type(call.arguments[0]) is Call:
+        return pandas("PeriodDtype", call.arguments[0])
     found = re.fullmatch(r"period\[(\d{0,9})([A-Za-z]{1,3})(-[A-Z]{3})?\]", text(*call.arguments))
     if found is None:
         raise ValueError("its frequency is not known")

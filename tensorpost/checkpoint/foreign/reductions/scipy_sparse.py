@@ -51,7 +51,7 @@ def _keys(state: _Parts, call: Call) -> _Parts:
     held = state["_dict"] if "_dict" in state else call.arguments[0] if call.arguments else None
     pairs = sequence(call.pairs) if held is None else pairs_of(held)
     keys = [tuple(map(_index, sequence(k))) if type(k) is tuple else _index(k) for k in pairs[::2]]
-    flat = [half for key in keys for half in (key, None)]
+    flat: list[object] = [half for key in keys for half in (key, None)]
     return {"data": _values(pairs[1::2], state), "keys": Pairs(flat)}
 
 

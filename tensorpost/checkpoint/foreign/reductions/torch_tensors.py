@@ -80,7 +80,7 @@ def _dense(call: Call) -> FileArray:
     pending = fields(rest[2] if len(rest) > 2 else None)  # operations that torch had put off
     return replace(
         _view(storage, offset, size, stride, dtype),
-        flags=REQUIRES_GRAD if rest and exactly(bool, rest[0]) else 0,
+        flags=REQUIRES_GRAD if rest and rest[0] is True else 0,
         is_conjugated=pending.get("conj") is True,
         is_negated=pending.get("neg") is True,
     )
