@@ -30,12 +30,12 @@ def draw(large: Rows, small: Rows, path: Path) -> None:
 
     heights = [len(large), len(small)]
     figure, (top, bottom) = pyplot.subplots(
-        2, figsize=(7, 6), height_ratios=heights, layout="constrained"
+        2, figsize=(7, 9), height_ratios=heights, layout="constrained"
     )
     names = [row[0] for row in large]
     colors = [OURS if name == US else OTHERS for name in names]
     _bars(top, "GPT-2 (548 MB) to bytes and back", names, [row[1] for row in large], colors)
     names, ratios = [row[0].replace("`", "") for row in small], [row[2] for row in small]
-    _bars(bottom, "Small values: our time ÷ pickle's", names, ratios, [OURS] * len(small))
+    _bars(bottom, "Ordinary values: our time ÷ pickle's", names, ratios, [OURS] * len(small))
     bottom.axvline(1, color=OTHERS, linestyle="--", zorder=0)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -8,6 +8,7 @@ import gc
 import multiprocessing
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import tensorpost as tp
 
 US = "tensorpost"
 Times = dict[str, list[float]]
+_SHORTEST_TIMING = 0.003
 
 
 def race(
@@ -143,3 +145,17 @@ def other_process(cls: Callable[..., Any], *arguments: Any, wait: bool = True) -
     finally:
         process.kill()
         process.join()
+
+
+def in_turns(runners: dict[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
+    """The median time of each runner. A quick one is repeated until it can be timed well."""
+    timers = {name: timeit.Timer(run, gc.enable) for name, run in runners.items()}
+    repeats = {}
+    for name, timer in timers.items():
+        timer.timeit(1)  # which loads what it needs
+        repeats[name] = 1 + int(_SHORTEST_TIMING / timer.timeit(1))
+    times: Times = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            times[name].append(timer.timeit(repeats[name]) / repeats[name])
+    return {name: statistics.median(runs) for name, runs in times.items()}

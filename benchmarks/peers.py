@@ -63,17 +63,20 @@ def two_copies(data: np.ndarray) -> Any:
     return data.copy().copy()
 
 
-def fory(shared: bool, *classes: type) -> Callable[[Any], Any]:
+def fory(*classes: type) -> Callable[[Any], Any]:
     import pyfory
 
-    serializer = pyfory.Fory(xlang=False, ref=shared, strict=True)
+    serializer = pyfory.Fory(xlang=False, ref=True, strict=True)
     for cls in classes:
         serializer.register(cls)
     return lambda value: serializer.loads(serializer.dumps(value))
 
 
-# With no schema: tuples and sets come back as lists, and dataclasses as dicts.
-_MSGSPEC = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+def typed_msgspec(schema: Any) -> Callable[[Any], Any]:
+    """msgspec is told the value's type. It keeps no sharing."""
+    encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(schema).decode
+    return lambda value: decode(encode(value))
+
 
 ROUND_TRIPS: dict[str, Callable[[Any], Any]] = {
     US: lambda value: tp.decode(tp.encode(value)),
@@ -83,7 +86,6 @@ ROUND_TRIPS: dict[str, Callable[[Any], Any]] = {
     "torch.save": torch_save,
     "FOBS": lambda value: fobs().loads(fobs().dumps(value)),
     "tensorizer": tensorizer,
-    "msgspec": lambda value: _MSGSPEC[1](_MSGSPEC[0](value)),
 }
 
 
