@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
+from tensorpost import encodings as _encodings  # noqa: F401 - announces the encodings
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import (
     BaseMismatchError,
