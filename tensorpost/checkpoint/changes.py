@@ -15,12 +15,14 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
 
+from xxhash import xxh3_64_digest
+
 from tensorpost.arrays.fingerprints import fingerprints
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.libraries import is_tensor
 from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.body import JoinedBody
-from tensorpost.buffers.digests import digest, digest_all
+from tensorpost.buffers.digests import digest_all
 from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.buffers.threads import map_threads
 from tensorpost.checkpoint.contents import Contents, ShardContents, source_of
@@ -36,7 +38,7 @@ def _is_on_device(leaf: Leaf) -> bool:
 
 def _digest_of(part: ByteReader) -> bytes:
     if part.size < SMALL:
-        return digest(part.view(0, part.size))
+        return xxh3_64_digest(part.view(0, part.size))
     return digest_all(JoinedBody([part]).views(0, part.size))
 
 

@@ -35,6 +35,14 @@ def source_of(leaf: Leaf) -> Leaf:
     return leaf.source if isinstance(leaf, CastLeaf) else leaf
 
 
+def _produced(leaves: list[Leaf]) -> dict[int, ProducedLeaf]:
+    """Return the sources that are produced on demand, by their positions."""
+    if not any(issubclass(kind, CastLeaf | ProducedLeaf) for kind in set(map(type, leaves))):
+        return {}
+    sources = enumerate(map(source_of, leaves))
+    return {at: source for at, source in sources if isinstance(source, ProducedLeaf)}
+
+
 class ShardContents:
     """The tensors of one file. Its lists all have the order in which the tensors lie there."""
 
@@ -44,11 +52,7 @@ class ShardContents:
         self.names, self.leaves, self.parts, self.body = names, leaves, parts, body
         self.digests = [bytes(DIGEST_SIZES[XXH3])] * len(parts)
         body.digests = blank_digests(body.size, body.chunk_size, body.algorithm)
-        self.produced = {  # by position: the Deferreds and Lazys, which are read only once
-            position: source
-            for position, source in enumerate(map(source_of, leaves))
-            if isinstance(source, ProducedLeaf)
-        }
+        self.produced = _produced(leaves)  # the Deferreds and Lazys, which are read only once
         self._header = HeaderWriter(names, [leaf.spec for leaf in leaves])
 
     def header(self, metadata: dict[str, str]) -> bytes:

@@ -14,16 +14,14 @@ from tensorpost.checkpoint.index import Index, read_index
 from tensorpost.checkpoint.naming import body_ref
 from tensorpost.checkpoint.open_files import OpenFile
 from tensorpost.checkpoint.safetensors_header import MESSAGE, Header, read_header
+from tensorpost.checkpoint.tensor_list import flat_dict
 from tensorpost.errors import CorruptError, DecodeError, MissingFileError, printable
 from tensorpost.storage.folders import Folder, Reader, replaced
 from tensorpost.wire.foreign import is_safetensors
 from tensorpost.wire.header import MAGIC
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.message import Message, open_message
-from tensorpost.wire.specs import make_spec
-from tensorpost.wire.table import BodyInfo, Entry, Table
-from tensorpost.wire.tree import ENTRY
-from tensorpost.wire.tree_writer import TreeWriter
+from tensorpost.wire.table import BodyInfo, Table
 
 TELLING_BYTES = 9  # so many tell a safetensors file or a message from anything else
 
@@ -137,30 +135,12 @@ def _check_sizes(message: Message, name: str, headers: list[Header], sizes: list
 
 def _flat_message(headers: dict[str, Header], listed: dict[str, str], limits: Limits) -> Message:
     """Describe another tool's tensors as a flat dict with no digests, in the index's order."""
-    entries: dict[str, Entry | None] = dict.fromkeys(listed)
-    for body, (file, header) in enumerate(headers.items()):
-        is_numpy = header.metadata.get("format") in ("np", "numpy")
-        for name, (spec, offset) in header.tensors.items():
-            # transformers also loads the tensors that a shard has and the index leaves out.
-            if listed.get(name, file) == file:
-                if is_numpy and spec.dtype != "float4_e2m1fn_x2":  # only torch has that one
-                    spec = make_spec("numpy", spec.dtype, spec.shape)
-                entries[name] = Entry(spec, body, offset, spec.nbytes, None)
-    tree = TreeWriter()
-    rows: list[Entry] = []
-    tree.map_head(len(entries))
-    for name, entry in entries.items():
-        if entry is None:
-            raise CorruptError(
-                f"the index lists {printable(repr(name))}, and its shard lacks it; "
-                "get all the files again"
-            )
-        tree.text(name)
-        tree.indexed(ENTRY, len(rows))
-        rows.append(entry)
+    formats = {file: header.metadata.get("format") for file, header in headers.items()}
+    for_numpy = {file for file, found in formats.items() if found in ("np", "numpy")}
+    tree, rows = flat_dict({file: h.tensors for file, h in headers.items()}, for_numpy, listed)
     sizes = [header.data_size for header in headers.values()]
     for limit, needed in (("max_arrays", len(rows)), ("max_bytes", sum(sizes))):
         if needed > getattr(limits, limit):
             raise exceeded(limits, limit, needed)
     bodies = [BodyInfo(body_ref(i), n, CHUNK_SIZE, UNCHECKED, b"") for i, n in enumerate(sizes)]
-    return Message(Table((), bodies, rows), tree.since(0))
+    return Message(Table((), bodies, rows), tree)

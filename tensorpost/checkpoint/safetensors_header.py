@@ -12,19 +12,24 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import accumulate
-from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
 from tensorpost.buffers.digests import digest
-from tensorpost.errors import CorruptError, DecodeError, EncodeError, printable
+from tensorpost.checkpoint.tensor_list import (
+    Tensors,
+    damaged,
+    filled_size,
+    json_members,
+    read_tensors,
+)
+from tensorpost.errors import CorruptError, EncodeError
 from tensorpost.storage.folders import Reader
 from tensorpost.wire.foreign import recognise
 from tensorpost.wire.limits import Limits, exceeded
-from tensorpost.wire.specs import ArraySpec, is_shape, make_spec
+from tensorpost.wire.specs import ArraySpec
 
 METADATA = "__metadata__"
 MESSAGE = "tensorpost"
@@ -36,22 +41,6 @@ MAX_HEADER_SIZE = 100_000_000
 
 _METADATA_KEY = f'"{METADATA}": '
 _LENGTH = 8
-_WRITTEN = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float4_e2m1fn_x2": "F4",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
-_READ = {theirs: ours for ours, theirs in _WRITTEN.items()}
-_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def seal_of(document: Mapping[str, object], key: str, metadata: Mapping[str, object]) -> str:
@@ -83,16 +72,10 @@ class HeaderWriter:
     order: list[int]
     """The positions of the tensors, as the header lists them."""
 
-    def __init__(self, names: Sequence[str], specs: Sequence[ArraySpec]) -> None:
-        offsets = list(accumulate([spec.nbytes for spec in specs], initial=0))
-        endings = {spec: _ending(spec) for spec in set(specs)}
+    def __init__(self, names: list[str], specs: list[ArraySpec]) -> None:
         self.order = sorted(range(len(names)), key=names.__getitem__)
-        items = [
-            f'{encode_basestring_ascii(names[i])}: {{"data_offsets": '
-            f"[{offsets[i]}, {offsets[i + 1]}], {endings[specs[i]]}"
-            for i in self.order
-        ]
-        at = sum([name < METADATA for name in names])
+        items = json_members(names, specs, self.order)
+        at = bisect_left(self.order, METADATA, key=names.__getitem__)
         self._before = ("{" + ", ".join([*items[:at], _METADATA_KEY])).encode()
         self._after = (", ".join(["", *items[at:]]) + "}").encode()
 
@@ -110,25 +93,12 @@ class HeaderWriter:
         return (len(sealed) + len(padding)).to_bytes(_LENGTH, "little") + sealed + padding
 
 
-def _ending(spec: ArraySpec) -> str:
-    dtype, shape = _describe(spec)
-    return f'"dtype": "{dtype}", "shape": {shape}}}'
-
-
-def _describe(spec: ArraySpec) -> tuple[str, list[int]]:
-    """A dtype that safetensors lacks is stored as bytes."""
-    dtype = _WRITTEN.get(spec.dtype) if isinstance(spec.dtype, str) else None
-    if dtype == "F4" and spec.shape:  # torch counts pairs, and safetensors elements
-        return dtype, [*spec.shape[:-1], 2 * spec.shape[-1]]
-    return ("U8", [spec.nbytes]) if dtype in (None, "F4") else (str(dtype), list(spec.shape))
-
-
 def parse_json(data: bytes | bytearray, name: str) -> dict[str, object]:
     """Parse a JSON object, in any Unicode encoding. `name` is for errors."""
 
     def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(found := dict(pairs)) < len(pairs):
-            raise _damaged(name, "the names in its JSON are not unique")
+            raise damaged(name, "the names in its JSON are not unique")
         return found
 
     try:
@@ -138,17 +108,17 @@ def parse_json(data: bytes | bytearray, name: str) -> dict[str, object]:
         if data.count(b":") != sum([len(item) for item in objects if type(item) is dict]):
             json.loads(data, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise _damaged(name, f"its JSON is not valid ({error})") from None
+        raise damaged(name, f"its JSON is not valid ({error})") from None
     except (ValueError, RecursionError):
-        raise _damaged(name, "its JSON is not UTF-8, or is too long or deep somewhere") from None
+        raise damaged(name, "its JSON is not UTF-8, or is too long or deep somewhere") from None
     if not isinstance(document, dict):
-        raise _damaged(name, "its JSON is not an object")
+        raise damaged(name, "its JSON is not an object")
     return document
 
 
 class _Listing(NamedTuple):
     metadata: dict[str, str]
-    tensors: dict[str, tuple[ArraySpec, int]]
+    tensors: Tensors
     as_bytes: list[str]
     data_size: int
 
@@ -162,7 +132,7 @@ class Header:
         self.metadata = _metadata_if_sealed(text) or self._listing.metadata
 
     @property
-    def tensors(self) -> dict[str, tuple[ArraySpec, int]]:
+    def tensors(self) -> Tensors:
         """Each tensor's spec and its offset in the data, which they fill with no hole."""
         return self._listing.tensors
 
@@ -179,22 +149,17 @@ class Header:
         if size < self.size + self.data_size:
             raise _cut_off(self._name, size, self.size + self.data_size)
         if size > self.size + self.data_size:
-            raise _damaged(self._name, "bytes follow its last tensor")
+            raise damaged(self._name, "bytes follow its last tensor")
 
     @cached_property
     def _listing(self) -> _Listing:
         document = parse_json(self._text, self._name)
         metadata = document.pop(METADATA, None) or {}
         if not isinstance(metadata, dict) or not _is_text(metadata):
-            raise _damaged(self._name, "its metadata is not text")
+            raise damaged(self._name, "its metadata is not text")
         check_seal(document, METADATA, metadata, self._name)  # first, or damage may seem new
-        tensors, as_bytes = _read_tensors(document, self._name)
-        end = 0
-        for offset, nbytes in sorted([(offset, spec.nbytes) for spec, offset in tensors.values()]):
-            if offset != end:
-                raise _damaged(self._name, "its tensors overlap or leave holes")
-            end += nbytes
-        return _Listing(metadata, tensors, as_bytes, end)
+        tensors, as_bytes = read_tensors(document, self._name)
+        return _Listing(metadata, tensors, as_bytes, filled_size(tensors, self._name))
 
 
 def _is_text(metadata: Mapping[str, object]) -> bool:
@@ -236,60 +201,6 @@ def read_header(reader: Reader, name: str, limits: Limits, offset: int = 0) -> H
     if len(text) < length:
         raise _cut_off(name, _LENGTH + len(text), _LENGTH + length)
     return Header(text, name)
-
-
-def _read_tensors(
-    document: dict[str, object], name: str
-) -> tuple[dict[str, tuple[ArraySpec, int]], list[str]]:
-    """Return each tensor's spec and offset, and the names of those that are read as bytes."""
-    tensors, as_bytes = {}, []
-    specs: dict[tuple[object, ...], ArraySpec] = {}  # most tensors are like another
-    for key, description in document.items():
-        try:
-            if not isinstance(description, dict):
-                raise TypeError
-            dtype, shape = description["dtype"], description["shape"]
-            start, stop = description["data_offsets"]
-            spec = specs.get((dtype, *shape))
-            if spec is None:
-                spec = specs[(dtype, *shape)] = _checked_spec(dtype, shape, key, name)
-            if type(start) is not int or stop - start != spec.nbytes:
-                raise ValueError
-        except (KeyError, TypeError, ValueError):
-            detail = f"the description of the tensor {printable(repr(key))} is not valid"
-            raise _damaged(name, detail) from None
-        tensors[key] = spec, start
-        if spec.dtype == "uint8" and dtype != "U8":
-            as_bytes.append(key)
-    return tensors, as_bytes
-
-
-def _checked_spec(dtype: object, shape: object, key: str, name: str) -> ArraySpec:
-    if not (isinstance(dtype, str) and isinstance(shape, list) and is_shape(shape)):
-        raise TypeError
-    if dtype not in _READ and dtype not in _PACKED_BITS:
-        raise DecodeError(
-            f"the tensor {printable(repr(key))} in {name} has the unknown dtype "
-            f"{printable(dtype, 20)}; upgrade tensorpost"
-        )
-    if (spec := _spec(dtype, shape)) is None:
-        raise ValueError
-    return spec
-
-
-def _spec(dtype: str, shape: list[int]) -> ArraySpec | None:
-    """Elements under 8 bits wide are counted by the byte, in rows if each row is whole bytes."""
-    bits = _PACKED_BITS.get(dtype)
-    if bits is None:
-        return make_spec("torch", _READ[dtype], tuple(shape))
-    if shape and shape[-1] * bits % 8 == 0:
-        return make_spec("torch", _READ.get(dtype, "uint8"), (*shape[:-1], shape[-1] * bits // 8))
-    nbytes, spare_bits = divmod(math.prod(shape) * bits, 8)
-    return None if spare_bits else make_spec("torch", "uint8", (nbytes,))
-
-
-def _damaged(name: str, detail: str) -> CorruptError:
-    return CorruptError(f"{name} is damaged: {detail}; get it again")
 
 
 def _cut_off(name: str, have: int, need: int) -> CorruptError:
