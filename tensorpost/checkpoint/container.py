@@ -38,12 +38,6 @@ class Checkpoint(ReadContainer):
     def messages(self) -> Sequence[Message]:
         return [self.readable()]
 
-    joined_messages = messages
-
-    @property
-    def rank_index(self) -> bool:
-        return False
-
     def outline(self) -> object:
         return outline_of(self)
 

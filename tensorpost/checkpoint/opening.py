@@ -38,8 +38,6 @@ from tensorpost.wire.limits import Limits
 if TYPE_CHECKING:
     from tensorpost.checkpoint.foreign import Pickled
 
-__all__ = ["READ_ADVICE", "Checkpoint"]
-
 _SNIFFED = 64
 _LOCAL_TRIES, _REMOTE_TRIES = 1000, 5
 

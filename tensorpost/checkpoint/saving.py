@@ -143,9 +143,3 @@ def _contents_of(obj: object, config: SaveConfig) -> Contents:
     if flat is not obj and may_hold_meta(flat.types):
         refuse_meta(obj, config.registry)
     return write(flat, config, InSafetensors(config))
-
-
-def prepare_save(
-    flat: Flattened, path: Location, options: SaveOptions
-) -> tuple[None, Callable[[], None]]:
-    return None, lambda: save(flat, path, **options)
