@@ -10,18 +10,18 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.buffers.memory import Bytes
 from tensorpost.codecs.arrow_arrays import Dictionaries, array_data, array_from
 from tensorpost.codecs.arrow_ipc import check_stream
 from tensorpost.codecs.codec import Codec, check, refusal, version_of
 from tensorpost.codecs.parts import BLOB, Blob, blob_of, content_of
 from tensorpost.errors import DecodeError
-from tensorpost.registry.shapes import Choice, Int, ListOf, OneOf
+from tensorpost.registry.shapes import Choice, DictOf, Int, ListOf, OneOf
 
 T = TypeVar("T")
 
@@ -38,6 +38,7 @@ _NAMES += "uint32 uint64 string large_string string_view binary large_binary bin
 _BY_NAME = {name: getattr(pa, name)() for name in _NAMES.split() if hasattr(pa, name)}
 _NAME_BY_ID = {kind.id: name for name, kind in _BY_NAME.items()}
 
+_SHORT_SCHEMA = 4096
 _COUNT = Int(0, (1 << 63) - 1)
 _TYPE = OneOf(Choice(*_BY_NAME), bytes)
 _ARRAY = [ListOf(_COUNT), ListOf(OneOf(bytes, None, Buffer, *_kinds_of(pa.Array)))]
@@ -49,22 +50,29 @@ Batches = list[pa.RecordBatch]
 
 def _schema_data(schema: pa.Schema) -> bytes:
     stream: bytes = schema.serialize().to_pybytes()
-    check_stream(stream)
+    _schema(stream)
     return stream
 
 
-def _opened(stream: Bytes) -> pa.ipc.RecordBatchStreamReader:
+def _opened(stream: bytes) -> pa.ipc.RecordBatchStreamReader:
     check_stream(stream)
+    if b"pandas.period" in stream or b"pandas.interval" in stream:
+        with contextlib.suppress(ImportError):  # then such columns come as their storage
+            importlib.import_module("pandas.core.arrays.arrow.extension_types")
     return pa.ipc.open_stream(pa.py_buffer(stream))
+
+
+@lru_cache(64)
+def _short_schema(stream: bytes) -> pa.Schema:
+    """The messages of one program have few schemas, and a schema cannot be changed."""
+    return _opened(stream).schema
 
 
 def _schema(stream: Blob) -> pa.Schema:
     content = bytes(content_of(stream))
-    check_stream(content)
-    if b"pandas.period" in content or b"pandas.interval" in content:
-        with contextlib.suppress(ImportError):  # then its columns come as their storage
-            importlib.import_module("pandas.core.arrays.arrow.extension_types")
-    return pa.ipc.read_schema(pa.py_buffer(content))
+    # What an extension type becomes depends on what is registered with pyarrow at the time.
+    is_kept = len(content) <= _SHORT_SCHEMA and b"ARROW:extension" not in content
+    return _short_schema(content) if is_kept else _opened(content).schema
 
 
 def _type_data(kind: pa.DataType) -> str | bytes:
@@ -148,7 +156,7 @@ def _codec(
         elif type(data) is list:
             value = build(*data)
         else:
-            reader = _opened(content_of(data))
+            reader = _opened(bytes(content_of(data)))
             batches = list(reader)
             for batch in batches:
                 batch.validate(full=True)
@@ -201,7 +209,13 @@ DECOMPOSERS = [
     ),
     *(_codec(cls, _TYPE, _type_data, _type) for cls in _kinds_of(pa.DataType)),
     _codec(pa.Schema, bytes, _schema_data, _schema),
-    _codec(pa.Field, bytes, lambda f: _schema_data(pa.schema([f])), lambda d: _only(_schema(d))),
+    _codec(
+        pa.Field,
+        [str, _TYPE, bool, OneOf(None, DictOf(bytes, bytes))],
+        lambda field: [field.name, _type_data(field.type), field.nullable, field.metadata],
+        lambda name, kind, *rest: pa.field(name, _type(kind), *rest),
+        lambda schema, _: _only(schema),
+    ),
     _codec(
         pa.Buffer,
         bytes,

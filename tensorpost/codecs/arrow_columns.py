@@ -9,7 +9,6 @@ not copied. The codecs of pyarrow and polars both use it, so it depends on numpy
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -80,12 +79,13 @@ class Column:
         return _bits(self.validity, self.offset, Rows(0, self.length))
 
 
-class Rows(NamedTuple):
+class Rows:
     """Some rows of a column: those from `start` to `stop`, or of these only the `kept` ones."""
 
-    start: int
-    stop: int
-    kept: Array | None = None
+    __slots__ = ("kept", "start", "stop")
+
+    def __init__(self, start: int, stop: int, kept: Array | None = None) -> None:
+        self.start, self.stop, self.kept = start, stop, kept
 
     def size(self) -> int:
         """Return how many they are."""
@@ -131,7 +131,7 @@ def _bits(buffer: Array, offset: int, rows: Rows) -> Array:
 
 
 def _span(column: Column, index: int, width: int, rows: Rows, extra: int = 0) -> Array:
-    """Return the bytes that one buffer has for the rows from `start` to `stop`, and `extra` more."""
+    """Return one buffer's bytes for the rows from `start` to `stop`, and `extra` more rows."""
     start, stop = column.offset + rows.start, column.offset + rows.stop + extra
     return column.buffers[index][start * width : stop * width]
 
@@ -201,7 +201,9 @@ def _offsets(column: Column, rows: Rows, shown: Array | None) -> tuple[Array, Ro
         hidden = None if shown is None else np.flatnonzero(~shown)
         if hidden is None or not np.count_nonzero(offsets[hidden + 1] - offsets[hidden]):
             first = offsets.item(0)
-            return (offsets - first).view(np.uint8) if first else data, Rows(first, offsets.item(-1))
+            return (offsets - first).view(np.uint8) if first else data, Rows(
+                first, offsets.item(-1)
+            )
     sizes = rows.of(np.diff(offsets))
     if shown is not None:
         sizes = sizes * shown
@@ -224,7 +226,9 @@ def _binary_views(column: Column, rows: Rows, shown: Array | None, result: Colum
     if inner.size() < bases[-1]:
         kept = np.zeros(bases[-1], bool)
         kept[inner.start : inner.stop] = True if inner.kept is None else inner.kept
-        texts = [text[kept[base : base + len(text)]] for text, base in zip(texts, bases, strict=False)]
+        texts = [
+            text[kept[base : base + len(text)]] for text, base in zip(texts, bases, strict=False)
+        ]
         sizes = np.array([len(text) for text in texts])
         sources, views = views[long, 2], views.copy()
         views[long, 2] = np.cumsum(sizes > 0)[sources] - 1

@@ -111,19 +111,29 @@ class Codec(Decomposer[T]):
         return _call(self._recompose, self._spread, data)
 
     def _decompose_many(self, values: list[T]) -> list[Column] | None:
-        if self.container or self._check is not None:
+        if self.container or self._is_array:
             return None
-        decompose = self._decompose
-        column = decompose.columns(values) if isinstance(decompose, Fields) else [*map(decompose, values)]
-        return [column] if self._advice is None or self._shape.fits_all(column) else None
+        write = self._decompose
+        column = write.columns(values) if isinstance(write, Fields) else [*map(write, values)]
+        is_checked = self._check is not None or self._advice is not None
+        if is_checked and not self._shape.fits_all(column):
+            return None
+        if self._check is not None:
+            _call_each(self._check, self._spread, column)
+        return [column]
 
     def _recompose_many(self, columns: list[Column]) -> list[T] | None:
-        column = columns[0]
-        if self.container or self._check is not None or not self._shape.fits_all(column):
+        if self.container or self._spread == _BY_NAME or not self._shape.fits_all(columns[0]):
             return None
-        if self._spread == _BY_POSITION and isinstance(column, Columns):
-            return list(map(self._recompose, *map(rows_of, column.columns)))
-        return [_call(self._recompose, self._spread, data) for data in rows_of(column)]
+        if self._check is not None and self._check is not self._recompose:
+            _call_each(self._check, self._spread, columns[0])
+        return _call_each(self._recompose, self._spread, columns[0])
+
+
+def _call_each(function: Callable[..., T], spread: int, column: Column) -> list[T]:
+    if spread == _BY_POSITION and isinstance(column, Columns):
+        return list(map(function, *map(rows_of, column.columns)))
+    return [_call(function, spread, data) for data in rows_of(column)]
 
 
 def _call(function: Callable[..., T], spread: int, data: Any) -> T:
@@ -157,7 +167,7 @@ class Fillable(Codec[T]):
         self._fill = fill
 
     def create(self) -> T:
-        return self._cls()
+        return self._cls.__new__(self._cls)
 
     def fill(self, value: T, data: tuple[object, object]) -> None:
         if self._check is not None:
@@ -165,7 +175,7 @@ class Fillable(Codec[T]):
         self._fill(value, *data)
 
     def recompose(self, data: Any) -> T:
-        value = self._cls()
+        value = self.create()
         self.fill(value, data)
         return value
 

@@ -19,7 +19,7 @@ def _with_attributes(cls: type[D], update: Callable[..., None]) -> Fillable[D]:
     attributes = Attributes(cls)
 
     def decompose(value: D) -> object:
-        return dict(cls.items(value)), dict(attributes.read(value)) or None
+        return dict(cls.items(value)), dict(attributes.read(value)) if vars(value) else None
 
     def fill(value: D, items: Items, extra: dict[str, object] | None) -> None:
         update(value, items)

@@ -21,14 +21,16 @@ def _state(file: io.BytesIO | io.StringIO) -> object:
         *state, attributes = vars(cls)["__getstate__"](file)
     except ValueError:
         raise EncodeError("it is closed; send it before closing it") from None
-    _ATTRIBUTES[cls].check_sent(attributes or {})
+    if attributes:
+        _ATTRIBUTES[cls].check_sent(attributes)
     return [*state, attributes or {}]
 
 
 def _bytes_file(content: bytes, position: int, attributes: dict[str, object]) -> io.BytesIO:
     file = io.BytesIO(content)  # it shares the bytes until it is written to
     file.seek(position)
-    _ATTRIBUTES[io.BytesIO].write(file, attributes)
+    if attributes:
+        _ATTRIBUTES[io.BytesIO].write(file, attributes)
     return file
 
 
@@ -42,11 +44,19 @@ def _text_file(
     file = io.StringIO()
     # The constructor would translate the text's newlines a second time.
     vars(io.StringIO)["__setstate__"](file, (text, newline, position, None))
-    _ATTRIBUTES[io.StringIO].write(file, attributes)
+    if attributes:
+        _ATTRIBUTES[io.StringIO].write(file, attributes)
     return file
 
 
 DECOMPOSERS = [
     Codec("tensorpost.io", io.BytesIO, [bytes, Int(0), dict], _state, _bytes_file),
-    Codec("tensorpost.io", io.StringIO, [str, _NEWLINE, Int(0), dict], _state, _text_file, check=_charge_text),
+    Codec(
+        "tensorpost.io",
+        io.StringIO,
+        [str, _NEWLINE, Int(0), dict],
+        _state,
+        _text_file,
+        check=_charge_text,
+    ),
 ]

@@ -24,7 +24,7 @@ _Items = list[Any] | bytes
 
 def _is_compact(dtype: Dtype) -> bool:
     """Whether memory stays in proportion to the items that a message really holds."""
-    return 0 < dtype.itemsize <= 16 * _payload(dtype)
+    return dtype.names is None or 0 < dtype.itemsize <= 16 * _payload(dtype)
 
 
 def _payload(dtype: Dtype) -> int:
@@ -78,6 +78,8 @@ def _check_items(dtype: Dtype, count: int, items: Any) -> None:
 
 
 def _itemized(dtype: Dtype, shape: list[int], fortran: bool, flat: _Items) -> Array:
+    if len(shape) == 1 and dtype.kind == "O":
+        return np.fromiter(flat, dtype, len(flat))
     array = np.zeros(shape, dtype, "F" if fortran else "C")
     _fill((array.T if fortran else array).reshape(-1), flat)
     return array
@@ -165,7 +167,9 @@ def _fill_value(fill: Any, data: Array) -> Array:
     if data.dtype.kind == "O":
         return np.fromiter([fill], object, 1).reshape(())
     fits = data.dtype.kind in "SU" and fill.itemsize <= data.itemsize <= data.nbytes
-    holder = np.array(fill, data.dtype if data.dtype.kind == "T" or (fits and fill != "N/A") else None)
+    holder = np.array(
+        fill, data.dtype if data.dtype.kind == "T" or (fits and fill != "N/A") else None
+    )
     reserve(holder.nbytes)
     return holder
 

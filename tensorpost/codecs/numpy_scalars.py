@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tensorpost.arrays.numpy_memory import ArrayLeaf
 from tensorpost.codecs.codec import Codec, check
 from tensorpost.codecs.numpy_arrays import ARRAYS, DTYPE
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.shapes import Maybe, Nested, OneOf, shape_of
 from tensorpost.wire.columns import Column, all_are, rows_of
-from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, to_numpy
+from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, meaningful_bytes, to_numpy
 
 _SCALAR: Any = np.int8().__reduce__()[0]  # how numpy itself makes a scalar from its bytes
+_padding_mask = lru_cache(16)(meaningful_bytes)  # padding may hold anything, so it is zeroed
 
 
 class FixedScalar(Decomposer[np.generic]):
@@ -57,9 +58,8 @@ def _described_scalar(name: str) -> Codec[np.generic]:
         array = np.asarray(value)
         if array.dtype.hasobject:
             return ARRAYS.decompose(array)
-        if array.dtype.kind in "mM":
-            return [array.dtype, array.tobytes()]
-        return [value.dtype, bytes(ArrayLeaf(array).view(0, value.itemsize))]  # padding is zeroed
+        raw, mask = array.tobytes(), _padding_mask(array.dtype)
+        return [value.dtype, raw if mask is None else (np.frombuffer(raw, "u1") & mask).tobytes()]
 
     def recompose(data: tuple[Dtype, bytes] | dict[str, object]) -> np.generic:
         value: np.generic
@@ -103,7 +103,9 @@ DECOMPOSERS = [
     *map(_described_scalar, _DESCRIBED),
     # These go through the base types' methods, which keep trailing NULs.
     Codec("numpy", np.str_, str, str.__str__, np.str_, by_value=True),
-    Codec("numpy", np.bytes_, bytes, lambda v: bytes.__getnewargs__(v)[0], np.bytes_, by_value=True),
+    Codec(
+        "numpy", np.bytes_, bytes, lambda v: bytes.__getnewargs__(v)[0], np.bytes_, by_value=True
+    ),
     Codec(
         "numpy",
         np.dtype,

@@ -41,6 +41,7 @@ Values = Array | ExtensionArray
 _CHUNKS = Loaded("pyarrow", "ChunkedArray")
 _INVALID = "its positions are not valid for its length"
 _TIME_DTYPES = {np.dtype(f"{kind}8[{unit}]") for kind in "Mm" for unit in ("s", "ms", "us", "ns")}
+_TIME_ARRAYS = DatetimeArray, TimedeltaArray
 _ARROW_TEXT = "large_string" if VERSION >= (2, 2) else "string"
 _NumpyArray = pd.arrays.NumpyExtensionArray if VERSION >= (2, 1) else pd.arrays.PandasArray
 
@@ -124,14 +125,25 @@ def _intervals_data(array: IntervalArray) -> object:
     return {"dtype": array.dtype, "left": plain(array._left), "right": plain(array._right)}
 
 
-def _intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> IntervalArray:
+def _check_intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> None:
     left, right = values_from(left), values_from(right)
-    check(left.ndim == 1 and left.shape == right.shape, "its ends have different shapes")
-    check(left.dtype.kind in "iufmM", "its ends are not numbers or times")
+    ends = [end._ndarray if type(end) in _TIME_ARRAYS else end for end in (left, right)]
+    check(all(type(end) is np.ndarray for end in ends), "its ends are not numbers or times")
+    kinds = "iuf" if ends[0] is left else "mM"
+    check(ends[0].dtype.kind in kinds, "its ends are not numbers or times")
     check(left.dtype == right.dtype and dtype.closed, "its dtype is not valid")
+    check(left.ndim == 1 and left.shape == right.shape, "its ends have different shapes")
     # The tree that pandas searches intervals with needs each left end to come first.
-    once("intervals", [left, right], lambda: IntervalArray._validate(left, right, dtype))
-    return IntervalArray._simple_new(left, right, dtype)
+    check(scanned("intervals", ends, _are_ordered), "an interval ends before it starts")
+
+
+def _are_ordered(left: Array, right: Array) -> bool:
+    is_missing = (left != left) & (right != right)
+    return np.count_nonzero((left <= right) | is_missing) == len(left)
+
+
+def _intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> IntervalArray:
+    return IntervalArray._simple_new(values_from(left), values_from(right), dtype)
 
 
 def _sparse_data(array: SparseArray) -> object:
@@ -154,7 +166,9 @@ def _sparse(
     return SparseArray._simple_new(as_numpy(values), index, dtype)
 
 
-def _sparse_index(length: int, starts: Array, lengths: Array | None = None) -> IntIndex | BlockIndex:
+def _sparse_index(
+    length: int, starts: Array, lengths: Array | None = None
+) -> IntIndex | BlockIndex:
     check(lengths is None or (lengths.shape == starts.shape and (lengths > 0).all()), _INVALID)
     if len(starts):
         ends = starts.astype(np.int64) + (1 if lengths is None else lengths)
@@ -183,7 +197,9 @@ def _arrow_data(array: ArrowExtensionArray) -> object:
 
 def _arrow_strings(dtype: pd.StringDtype, chunks: ChunkedArray) -> ArrowStringArray:
     kind = str(chunks.type)
-    check(kind in ("string", "large_string") and dtype.storage != "python", "it is not Arrow's text")
+    check(
+        kind in ("string", "large_string") and dtype.storage != "python", "it is not Arrow's text"
+    )
     if kind != _ARROW_TEXT:
         chunks = chunks.cast(_ARROW_TEXT)
     if VERSION >= (3, 0):
@@ -223,7 +239,7 @@ DECOMPOSERS = [
         {"dtype": pd.IntervalDtype, "left": VALUES, "right": VALUES},
         _intervals_data,
         _intervals,
-        check=_intervals,
+        check=_check_intervals,
         advice="send its left and its right",
     ),
     Codec(

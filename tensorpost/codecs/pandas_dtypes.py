@@ -13,6 +13,7 @@ from tensorpost.codecs.codec import Codec, check
 from tensorpost.codecs.numpy_arrays import DTYPE
 from tensorpost.codecs.pandas_scalars import (
     ANY_ZONE,
+    CLOSED,
     NUMBER,
     OFFSET,
     PANDAS,
@@ -23,6 +24,7 @@ from tensorpost.codecs.pandas_scalars import (
 )
 from tensorpost.registry.shapes import Choice, Instance, Loaded, OneOf
 from tensorpost.wire.budget import follow, reserve, spend
+from tensorpost.wire.dtypes import Dtype
 
 INDEX = Instance(pd.Index)
 
@@ -56,8 +58,16 @@ def _check_categories(categories: pd.Index | None, ordered: bool | None) -> None
         _charge_hashing(categories)
 
 
-def _check_subtype(subtype: np.dtype[np.generic] | None, closed: str | None) -> None:
-    check(getattr(subtype, "kind", "i") not in "VSUT", "its subtype is not a number or a time")
+def _interval(subtype: Dtype | None, closed: str | None) -> pd.IntervalDtype:
+    dtype = object.__new__(pd.IntervalDtype)  # the constructor would keep it in a cache for good
+    dtype._subtype, dtype._closed = subtype, closed
+    return dtype
+
+
+def _sparse(subtype: Dtype, fill_value: object) -> pd.SparseDtype:
+    dtype = object.__new__(pd.SparseDtype)  # the constructor refuses some that operations make
+    dtype._dtype, dtype._fill_value = subtype, fill_value
+    return dtype
 
 
 def _string(storage: str, is_nan: bool) -> pd.StringDtype:
@@ -66,7 +76,9 @@ def _string(storage: str, is_nan: bool) -> pd.StringDtype:
     storage = storage.removesuffix("_numpy")  # as pandas 2.1 and 2.2 call it
     if VERSION >= (2, 3):
         return pd.StringDtype(storage, np.nan)
-    check(VERSION >= (2, 1) and storage == "pyarrow", 'the dtype "str" needs pandas 2.3; upgrade it')
+    check(
+        VERSION >= (2, 1) and storage == "pyarrow", 'the dtype "str" needs pandas 2.3; upgrade it'
+    )
     return pd.StringDtype("pyarrow_numpy")
 
 
@@ -96,18 +108,16 @@ DECOMPOSERS = [
     Codec(
         PANDAS,
         pd.IntervalDtype,
-        [OneOf(None, DTYPE, Instance(pd.api.extensions.ExtensionDtype)), OneOf(str, None)],
+        [OneOf(None, DTYPE, Instance(pd.api.extensions.ExtensionDtype)), OneOf(CLOSED, None)],
         lambda dtype: [dtype.subtype, dtype.closed],
-        pd.IntervalDtype,
-        check=_check_subtype,
-        advice="send str(dtype)",
+        _interval,
     ),
     Codec(
         PANDAS,
         pd.SparseDtype,
         [DTYPE, _SCALAR],
         lambda dtype: [dtype.subtype, dtype.fill_value],
-        pd.SparseDtype,
+        _sparse,
         advice="make it dense, or give it a plain fill_value",
     ),
     Codec(

@@ -7,7 +7,7 @@ import datetime as dt
 import numpy as np
 import pandas as pd
 
-from tensorpost.codecs.codec import Codec, check, constant, version_of
+from tensorpost.codecs.codec import Codec, Fields, check, constant, version_of
 from tensorpost.codecs.times import FOLD, ZONE, known_zone, zone_keys
 from tensorpost.errors import EncodeError
 from tensorpost.registry.shapes import BigInt, Choice, DictOf, Int, ListOf, OneOf, TupleOf
@@ -25,6 +25,7 @@ _RESOLUTIONS = {"s": 7, "ms": 8, "us": 9, "ns": 10}  # numpy's numbers for these
 
 OFFSET = OneOf(*_OFFSETS)
 UNIT = Choice(*_RESOLUTIONS)
+CLOSED = Choice("right", "left", "both", "neither")
 NUMBER = OneOf(BigInt(4096), float, *{np.dtype(code).type for code in "bBhHiIlLqQefdg"})
 # A zone of the standard library travels as it is, and any other as `[library, key or seconds]`.
 ANY_ZONE = OneOf(
@@ -122,15 +123,15 @@ DECOMPOSERS = [
         PANDAS,
         pd.Timedelta,
         [_TICKS, UNIT],
-        lambda span: [span._value, span.unit],
+        Fields("_value", "unit"),
         lambda ticks, unit: pd.Timedelta._from_value_and_reso(ticks, _RESOLUTIONS[unit]),
     ),
-    Codec(PANDAS, pd.Period, [_TICKS, OFFSET], lambda p: [p.ordinal, p.freq], _period),
+    Codec(PANDAS, pd.Period, [_TICKS, OFFSET], Fields("ordinal", "freq"), _period),
     Codec(
         PANDAS,
         pd.Interval,
-        [_END, _END, str],
-        lambda interval: [interval.left, interval.right, interval.closed],
+        [_END, _END, CLOSED],
+        Fields("left", "right", "closed"),
         pd.Interval,
         advice="send its left and its right",
     ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,11 +13,12 @@ from tensorpost.codecs.arrow_ipc import check_stream
 from tensorpost.codecs.codec import Codec, check, version_of
 from tensorpost.codecs.polars_streams import compacted, count_enums
 from tensorpost.errors import DecodeError, EncodeError
-from tensorpost.registry.shapes import OneOf
+from tensorpost.registry.shapes import ListOf, OneOf
 from tensorpost.wire.budget import reserve
 
 T = TypeVar("T")
 
+_POLARS = "tensorpost.polars"
 _VERSION = version_of(pl, (0, 20))
 # At the oldest level polars writes text in plain buffers, and so without the rest of a parent's.
 _OPTIONS = {"compat_level": pl.CompatLevel.oldest()} if hasattr(pl, "CompatLevel") else {}
@@ -61,7 +63,9 @@ def _read(stream: bytes) -> pl.DataFrame:
         raise DecodeError("its Arrow stream is not valid") from None
     # Releases of polars mark an enum in different ways, and take the others' for categoricals.
     if enums := count_enums(stream):
-        problem = "its enums come from another release of polars; use that one, or send them as text"
+        problem = (
+            "its enums come from another release of polars; use that one, or send them as text"
+        )
         check(str(frame.dtypes).count("Enum") >= enums, problem)
     return frame
 
@@ -76,7 +80,7 @@ def _codec(
     cls: type[T], shape: object, decompose: Callable[[T], object], recompose: Callable[..., T]
 ) -> Codec[T]:
     advice = "cast that column to another type"
-    return Codec("tensorpost.polars", cls, shape, decompose, recompose, check=_check, advice=advice)
+    return Codec(_POLARS, cls, shape, decompose, recompose, check=_check, advice=advice)
 
 
 def _dtype(cls: type[pl.DataType]) -> Codec[pl.DataType]:
@@ -93,14 +97,24 @@ def _dtype(cls: type[pl.DataType]) -> Codec[pl.DataType]:
     return _codec(cls, OneOf(None, bytes) if cls in _SIMPLE else bytes, decompose, recompose)
 
 
+def _schema(data: tuple[list[str], list[pl.DataType]] | bytes) -> pl.Schema:
+    if isinstance(data, bytes):
+        _check(data)
+        return _read(data).schema
+    schema = OrderedDict.__new__(pl.Schema)
+    for name, dtype in zip(*data, strict=True):
+        OrderedDict.__setitem__(schema, name, dtype)  # its own method would parse the dtype again
+    return schema
+
+
 DECOMPOSERS = [
     _codec(pl.DataFrame, bytes, _write, _read),
     _codec(pl.Series, bytes, lambda series: _write(series.to_frame()), _column),
     *map(_dtype, _DTYPES),
 ]
 if hasattr(pl, "Schema"):  # before polars 1.0, a schema is an OrderedDict
+    # A type that has no parameters may be there as its class. Stored messages may have a stream.
+    _COLUMNS = OneOf([ListOf(str), ListOf(OneOf(*_DTYPES, type(pl.DataType)))], bytes)
     DECOMPOSERS.append(
-        _codec(
-            pl.Schema, bytes, lambda s: _write(pl.DataFrame(schema=s)), lambda d: _read(d).schema
-        )
+        Codec(_POLARS, pl.Schema, _COLUMNS, lambda s: [list(s), list(s.values())], _schema)
     )

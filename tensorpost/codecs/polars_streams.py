@@ -45,9 +45,9 @@ def _preorder(columns: list[Column]) -> Iterator[Column]:
 
 def count_enums(stream: bytes) -> int:
     """Return how many of the stream's columns, at any depth, were written as enums."""
-    schema = next(messages(memoryview(stream)))[0]
-    if b"ENUM" not in schema.data:
+    if b"ENUM" not in stream[: 8 + int.from_bytes(stream[4:8], "little")]:
         return 0
+    schema = next(messages(memoryview(stream)))[0]
     return sum(map(_is_enum, Schema(schema.table(2)).dictionaries.values()))
 
 
@@ -82,7 +82,10 @@ def _message(message: Table, batch: Table, columns: list[Column]) -> list[Bytes]
         if column.layout in WITHOUT_VALIDITY:
             nulls = column.length
         else:
-            buffers = [np.empty(0, np.uint8) if column.validity is None else column.validity, *buffers]
+            buffers = [
+                np.empty(0, np.uint8) if column.validity is None else column.validity,
+                *buffers,
+            ]
         nodes += column.length, nulls
         for buffer in buffers:
             spans += size, len(buffer)

@@ -7,6 +7,7 @@ and change the dtypes of the indices.
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +27,22 @@ _MOST = {np.dtype(name): int(np.iinfo(name).max) for name in ("i4", "i8")}
 _MAX_PRINT = 50  # scipy's default
 # What scipy itself keeps on an instance. Any other attribute is the user's.
 _OWN = frozenset(
-    "_shape dtype data indices indptr coords row col offsets rows _dict has_canonical_format "
-    "_has_canonical_format _has_sorted_indices".split()
+    [
+        "_shape",
+        "dtype",
+        "data",
+        "indices",
+        "indptr",
+        "coords",
+        "row",
+        "col",
+        "offsets",
+        "rows",
+        "_dict",
+        "has_canonical_format",
+        "_has_canonical_format",
+        "_has_sorted_indices",
+    ]
 )
 # The release that first had arrays of each layout with one axis, and with more than two.
 _ONE_AXIS = {"coo": (1, 13), "dok": (1, 13), "csr": (1, 14)}
@@ -115,7 +130,10 @@ def _diagonal_parts(value: Sparse) -> Fields:
     height, width = value.shape
     for row, offset in enumerate(value.offsets.tolist()):
         start, stop = max(offset, 0), max(min(height + offset, width), 0)
-        if np.count_nonzero(data[row, :start]) or np.count_nonzero(data[row, stop:]):
+        is_inside = not start and stop >= data.shape[1]
+        if not is_inside and (
+            np.count_nonzero(data[row, :start]) or np.count_nonzero(data[row, stop:])
+        ):
             data = own.copy() if data is own else data
             data[row, :start] = data[row, stop:] = 0
     return {"data": data, "offsets": np.asarray(value.offsets)}
@@ -135,6 +153,18 @@ def _check_diagonals(layout: str, shape: list[int], data: Array, offsets: Part) 
 
 def _fill_diagonals(value: Sparse, data: Array, offsets: Part) -> None:
     value.data, value.offsets = data, as_numpy(offsets)
+
+
+def _row_list_parts(value: Sparse) -> Fields:
+    """Return the parts that `tocsr` would give, which takes five times as long for a small one."""
+    rows, cells = value.rows.tolist(), value.data.tolist()
+    indptr = list(accumulate(map(len, rows), initial=0))
+    dtype = np.int32 if max(*value.shape, indptr[-1]) < 1 << 31 else np.int64
+    return {
+        "data": np.array(list(chain.from_iterable(cells)), value.dtype),
+        "indices": np.array(list(chain.from_iterable(rows)), dtype),
+        "indptr": np.array(indptr, dtype),
+    }
 
 
 def _check_row_lists(
@@ -206,7 +236,7 @@ _LAYOUTS = {
     "dia": _Layout({"offsets": ARRAY}, _diagonal_parts, _check_diagonals, _fill_diagonals),
     "lil": _Layout(
         _COMPRESSED.fields,
-        lambda value: _compressed_parts(value.tocsr()),
+        _row_list_parts,
         _check_row_lists,
         _fill_row_lists,
     ),

@@ -14,7 +14,7 @@ from torch.torch_version import TorchVersion
 from tensorpost.arrays.attributes import attributes_of, set_attributes
 from tensorpost.codecs.codec import Codec, check
 from tensorpost.codecs.parts import ARRAY, Part
-from tensorpost.codecs.torch_parts import alone, check_plain, size_of
+from tensorpost.codecs.torch_parts import alone, check_plain, outside_inference, size_of
 from tensorpost.errors import EncodeError
 from tensorpost.registry.shapes import ANY, DictOf, Instance, OneOf
 from tensorpost.wire.budget import once
@@ -76,7 +76,7 @@ def _uninitialized(cls: Any) -> Codec[torch.Tensor]:
 
     def recompose(data: list[Any]) -> torch.Tensor:
         requires_grad, dtype, is_meta, persistent, *attributes = data
-        with torch.inference_mode(False):
+        with outside_inference():
             value: torch.Tensor = cls(requires_grad, "meta" if is_meta else "cpu", dtype)
         if persistent is not None:
             vars(value)["persistent"] = persistent

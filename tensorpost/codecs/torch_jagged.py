@@ -12,14 +12,23 @@ from torch.nested._internal.nested_tensor import (
 
 from tensorpost.arrays.attributes import attributes_of, set_attributes
 from tensorpost.codecs.codec import Codec, check
-from tensorpost.codecs.torch_parts import check_plain
+from tensorpost.codecs.torch_parts import check_plain, outside_inference
 from tensorpost.registry.shapes import ANY, DictOf, Maybe, OneOf
 from tensorpost.wire.budget import once
 
 _INVALID = "its offsets are not valid for its values"
 # What torch itself keeps on an instance. Any other attribute is the user's.
 _OWN = frozenset(
-    "_values _offsets _lengths _ragged_idx _size _strides _metadata_cache _is_param".split()
+    [
+        "_values",
+        "_offsets",
+        "_lengths",
+        "_ragged_idx",
+        "_size",
+        "_strides",
+        "_metadata_cache",
+        "_is_param",
+    ]
 )
 
 
@@ -88,7 +97,7 @@ def _recompose(
     parameter: bool,
     attributes: dict[str, object] | None = None,
 ) -> torch.Tensor:
-    with torch.inference_mode(False):
+    with outside_inference():
         tensor: torch.Tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
             values, offsets, lengths, jagged_dim
         ).detach()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorpost.codecs.codec import Codec, check
-from tensorpost.codecs.torch_parts import alone, check_plain
+from tensorpost.codecs.torch_parts import alone, check_plain, outside_inference
 from tensorpost.registry.shapes import OneOf
 from tensorpost.wire.budget import once, spend
 
@@ -61,7 +61,7 @@ def _layout(sizes: torch.Tensor) -> tuple[list[torch.Tensor], int]:
 def _recompose(
     values: torch.Tensor, sizes: torch.Tensor | None, requires_grad: bool
 ) -> torch.Tensor:
-    with torch.inference_mode(False):
+    with outside_inference():
         if sizes is None:
             tensor = torch.nested.nested_tensor([], dtype=values.dtype, device=values.device)
         else:

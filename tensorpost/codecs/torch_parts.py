@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from tensorpost.codecs.codec import check
 from tensorpost.wire.budget import charge
+
+
+def outside_inference() -> AbstractContextManager[object]:
+    """Return a context in which new tensors can be written to and trained."""
+    # Entering torch's own takes longer than making a small tensor.
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from tensorpost.arrays.torch_backend import TensorLeaf
 from tensorpost.codecs.codec import Codec, check
 from tensorpost.codecs.parts import SIZES
 from tensorpost.codecs.torch_nested import Nested
-from tensorpost.codecs.torch_parts import is_dense
+from tensorpost.codecs.torch_parts import is_dense, outside_inference
 from tensorpost.codecs.torch_quantized import quantized_parts, quantized_tensor
 from tensorpost.codecs.torch_sparse import INDEX_NAMES, SPARSE_LAYOUTS, sparse_parts, sparse_tensor
 from tensorpost.errors import DecodeError, EncodeError
@@ -72,7 +72,7 @@ def _of_parts(
     layout: str, shape: list[int], requires_grad: bool, attributes: object = None, **parts: Any
 ) -> torch.Tensor:
     check(is_shape(shape), "its shape is impossible")
-    with torch.inference_mode(False):
+    with outside_inference():
         if layout == "meta":
             tensor = _meta_tensor(shape, **parts)
         elif layout == "quantized":

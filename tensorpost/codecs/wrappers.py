@@ -22,7 +22,8 @@ def wrapper(prefix: str, cls: type[T], field: str, inner: type) -> Fillable[T]:
 
     def fill(value: T, items: object, extra: dict[str, object]) -> None:
         vars(value)[field] = items
-        attributes.write(value, extra)
+        if extra:
+            attributes.write(value, extra)
 
     return Fillable(prefix, cls, (inner, dict), decompose, fill)
 

@@ -27,7 +27,7 @@ from __future__ import annotations
 import sys
 
 from tensorpost.errors import DecodeError, printable, show_type
-from tensorpost.wire.budget import charge, reserve
+from tensorpost.wire.budget import OBJECT_COST, charge, reserve, spend
 from tensorpost.wire.columns import Column, fields_of, rows_of
 
 # Reading a smaller part costs no more than parsing the node that named it, so it is not charged.
@@ -347,7 +347,7 @@ class Nested(Shape):
             return self._leaf.mismatch(data)
         if depth > _MAX_NESTING:
             return " nests too deeply"
-        charge(data)  # however short it is, as shared parts multiply at each level
+        spend(OBJECT_COST * (1 + len(data)))  # however short, as shared parts multiply with depth
         for item in data:
             found = self._below(item, depth + 1)
             if found is not None:
