@@ -100,6 +100,7 @@ class Attributes:
 
     def check_sent(self, items: Mapping[str, object]) -> None:
         """Raise EncodeError for an attribute that a receiver would refuse."""
+        copied(items)  # as the receiver will
         for name, item in items.items():
             if not self.may_set(name, item):
                 raise EncodeError(

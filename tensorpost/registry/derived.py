@@ -13,7 +13,7 @@ from tensorpost.errors import DecodeError
 from tensorpost.registry.attributes import Items
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.restorer import Restorer
-from tensorpost.wire.columns import Column, all_are, new_instances, set_attribute_column
+from tensorpost.wire.columns import Column, all_are, rows_of
 
 Data = tuple[Any, Any]  # a container's items and extra, which the sender chose
 
@@ -72,12 +72,21 @@ def state_in(data: Data) -> object:
     return dict(items) if items else extra.get("state")
 
 
-def with_attributes(cls: type, names: tuple[str, ...], fields: list[Column]) -> list[Any]:
-    """Make many instances from a column for each attribute. No name may have a property."""
-    values = new_instances(cls, len(fields[0]))
-    for name, field in zip(names, fields, strict=True):
-        set_attribute_column(values, name, field)
-    return values
+def have_only(rows: list[Any], names: set[str]) -> bool:
+    """Whether each row is a dict that is not empty, and has no other keys than these names."""
+    for row in rows:
+        if type(row) is not dict or not row:
+            return False
+        keys: dict[object, object] = row
+        for name in keys:
+            if type(name) is not str or name not in names:
+                return False
+    return True
+
+
+def are_empty(column: Column) -> bool:
+    """Whether each item of a column is an empty dict."""
+    return all_are(column, dict) and not any(rows_of(column))
 
 
 def has_no_extras(columns: list[Column]) -> bool:

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterator
+from itertools import repeat
 from types import MemberDescriptorType
 from typing import Any
 
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.registry.attributes import Items, Slot
 from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.derived import Data, Derived, extra_of
+from tensorpost.registry.derived import Data, Derived, are_empty, extra_of
 from tensorpost.registry.reduced import ReduceDecomposer
 from tensorpost.registry.shapes import ANY, DictOf, Instance, ListOf, Maybe, OneOf, shape_of
+from tensorpost.wire.columns import Column, Columns, all_are, fields_of, rows_of
 
 _GROUP = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11 on
 # A subclass cannot intercept the descriptors of the base class.
@@ -34,6 +36,9 @@ _HISTORY = {
 _HISTORY_SHAPE = shape_of(_HISTORY)
 _EXTRA = {"args": ListOf(ANY), "fields": DictOf(str, ANY), **_HISTORY, "state": Maybe(ANY)}
 _SHAPE = shape_of((DictOf(str, ANY), _EXTRA))
+_NO_HISTORY = {"notes": None, "cause": None, "context": None, "suppress_context": False}
+_BARE_KEYS = ("args", "fields", *_NO_HISTORY)
+_RUN_ARGUMENTS = shape_of(ListOf(ListOf(ANY)))
 _GROUP_ARGUMENTS = shape_of((str, ListOf(Instance(BaseException))))
 _NEW_ARGUMENTS = shape_of((ListOf(ANY),))
 
@@ -53,6 +58,36 @@ class ExceptionDecomposer(Derived):
         self._is_group = issubclass(cls, _GROUP)
         self._has_hooks = self.restorer.gets_state or self.restorer.sets_state
         self._fields = dict(_fields_of(cls))
+        restorer = self.restorer
+        # Such an exception has no state but its arguments, attributes and history.
+        self._is_plain = (
+            not (self._is_group or self._has_hooks or restorer.has_own_new or restorer.needs_finish)
+            and not restorer.hidden
+        )
+
+    def _decompose_many(self, values: list[Any]) -> list[Column] | None:
+        """Take a run in which no exception has attributes, fields or a history."""
+        if not self._is_plain or self._fields or not all(map(_is_bare, values)):
+            return None
+        count = len(values)
+        arguments = [list(_ARGS.__get__(value)) for value in values]
+        history = [[item] * count for item in _NO_HISTORY.values()]
+        attributes, fields = ([{} for _ in range(count)] for _ in range(2))
+        return [attributes, Columns(dict, [arguments, fields, *history], _BARE_KEYS)]
+
+    def _recompose_many(self, columns: list[Column]) -> list[object] | None:
+        parts = fields_of(columns[1], dict, _BARE_KEYS)
+        if parts is None or not (self._is_plain and are_empty(columns[0]) and are_empty(parts[1])):
+            return None
+        for part, item in zip(parts[2:], _NO_HISTORY.values(), strict=True):
+            if not all_are(part, type(item)) or any(rows_of(part)):
+                return None
+        arguments = rows_of(parts[0])
+        _RUN_ARGUMENTS.check(arguments)
+        values = list(map(self.restorer.compiled_base.__new__, repeat(self.cls, len(arguments))))
+        for value, args in zip(values, arguments, strict=True):
+            _ARGS.__set__(value, args)
+        return values
 
     def decompose(self, value: Any) -> Data | Constructed:
         restorer = self.restorer
@@ -92,6 +127,8 @@ class ExceptionDecomposer(Derived):
 
     def create(self, *arguments: Any) -> object:
         restorer = self.restorer
+        if self._is_plain and not arguments:
+            return restorer.compiled_base.__new__(self.cls)
         restorer.check_visible(DecodeError)
         if self._is_group:
             _GROUP_ARGUMENTS.check(arguments)
@@ -154,6 +191,11 @@ class ReducedExceptionDecomposer(ReduceDecomposer):
         super().fill(value, data)
         if isinstance(value, BaseException):  # a constructor may return anything
             _set_history(value, history)
+
+
+def _is_bare(error: BaseException) -> bool:
+    has_history = _CAUSE.__get__(error) is not None or _CONTEXT.__get__(error) is not None
+    return not (has_history or _SUPPRESS.__get__(error) or error.__dict__)
 
 
 def _without_notes(state: Any) -> Any:

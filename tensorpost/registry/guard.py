@@ -13,8 +13,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import starmap
 from threading import get_ident
 from types import CodeType, FrameType
 from typing import TypeVar
@@ -72,6 +73,28 @@ def guarded(owner: object, function: Callable[..., T], *arguments: object) -> T:
             _raise_attempt()
 
 
+def guarded_each(
+    owner: object, function: Callable[..., T], rows: Iterable[Iterable[object]]
+) -> list[T]:
+    """Call code of `owner` with each row of arguments, under one guard.
+
+    The reader tries a run again if it fails. An attempt must fail the decode all the same.
+    """
+    try:
+        return guarded(owner, list, starmap(function, rows))
+    except _AttemptError as attempt:
+        check_at_end(partial(_fail, str(attempt)))
+        raise
+
+
+def _fail(text: str) -> None:
+    raise DecodeError(text)
+
+
+class _AttemptError(DecodeError):
+    """The guard has stopped an action."""
+
+
 def watch(cls: type, methods: tuple[CodeType, ...]) -> None:
     """Guard methods that Python calls by itself, such as `__hash__`, until this decode ends."""
     budget = current_budget()
@@ -102,7 +125,8 @@ class _Ending:
     def _run(self, budget: Budget) -> None:
         for key in self.watched:
             del _watched[key]
-        _raise_attempt()
+        if get_ident() in _attempts:
+            _fail(str(_attempts.pop(get_ident())))
         with budget:
             for check in self.checks:
                 check()
@@ -133,7 +157,7 @@ def _judge(event: str, arguments: tuple[object, ...]) -> None:
             f"the code of {printable(label_of(owner))} tried to {_ACTIONS[event]} ({event}) while "
             "it was restoring a value; if you trust the sender, register it with trusted=True"
         )
-        _attempts.setdefault(get_ident(), DecodeError(text))
+        _attempts.setdefault(get_ident(), _AttemptError(text))
         raise DecodeError(text)
 
 

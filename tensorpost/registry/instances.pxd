@@ -1,5 +1,1 @@
-cimport cython
-
-
-@cython.locals(row=dict)
-cdef bint _have_only(list rows, set names) except -1
+cpdef bint _holds(attributes, state) except -1

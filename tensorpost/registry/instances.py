@@ -13,13 +13,13 @@ from tensorpost.registry.derived import (
     Derived,
     extra_of,
     has_no_extras,
+    have_only,
     pack,
     state_in,
-    with_attributes,
 )
 from tensorpost.registry.hooks import COLLECTIONS, IMMUTABLES, MAPPINGS, hook_owner
 from tensorpost.wire.budget import copied
-from tensorpost.wire.columns import Column, Columns, attribute_column
+from tensorpost.wire.columns import Column, Columns, attribute_column, new_instances
 
 
 class InstanceDecomposer(Derived):
@@ -36,14 +36,18 @@ class InstanceDecomposer(Derived):
             restorer.takes_arguments or self._adds_items or base in (*IMMUTABLES, set, bytearray)
         )
         self._safe_names = attributes.safe_names
-        # No code of such a class runs, so an instance is just its attributes.
-        self._is_plain = (
+        # Such an instance starts empty, and its state is all that it gets.
+        self._is_its_state = (
             restorer.compiled_base is object
-            and not (restorer.hidden or restorer.gets_state or self.reads_items)
-            and not restorer.has_own_new
+            and not (restorer.hidden or restorer.has_own_new or restorer.takes_arguments)
+            and not restorer.needs_finish
             and cls.__getattribute__ is object.__getattribute__
         )
-        self._is_its_dict = self._is_plain and attributes.has_dict and not attributes.slots
+        self._is_its_dict = (
+            self._is_its_state
+            and attributes.has_dict
+            and not (attributes.slots or restorer.gets_state or restorer.sets_state)
+        )
 
     def decompose(self, value: object) -> Data | Constructed:
         if self._is_its_dict and self._safe_names.issuperset(value.__dict__):
@@ -60,21 +64,27 @@ class InstanceDecomposer(Derived):
             arguments = restorer.new_arguments(value)
         elif base in IMMUTABLES:
             arguments = (IMMUTABLES[base](value),)
+            copied(*arguments)  # as the receiver will
         state = restorer.state_of(value)
-        if restorer.gets_state and restorer.sets_state and self._holds(value, state):
+        has_hooks = restorer.gets_state and restorer.sets_state
+        if has_hooks and _holds(restorer.attributes.dict_of(value), state):
             extra["state"], state = state, None  # as items it would be copied, and lose its sharing
         data = self._pack(state, self._contents(value) if self._has_contents else None, extra)
         return Constructed(arguments, *data) if arguments else data
 
     def _decompose_many(self, values: list[object]) -> list[Column] | None:
-        if not self._is_plain:
+        restorer, extras = self.restorer, [None] * len(values)
+        attributes = restorer.attributes
+        if not self._is_its_state:
             return None
-        attributes, extras = self.restorer.attributes, [None] * len(values)
-        if self._is_its_dict:
-            rows = [value.__dict__ for value in values]
-            attributes.check_sent(rows[0])  # this adds the harmless names to the known ones
-            return [rows, extras] if _have_only(rows, self._safe_names) else None
-        if attributes.has_dict or not attributes.slots or hasattr(self.cls, "__getattr__"):
+        if restorer.gets_state or not attributes.slots:
+            stored = attribute_column(values, "__dict__")
+            rows = list(map(self.cls.__getstate__, values)) if restorer.gets_state else stored
+            restorer.checked_state(values[0], rows[0])  # this learns which names are harmless
+            if rows is not stored and any(map(_holds, stored, rows)):
+                return None
+            return [rows, extras] if have_only(rows, self._safe_names) else None
+        if attributes.has_dict or restorer.sets_state or hasattr(self.cls, "__getattr__"):
             return None
         if not all(map(attributes.is_assignable, attributes.slots)):
             return None
@@ -82,26 +92,20 @@ class InstanceDecomposer(Derived):
         return [Columns(dict, fields, tuple(attributes.slots)), extras]
 
     def _recompose_many(self, columns: list[Column]) -> list[object] | None:
-        items = columns[0]
-        if not (self._is_plain and isinstance(items, Columns) and has_no_extras(columns)):
+        restorer = self.restorer
+        if not (
+            self._is_its_state and has_no_extras(columns) and restorer.takes_states(columns[0])
+        ):
             return None
-        if items.keys is None or not all(map(self.restorer.attributes.is_assignable, items.keys)):
-            return None
-        return with_attributes(self.cls, items.keys, items.columns)
+        values = new_instances(self.cls, len(columns[0]))
+        restorer.set_states(values, columns[0])
+        return values
 
     def _pack(self, state: object, contents: object, extra: Items) -> Data:
         return pack(state, contents, extra)
 
     def _state_in(self, data: Data) -> object:
         return state_in(data)
-
-    def _holds(self, value: object, state: object) -> bool:
-        """Whether the state is a dict that the value also has as an attribute."""
-        if type(state) is dict:
-            for item in self.restorer.attributes.dict_of(value).values():
-                if item is state:
-                    return True
-        return False
 
     def _contents(self, value: Any) -> object:
         if self._base in MAPPINGS:
@@ -114,7 +118,7 @@ class InstanceDecomposer(Derived):
 
     def create(self, *arguments: object) -> object:
         restorer = self.restorer
-        if self._is_plain and not arguments:
+        if self._is_its_state and not arguments:
             return object.__new__(self.cls)
         if restorer.takes_arguments and len(arguments) == 2:
             value = restorer.make("new", *arguments)
@@ -165,9 +169,10 @@ class InstanceDecomposer(Derived):
             raise DecodeError(f"its items are not those of a {base.__name__}")
 
 
-def _have_only(rows: list[Items], names: set[str]) -> bool:
-    for row in rows:
-        for name in row:
-            if name not in names:
-                return False
-    return True
+def _holds(attributes: Items, state: object) -> bool:
+    """Whether the state is a dict that the value also has as an attribute."""
+    if type(state) is dict:
+        for item in attributes.values():
+            if item is state:
+                return True
+    return False

@@ -16,9 +16,18 @@ from tensorpost.errors import DecodeError, EncodeError, brief, show_type
 from tensorpost.registry import reduced
 from tensorpost.registry.attributes import Items, owner_of
 from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras, with_attributes
+from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras
 from tensorpost.registry.hooks import has_own_hooks
-from tensorpost.wire.columns import Column, Columns, all_are, attribute_column, fields_of, rows_of
+from tensorpost.wire.columns import (
+    Column,
+    Columns,
+    all_are,
+    attribute_column,
+    fields_of,
+    new_instances,
+    rows_of,
+    set_attribute_column,
+)
 
 _new_object = object.__new__
 # This key in the extra marks data that is a reduction. No attribute can have its name.
@@ -114,7 +123,10 @@ class RecordDecomposer(Derived):
         fields = fields_of(columns[0], dict, names)
         if fields is None or not (self._is_plain and has_no_extras(columns)):
             return None
-        return with_attributes(self.cls, names, fields)
+        values = new_instances(self.cls, len(fields[0]))
+        for name, field in zip(names, fields, strict=True):
+            set_attribute_column(values, name, field)
+        return values
 
     def create(self, *arguments: object) -> object:
         if arguments:

@@ -22,14 +22,24 @@ from tensorpost.errors import DecodeError, EncodeError, brief, show_type
 from tensorpost.registry import builtin
 from tensorpost.registry.attributes import Attributes, Items
 from tensorpost.registry.decomposer import Constructed, Decomposer
-from tensorpost.registry.derived import Data, Derived, extra_of, pack, state_in
+from tensorpost.registry.derived import (
+    Data,
+    Derived,
+    are_empty,
+    extra_of,
+    has_no_extras,
+    have_only,
+    pack,
+    state_in,
+)
 from tensorpost.registry.functions import Constructor
 from tensorpost.registry.guard import guarded
 from tensorpost.registry.hooks import REDUCE, hook_owner, per_class
 from tensorpost.registry.names import label_of, library_of
-from tensorpost.registry.restorer import Arguments, Restorer
+from tensorpost.registry.restorer import Arguments, Restorer, count_arguments
 from tensorpost.registry.shapes import ANY, ListOf, OneOf, shape_of
 from tensorpost.wire.budget import copied
+from tensorpost.wire.columns import Column, Columns, all_are, fields_of, rows_of
 
 REDUCTION = "tensorpost.reduction"
 
@@ -97,7 +107,9 @@ def take_apart(restorer: Restorer, value: object, reduction: Any) -> tuple[Makin
         extra["setter"] = Constructor(setter, restorer.cls)
     else:
         state = restorer.checked_state(value, state)
-    return _making(restorer, function, tuple(arguments)), pack(state, contents, extra)
+    making = _making(restorer, function, tuple(arguments))
+    count_arguments(making.arguments, making.keywords)
+    return making, pack(state, contents, extra)
 
 
 def _as_dict(pairs: list[tuple[object, object]]) -> dict[object, object] | None:
@@ -158,7 +170,7 @@ def make(restorer: Restorer, way: object, arguments: object, keywords: object) -
 def _construct(constructor: Constructor, arguments: object, keywords: object) -> object:
     if type(arguments) is not tuple or type(keywords) is not dict or keywords:
         raise DecodeError("its constructor's arguments have the wrong form")
-    copied(arguments)
+    count_arguments(arguments, None)
     function = constructor.function
     return function(*arguments) if constructor.trusted else guarded(function, function, *arguments)
 
@@ -229,6 +241,51 @@ class ReduceDecomposer(Derived):
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
         self.reads_items = True
+        # A subclass that adds to the data takes its values one by one.
+        self._takes_argument_columns = (
+            type(self) is ReduceDecomposer
+            and not self.restorer.needs_finish
+            and _added_attributes(cls) is None
+        )
+
+    def _decompose_many(self, values: list[object]) -> list[Column] | None:
+        """Take the usual reductions, which call the class and may have a dict of attributes."""
+        if not self._takes_argument_columns:
+            return None
+        cls, count = self.cls, len(values)
+        arguments, states = [], []
+        for value in values:
+            reduction = reduction_of(value)
+            if type(reduction) is not tuple or len(reduction) > 3 or reduction[0] is not cls:
+                return None
+            count_arguments(reduction[1], None)
+            arguments.append(reduction[1])
+            states.append(reduction[2] if len(reduction) == 3 else None)
+        if all_are(states, type(None)):
+            states = [{} for _ in range(count)]
+        else:
+            self.restorer.checked_state(values[0], states[0])  # this learns the harmless names
+            if not have_only(states, self.restorer.attributes.safe_names):
+                return None
+        makings = Columns(list, [["call"] * count, arguments, [{} for _ in range(count)]])
+        return [makings, states, [None] * count] if all_are(arguments, tuple) else None
+
+    def _recompose_many(self, columns: list[Column]) -> list[object] | None:
+        makings = fields_of(columns[0], list, 3) if len(columns) == 3 else None
+        if makings is None or not has_no_extras(columns[1:]):
+            return None
+        ways, arguments, keywords = map(rows_of, makings)
+        if not (all_are(ways, str) and set(ways) == {"call"} and all_are(arguments, tuple)):
+            return None
+        has_states = self.restorer.takes_states(columns[1])
+        if not (are_empty(keywords) and (has_states or are_empty(columns[1]))):
+            return None
+        if has_states:
+            _check_changeable(self.cls, self.restorer.sets_state)
+        values = self.restorer.call_each(arguments)
+        if has_states:
+            self.restorer.set_states(values, columns[1])
+        return values
 
     def decompose(self, value: object) -> Data | Constructed:
         making, data = take_apart(self.restorer, value, reduction_of(value))

@@ -13,6 +13,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import starmap
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ from tensorpost.errors import (
     show_type,
 )
 from tensorpost.registry.attributes import Attributes, Items, without_hint
-from tensorpost.registry.guard import check_at_end, guarded, watch
+from tensorpost.registry.guard import check_at_end, guarded, guarded_each, watch
 from tensorpost.registry.hooks import (
     IMMUTABLES,
     NEW_ARGUMENTS,
@@ -36,6 +37,7 @@ from tensorpost.registry.hooks import (
 )
 from tensorpost.registry.safeguards import Safeguard, safeguard_of
 from tensorpost.wire.budget import copied, is_large, once
+from tensorpost.wire.columns import Column, Columns, rows_of, set_attribute_column
 
 T = TypeVar("T")
 Arguments = tuple[object, ...]
@@ -96,6 +98,12 @@ class Restorer:
         """Call code of the class."""
         return function(*arguments) if self.trusted else guarded(self.cls, function, *arguments)
 
+    def run_each(self, function: Callable[..., T], rows: Iterable[Iterable[object]]) -> list[T]:
+        """Call code of the class with each row of arguments."""
+        if self.trusted:
+            return list(starmap(function, rows))
+        return guarded_each(self.cls, function, rows)
+
     # The sender's side.
 
     def state_of(self, value: object) -> object:
@@ -154,8 +162,10 @@ class Restorer:
         """Return what the class's `__getnewargs_ex__` or `__getnewargs__` gives."""
         if hook_owner(self.cls, "__getnewargs_ex__"):
             arguments, keywords = self.cls.__getnewargs_ex__(value)
-            return tuple(arguments), dict(keywords)
-        return tuple(self.cls.__getnewargs__(value)), {}
+        else:
+            arguments, keywords = self.cls.__getnewargs__(value), {}
+        count_arguments(tuple(arguments), dict(keywords))
+        return tuple(arguments), dict(keywords)
 
     # The first step: making an instance.
 
@@ -168,8 +178,7 @@ class Restorer:
         """
         if type(way) is not str or type(arguments) is not tuple or type(keywords) is not dict:
             raise _wrong_form()
-        if len(arguments) + len(keywords) > _FEW:
-            copied(arguments, keywords)
+        count_arguments(arguments, keywords)
         if self.safeguard is not _NO_SAFEGUARD:
             self._check(self.safeguard.check_arguments, arguments)
         cls = self.cls
@@ -191,6 +200,15 @@ class Restorer:
         if way == "call":
             return self._called_as_base(arguments, types)
         raise _wrong_form()
+
+    def call_each(self, rows: list[Arguments]) -> list[object]:
+        """Make many instances in the way "call". The class must have a reduction of its own."""
+        for arguments in rows:
+            count_arguments(arguments, None)
+        values = self.run_each(self.cls, rows)
+        for value in values:
+            self._made(value)
+        return values
 
     def new(self, *arguments: object) -> Any:
         """Call `__new__` with the arguments of the built-in base, if that has any.
@@ -272,6 +290,20 @@ class Restorer:
         if self.needs_finish:
             self.finish(value)
 
+    def takes_states(self, column: Column) -> bool:
+        """Whether a run's states are transposed dicts whose names need no check for each value."""
+        if self.needs_finish or not isinstance(column, Columns) or column.keys is None:
+            return False
+        return all(map(self.attributes.is_assignable, column.keys))
+
+    def set_states(self, values: list[object], states: Any) -> None:
+        """Give many instances their states, from a column that `takes_states` has accepted."""
+        if self.sets_state:
+            self.run_each(self.cls.__setstate__, zip(values, rows_of(states), strict=True))
+        else:
+            for name, field in zip(states.keys, states.columns, strict=True):
+                set_attribute_column(values, name, field)
+
     def finish(self, value: object) -> None:
         """Start the checks that last until the end of the decode."""
         if self._implicit_methods:
@@ -341,6 +373,12 @@ class Restorer:
             self._check(self.safeguard.check_value, value)
         except DecodeError as error:
             raise type(error)(f"cannot decode a {show_type(self.cls)}: {error}") from None
+
+
+def count_arguments(arguments: Arguments, keywords: Items | None) -> None:
+    """Charge for a call's copy of its arguments, which many values may share. Both sides do."""
+    if len(arguments) > _FEW or keywords:
+        copied(arguments, keywords)
 
 
 def _explained(step: Callable[..., object], *parts: object) -> None:

@@ -17,6 +17,10 @@ class ModuleDecomposer(InstanceDecomposer):
     weight's path is `model.encoder.weight`. `extra["members"]` lists the names in each dict.
     """
 
+    def __init__(self, cls: type, trusted: bool = False) -> None:
+        super().__init__(cls, trusted)
+        self._is_its_state = False  # its items are laid out anew
+
     def _pack(self, state: object, contents: object, extra: Items) -> Data:
         if contents is None and type(state) is dict:
             others = dict(state)

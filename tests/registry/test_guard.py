@@ -150,6 +150,20 @@ def test_every_hook_is_guarded_unless_its_class_is_trusted(value):
     assert ran == [1]
 
 
+class Attributed:
+    __setstate__ = act
+
+
+@pytest.mark.parametrize("make", [Called, lambda: having(Attributed(), a=1)])
+def test_one_attempt_in_a_long_list_fails_the_decode(make):
+    values = [make() for _ in range(20)]
+    registry = registry_of(type(values[0]))
+    message = tp.encode(values, registry=registry)
+    PENDING.append(lambda: eval("1"))
+    with pytest.raises(tp.DecodeError, match="tried to evaluate"):
+        tp.decode(message, registry=registry)
+
+
 def build():
     act()
     return Built()

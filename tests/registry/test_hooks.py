@@ -20,7 +20,15 @@ from torch.utils._pytree import tree_map_only
 
 import tensorpost as tp
 from tensorpost.testing import assert_roundtrip, assert_same
-from tests.registry.test_classes import carry, carry_as, having, registry_of
+from tests.registry.test_classes import (
+    Reduced,
+    Stateful,
+    Tabled,
+    carry,
+    carry_as,
+    having,
+    registry_of,
+)
 
 CALLS = []
 Row = collections.namedtuple("Row", "a")
@@ -358,6 +366,11 @@ class Guarded:
         lambda n: having(KINDS["dataclass"][0](n), more=n),
         lambda n: having(Graph(), **{"size" if n == 5 else "other": n}),
         lambda n: Open(1),
+        lambda n: Reduced(n),
+        lambda n: Tabled([n]),
+        lambda n: having(Stateful(), a=n, b=[n]),
+        lambda n: ValueError(n, "a"),
+        lambda n: having(KeyError(n), site=n) if n == 3 else KeyError(n),
     ],
 )
 def test_runs_equal_their_values_one_by_one(make):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorpost.registry.hooks import per_class
 from tensorpost.wire.budget import charge
 
 Array = np.ndarray[Any, Any]
@@ -45,7 +46,9 @@ def indices(what: str, value: object, shape: tuple[int | None, ...], low: int, e
 
 def is_a(value: object, library: str, name: str) -> bool:
     """Whether the value is an instance of the library's class of that name."""
-    return any(
-        base.__name__ == name and base.__module__.partition(".")[0] == library
-        for base in type(value).__mro__
-    )
+    return (library, name) in _ancestry(type(value))
+
+
+@per_class
+def _ancestry(cls: type) -> set[tuple[str, str]]:
+    return {(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__}

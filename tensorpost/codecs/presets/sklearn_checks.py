@@ -24,11 +24,15 @@ def _width(estimator: Any) -> int:
     return count("n_features_in_", estimator.n_features_in_, 1)
 
 
+def _integers(column: Array) -> memoryview:
+    is_native = column.dtype == np.int64 and column.flags.aligned
+    return (column if is_native else column.astype(np.int64, casting="safe")).data
+
+
 def _depth(left: Array, right: Array, feature: Array, features: int) -> int:
     """Check the nodes of a tree, and return its depth."""
-    columns = left, right, feature, np.zeros(len(left), np.int64)
-    views = [column.astype(np.int64, casting="safe").data for column in columns]
-    depth = depth_of(views[0], views[1], views[2], views[3], features)
+    depths = np.zeros(len(left), np.int64).data
+    depth = depth_of(_integers(left), _integers(right), _integers(feature), depths, features)
     need(len(left) and depth >= 0, "a node of its tree has a child or a feature out of range")
     return depth
 
