@@ -6,7 +6,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorpost import codecs as _codecs  # noqa: F401 - announces the built-in decomposers
-from tensorpost import encodings as _encodings  # noqa: F401 - announces the encodings
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.errors import (
     BaseMismatchError,
@@ -184,5 +183,6 @@ if not TYPE_CHECKING:  # type checkers would take every misspelt name for one of
         if name not in _HOMES:
             hint = f"; use {__name__}.{_FOR_PICKLES[name]}" if name in _FOR_PICKLES else ""
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
+        importlib.import_module(f"{__name__}.encodings")  # whatever reads a table needs them known
         globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         return globals()[name]

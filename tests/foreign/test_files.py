@@ -30,6 +30,10 @@ class Unknown:
     pass
 
 
+class Bundle(dict):
+    pass
+
+
 def model():
     return torch.nn.Sequential(torch.nn.Linear(300, 200), torch.nn.BatchNorm1d(200))
 
@@ -84,7 +88,7 @@ def test_it_is_told_by_content_and_refused_when_cut_off(kind, tmp_path):
 def test_select_takes_the_weights_out_from_among_unknown_and_unreadable_parts(tmp_path):
     trained, fresh, path = model(), model().bfloat16(), tmp_path / "epoch3.ckpt"
     odd = np.dtype("f4", metadata={"unit": "m"})
-    torch.save({"state_dict": trained.state_dict(), "hooks": Unknown(), "odd": odd}, path)
+    torch.save(Bundle(state_dict=trained.state_dict(), hooks=Unknown(), odd=odd), path)
     with pytest.raises(tp.DecodeError, match=r'obj\["odd"\].*metadata'):
         tp.load(path)
     with pytest.raises(tp.UnknownTypeError, match="Unknown"):

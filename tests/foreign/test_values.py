@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import io
 import pickle
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import tensorpost as tp
 from tensorpost.testing import assert_same, values
 from tests.codecs.values import assert_alike, need, values_of
 from tests.foreign import old_releases
+from tests.support import samples
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OLD = sorted((Path(__file__).parents[1] / "golden/pickles").iterdir())
@@ -47,23 +49,41 @@ def test_any_built_in_value_in_any_protocol(through, value, protocol):
 @pytest.mark.parametrize("protocol", [2, 5])
 @pytest.mark.parametrize("family", ["standard", "scipy", "pandas", "pyarrow"])
 def test_the_libraries_values(through, family, protocol):
-    opened = refused = 0
+    refused = set()
     for value in values_of(family):
-        if "Scalar" in type(value).__name__:  # pyarrow pickles one as a Python value to convert
-            continue
         try:
             expected = pickle.loads(pickle.dumps(value, protocol))
-        except Exception:
+        except Exception:  # pickle itself cannot carry it
             continue
         try:
-            found = through(value, protocol)
-        except tp.DecodeError as error:
-            refused += 1
-            print(type(value), error)
-        else:
-            opened += 1
-            assert_alike(family, expected, found)
-    assert opened > 4 * refused
+            assert_alike(family, expected, through(value, protocol))
+        except tp.DecodeError:
+            refused.add(type(value).__name__)
+    # pyarrow pickles a scalar as any Python value, which it would then convert.
+    assert {name for name in refused if not name.endswith("Scalar")} == set()
+
+
+@pytest.mark.parametrize("protocol", [2, 5, "torch"])
+def test_the_standard_library_numpy_and_torch(through, protocol):
+    refused = set()
+    for kind in samples.all_values().values():
+        for value in kind if type(kind) is list else [kind]:
+            try:
+                expected = pickle.loads(pickle.dumps(value, 2 if protocol == "torch" else protocol))
+                assert_same(expected, tp.decode(tp.encode(expected)))
+                torch.save(value, io.BytesIO())
+            except Exception:  # pickle cannot carry it, or it is of a class of the tests
+                continue
+            try:
+                found = through(value, protocol)
+            except tp.DecodeError as error:
+                refused.add(str(error).partition("read: ")[2].partition(";")[0] or str(error))
+                continue
+            try:
+                assert_same(expected, found)
+            except AssertionError:  # numpy's own unpickling changes byte orders and fill values
+                assert_same(value, found)
+    assert refused <= {"it is a record that holds objects"}
 
 
 def test_sharing_cycles_and_depth(through):

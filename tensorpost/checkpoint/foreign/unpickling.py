@@ -57,10 +57,12 @@ class _Recorder(pickle._Unpickler):
         self._cursor, self._names, self._persistent = cursor, names, persistent
 
     def find_class(self, module: str, name: str) -> Name:
-        if len(module) + len(name) > _LONGEST_NAME:
+        return self._note_name(name_of(module, name, self.proto))
+
+    def _note_name(self, name: Name) -> Name:
+        if len(name.text) > _LONGEST_NAME:
             raise ValueError("a name is too long")
-        found = name_of(module, name, self.proto)
-        return self._names.setdefault(found.text, found)
+        return self._names.setdefault(name.text, name)
 
     def persistent_load(self, pid: object) -> object:
         return self._persistent(pid)
@@ -89,8 +91,8 @@ class _Recorder(pickle._Unpickler):
         match function:
             case Name():
                 pass
-            case Call("builtins.getattr", (Name() as owner, str(attribute))):
-                function = self.find_class(owner.text, attribute)  # a class method, for one
+            case Call("builtins.getattr", (Name() as owner, str(member))):  # such as a class method
+                function = self._note_name(Name(f"{owner.text}.{member}", f"{owner.key}.{member}"))
             case Call():
                 pass
             case _:

@@ -62,6 +62,21 @@ def _from_buffers(data: object) -> object:
     kind, *counts, buffers, children, dictionary = sequence(data)
     (length, _, offset), datatype = integers(counts), _setting(kind)
     spend((length + offset) // _SLOTS_IN_A_STEP)  # nulls can be far more than their bytes
+    if isinstance(datatype, pa.BaseExtensionType):
+        storage = _checked(datatype.storage_type, length, offset, buffers, children, dictionary)
+        return pa.ExtensionArray.from_storage(datatype, storage)
+    return _checked(datatype, length, offset, buffers, children, dictionary)
+
+
+def _checked(
+    datatype: object,
+    length: int,
+    offset: int,
+    buffers: object,
+    children: object,
+    dictionary: object,
+) -> object:
+    pa = _pyarrow()
     memory = [None if part is None else pa.py_buffer(content(part)) for part in sequence(buffers)]
     if dictionary is None:
         inner = [_from_buffers(child) for child in sequence(children)] or None

@@ -27,6 +27,7 @@ _OFFSETS = {
     ("startingMonth",): "QuarterBegin QuarterEnd BQuarterBegin BQuarterEnd HalfYearBegin "
     "HalfYearEnd BHalfYearBegin BHalfYearEnd",
     ("start", "end", "offset"): "BusinessHour",
+    ("weekmask", "holidays", "calendar", "start", "end", "offset"): "CustomBusinessHour",
     ("weekday", "startingMonth", "variation"): "FY5253",
     ("weekday", "startingMonth", "qtr_with_extra_week", "variation"): "FY5253Quarter",
     ("weekmask", "holidays", "calendar", "offset"): "CustomBusinessDay CustomBusinessMonthBegin "
@@ -64,7 +65,7 @@ def zone(part: object) -> object:
 def _timestamp(call: Call) -> object:
     ticks, _, where, *unit = call.arguments
     name = _UNITS[exactly(int, unit[0])] if unit else "ns"
-    return pandas("Timestamp", [number(ticks), name, zone(where), 0])
+    return pandas("Timestamp", [number(ticks), name, zone(where), None])  # the ticks imply its fold
 
 
 def _timedelta(call: Call) -> object:

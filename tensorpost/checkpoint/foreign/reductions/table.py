@@ -59,6 +59,8 @@ _CLASSES = {
     **{key: key.replace("scipy.sparse.", "tensorpost.scipy.") for key in scipy_sparse.REDUCTIONS},
     **{key: key for key in standard.REDUCTIONS if key.startswith("pathlib.")},
 }
+# What these modules make goes to compiled code as it is, so it is never left to the registry.
+_UNCHECKED = "torch._utils.", "torch._tensor.", "pandas._libs.", "pandas.core.internals."
 # What a reduction meets when the record is not as it expects. pyarrow's errors are among them.
 _UNEXPECTED = (
     *(ValueError, TypeError, LookupError, ArithmeticError, NotImplementedError),
@@ -102,18 +104,21 @@ def _by_registry(call: Call) -> Typed:
     if function.key == "builtins.getattr":
         owner, attribute = call.arguments
         return typed(METHOD, [attribute, owner])
-    if function.key.startswith(("torch._utils.", "torch._tensor.")):  # never to be registered
-        raise ValueError("it is a kind of tensor that only torch can rebuild")
+    if function.text.startswith(_UNCHECKED):
+        raise ValueError("only its own library can rebuild it, and that checks nothing")
     # A pickle does not say whether it calls a class or a function, and the brackets stand for that.
     is_exception = function.text in _EXCEPTIONS
     name = _CLASSES[function.text] if is_exception else function.text + "()" * (not call.is_new)
     target = Typed(name, [], version=0)
     way = "base" if call.copies_base else "new" if call.is_new else "call"
     items, extra = _state(call.state)
+    if call.pairs:  # paths lead through a subclass of dict by its keys, and not its attributes
+        items = Pairs(list(sequence(call.pairs)))
+        extra = (
+            {"contents": True} if call.state is None else {"contents": True, "state": call.state}
+        )
     if call.items:
         extra["appended"] = list(sequence(call.items))
-    if call.pairs:
-        extra["pairs"] = Pairs(list(sequence(call.pairs)))
     arguments = [target, way, call.arguments, fields(call.keywords)]
     return Typed(REDUCTION, [items, extra or None], arguments)
 
