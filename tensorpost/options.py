@@ -5,10 +5,9 @@ The options of `encode` and `decode` themselves are in `engine/options.py`.
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -57,16 +56,3 @@ def check_key(name: str, key: object) -> None:
         raise UsageError(
             f"{name} must be at least {_MIN_KEY_SIZE} secret bytes, such as secrets.token_bytes(32)"
         )
-
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("__"):
-        raise AttributeError(name)
-    moved = importlib.import_module("tensorpost.engine.options")
-    old = {
-        "ENCODE_DEFAULTS": moved.DEFAULT_ENCODE,
-        "DECODE_DEFAULTS": moved.DEFAULT_DECODE,
-        "encode_options": moved.EncodeConfig.of,
-        "decode_options": moved.DecodeConfig.of,
-    }
-    return old[name] if name in old else getattr(moved, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from types import EllipsisType
 from typing import Any, NoReturn, Protocol
 
 from tensorpost.errors import UsageError
@@ -35,7 +36,7 @@ class Lazy:
         """The size of the arrays that `fetch` would give."""
         raise NotImplementedError
 
-    def fetch(self, into: Any = None, *, cast: bool = False) -> Any:
+    def fetch(self, into: object = None, *, cast: bool = False) -> Any:
         """Download the value. Each call gives a new one, unless it is given a destination.
 
         Args:
@@ -44,7 +45,7 @@ class Lazy:
         """
         raise NotImplementedError
 
-    def __getitem__(self, rows: slice | tuple[Any, ...]) -> Any:
+    def __getitem__(self, rows: slice | tuple[slice | EllipsisType, ...]) -> Any:
         """Download a part of an array, given a range on any of its axes: `lazy[:, 128:256]`."""
         raise UsageError("only a Lazy array has rows; call fetch() on this one")
 

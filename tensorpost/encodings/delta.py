@@ -74,10 +74,9 @@ class Delta(Blockwise):
     def describe(
         cls, spec: ArraySpec, sizes: tuple[int, ...], digests: bytes, settings: Settings
     ) -> Delta | Same:
-        block_size = block_size_for(spec)
         if any(sizes):
-            return cls(block_size, word_width(spec), sizes, digests)
-        return Same(block_size, _sum_of(digests, 0))
+            return cls(block_size_for(spec), word_width(spec), sizes, digests)
+        return Same(block_size_for(spec), _sum_of(digests, 0))
 
     def decode_block(
         self, stored: Bytes, block: int, size: int, spec: ArraySpec, base: ByteReader | None
@@ -98,6 +97,8 @@ class Delta(Blockwise):
 
 
 def _sum_of(digests: bytes, first: int) -> bytes:
+    if len(digests) == 2 * BLOCK_DIGEST_SIZE:  # most arrays are one block
+        return digest(digests[first : first + BLOCK_DIGEST_SIZE])
     starts = range(first, len(digests), 2 * BLOCK_DIGEST_SIZE)
     return digest(b"".join([digests[start : start + BLOCK_DIGEST_SIZE] for start in starts]))
 

@@ -50,7 +50,8 @@ class BoxReader:
         arrays = NewArrays(self._receiver)
         arrays.add(node, box)
         arrays.run(self._controls, None, self._spares)
-        elements: Array = arrays.get(node.key, node.spec, 0)
+        elements = arrays.get(node.key, node.spec, 0)
+        assert isinstance(elements, np.ndarray)
         return elements
 
 

@@ -354,15 +354,6 @@ class _Config:
             advice = f"did you mean {close[0]}=?" if close else f"it has {', '.join(table)}"
         return UnknownOptionError(f"{call} has no option {printable(name, 60)}=; {advice}")
 
-    def __getitem__(self, name: str) -> object:
-        return self.__dict__.get(name, options_in(self._group)[name].default)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._names
-
-    def keys(self) -> frozenset[str]:
-        return self._names
-
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class EncodeConfig(_Config, group=EncodeOptions, call="encode"):

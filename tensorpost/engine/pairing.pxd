@@ -5,12 +5,15 @@ from tensorpost.wire.nodes cimport ArrayNode
 
 
 @cython.final
+@cython.no_gc
 cdef class LiveArray:
+    cdef public size_t address
     cdef readonly object value, shape, box
     cdef readonly Leaf leaf
 
 
 @cython.final
+@cython.no_gc
 cdef class Pair:
     cdef readonly object parent, step, own
     cdef readonly ArrayNode sent

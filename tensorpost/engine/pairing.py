@@ -39,13 +39,14 @@ _ROOT = object()  # the step to the root, which no path shows
 class LiveArray:
     """The `box` of an array of this `shape` is in `leaf`. The user knows it as `value`."""
 
-    __slots__ = ("box", "leaf", "shape", "value")
+    __slots__ = ("address", "box", "leaf", "shape", "value")
 
     def __init__(self, value: object, leaf: Leaf, shape: Shape, box: Box) -> None:
         self.value: Final = value
         self.leaf: Final = leaf
         self.shape: Final = shape
         self.box: Final = box
+        self.address = 0  # the leaf's, once it is known to be a target
 
     def part(self, box: Box) -> Leaf | None:
         """Return a view of this box of the array, or None unless all of it is here."""
@@ -270,7 +271,7 @@ class Pairing:
                 if type(local) is not LiveArray:
                     return local
                 return LiveArray(value, local.leaf, shard.shape, box_at(shard.offset, local.shape))
-        if not self._is_base and _is_taken_whole(cls):
+        if not self._is_base and _is_taken_whole(cls):  # type: ignore[arg-type]
             return Unopened(value, sent, False)
         if binding is None:
             return None
@@ -287,7 +288,7 @@ class Pairing:
         _, arguments, children = parts_of(binding, data)
         if len(children) == 1:
             return None if type(children[0]) in ATOMS else children[0]
-        found = {ARGUMENTS: list(arguments)} if arguments else {}
+        found: Steps = {ARGUMENTS: list(arguments)} if arguments else {}
         return _Parts({**self._steps(children[0]), **found, EXTRA: children[1]})
 
 

@@ -74,12 +74,15 @@ def decode_shards(parts: Iterable[object], **options: Unpack[DecodeOptions]) -> 
     given = [] if isinstance(parts, (bytes, bytearray, memoryview)) else list(parts)
     if not given:
         raise UsageError("decode_shards takes a list with one (message, source) pair for each rank")
-    pairs = [part if _is_pair(part) else (part, None) for part in given]
+    pairs = map(_with_source, given)
     opened = [(open_message(data, config.limits, config.key), source) for data, source in pairs]
     return read(Ranks([m.with_bodies(m.attached, source) for m, source in opened]), config)
 
 
-def _is_pair(part: Any) -> bool:
-    """A message and its source, and not two frames."""
-    is_two = isinstance(part, (tuple, list)) and len(part) == 2
-    return is_two and isinstance(part[1], str | os.PathLike | Source | None)
+def _with_source(part: object) -> tuple[object, object]:
+    """Tell a message and its source from a message of two frames."""
+    if isinstance(part, (tuple, list)) and len(part) == 2:
+        data, source = part
+        if isinstance(source, str | os.PathLike | Source | None):
+            return data, source
+    return part, None

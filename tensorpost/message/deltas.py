@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 from tensorpost.buffers.memory import Bytes
 from tensorpost.encodings.planes import zstandard
@@ -27,11 +26,11 @@ class DeltaEncoder:
     def __init__(self, **options: Unpack[EncodeOptions]) -> None:
         self._config = _checked(DEFAULT_ENCODE, options)
         zstandard()  # missed now, not at the second step
-        self._kept: list[Any] = []  # the last version, if there is one
-        self._structure: list[Any] = []
+        self._kept: list[object] = []  # the last version, if there is one
+        self._structure: list[object] = []
         self._lent = False  # whether a provider may still be serving it
 
-    def encode(self, obj: Any, **options: Unpack[EncodeOptions]) -> bytes:
+    def encode(self, obj: object, **options: Unpack[EncodeOptions]) -> bytes:
         """A delta from the previous version. The first message is a full one."""
         config = _checked(self._config, options)
         if not self._kept:
@@ -53,7 +52,7 @@ class DeltaEncoder:
         self._lent |= config.provider is not None
         return encode_with(self._kept[0], config)
 
-    def _keep(self, obj: Any, config: EncodeConfig) -> None:
+    def _keep(self, obj: object, config: EncodeConfig) -> None:
         reading = DEFAULT_DECODE.replace(registry=config.registry, allow_pickle=config.allow_pickle)
         writing = DEFAULT_ENCODE.replace(
             registry=config.registry,
@@ -82,7 +81,7 @@ def _checked(config: EncodeConfig, options: EncodeOptions) -> EncodeConfig:
     return config
 
 
-def _structure(frames: list[Bytes]) -> list[Any]:
+def _structure(frames: list[Bytes]) -> list[object]:
     """What `into=` would not change in the kept copy: kinds, layouts, flags and ties."""
     return [
         (path, node.flags, node.box, [(p.index, p.entry.spec.packed) for p in node.pieces])

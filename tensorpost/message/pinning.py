@@ -32,8 +32,8 @@ class _Pin:
             _counts[key] += 1
             if key not in _owners:
                 owner = torch._C._construct_storage_from_data_pointer(address, storage.device, size)
-                _owners[key] = owner
-                storage._swap_data_ptr_(owner)
+                _owners[key] = owner  # type: ignore[assignment]
+                storage._swap_data_ptr_(owner)  # type: ignore[attr-defined]
         weakref.finalize(self, _unpin, storage, key).atexit = False
 
 
@@ -44,7 +44,7 @@ def _unpin(storage: torch.UntypedStorage, key: _Key) -> None:
             del _counts[key]
             owner = _owners.pop(key)
             if storage.data_ptr() == owner.data_ptr():  # `share_memory_` gives it other memory
-                storage._swap_data_ptr_(owner)
+                storage._swap_data_ptr_(owner)  # type: ignore[attr-defined]
 
 
 def pinned(piece: Bytes) -> Bytes:

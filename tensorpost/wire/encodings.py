@@ -79,7 +79,7 @@ def read_encoding(wire: object, spec: ArraySpec) -> Encoding:
 
 def block_size_for(spec: ArraySpec) -> int:
     """Blocks hold whole elements, and at least one."""
-    return max(spec.itemsize, BLOCK_SIZE - BLOCK_SIZE % (spec.itemsize or 1))
+    return BLOCK_SIZE - BLOCK_SIZE % (spec.itemsize or 1) or spec.itemsize
 
 
 def blocks_of(size: int, block_size: int) -> list[tuple[int, int]]:

@@ -65,7 +65,7 @@ def test_foreign_bytes_are_named(data, said):
 
 def test_a_newer_format_or_flag_asks_for_an_upgrade():
     parts = split(tp.encode(SMALL))
-    for message in (seal(*parts, version=3), seal(*parts, flags=2)):
+    for message in (seal(*parts, version=4), seal(*parts, flags=2)):
         with pytest.raises(tp.DecodeError, match="upgrade tensorpost") as caught:
             tp.decode(message)
         assert not isinstance(caught.value, tp.CorruptError)
@@ -114,7 +114,7 @@ def test_arrays_converts_both_ways_with_ties():
     expected = np.arange(6).astype(ml_dtypes.bfloat16).reshape(2, 3).T
     got = tp.decode(tp.encode([tensor, tensor.data, np.float32(1), b"x" * 5000]), arrays="numpy")
     assert_same([expected, expected, np.float32(1), b"x" * 5000], got)
-    assert got[0] is got[1]
+    assert got[0] is not got[1] and np.shares_memory(got[0], got[1])
     assert_same(tensor.data, tp.decode(tp.encode(expected), arrays="torch"))
 
 

@@ -73,7 +73,7 @@ def test_any_value_against_any_other(new, base):
 
 
 def test_each_array_takes_the_form_that_suits_it(old, new):
-    new |= {"added": torch.ones(500), "frozen2": old["frozen"].reshape(9, 111)}
+    new |= {"added": torch.ones(500), "frozen2": old["frozen"].reshape(9, 111).clone()}
     message = tp.encode(new, base=old | {"frozen2": old["frozen"]})
     assert encodings(message) == {
         "embed": "delta",

@@ -130,18 +130,32 @@ class _Block(ByteWriter):
 
 
 def targets_for(
-    entry: Entry, base: Base | None, sinks: list[Sink], later: list[Task] | None = None
+    entry: Entry,
+    base: Base | None,
+    sinks: list[Sink],
+    later: list[Task] | None = None,
+    chunk_size: int = 1,
 ) -> tuple[list[Target], list[Task]]:
     """What to download for these sinks, and the work that needs no download.
 
     With `later`, a delta's block is not applied when it arrives: that work is added to the list.
+    `chunk_size` is that of the entry's body.
     """
     start, stop = min(sink.start for sink in sinks), max(sink.stop for sink in sinks)
     encoding = base.encoding if base else entry.encoding
     targets: list[Target] = []
     if not isinstance(encoding, Blockwise):
-        if len(sinks) == 1 and sinks[0].is_run and sinks[0].writer.takes_any_bytes():
-            return [(entry.offset + start, entry.offset + stop, sinks[0].writer)], []
+        writer, width = sinks[0].writer, entry.spec.itemsize
+        # A cast needs whole elements, and gets them if no border of a chunk cuts one.
+        is_cast_as_it_comes = type(writer) is CastWriter and not (
+            entry.offset % width or chunk_size % width
+        )
+        if (
+            len(sinks) == 1
+            and sinks[0].is_run
+            and (writer.takes_any_bytes() or is_cast_as_it_comes)
+        ):
+            return [(entry.offset + start, entry.offset + stop, writer)], []
         is_cast = any(type(sink.writer) is CastWriter for sink in sinks)
         step = _CAST_BLOCK if is_cast else block_size_for(entry.spec)
         for at in range(start, stop, step):
@@ -185,7 +199,9 @@ def _decode(
         sinks = [sink for sink in sinks if sink is not in_place]
         data = base.reader.view(offset, size) if sinks else b""
     else:
-        data = encoding.decode_block(stored, block, size, spec, base and base.reader)
+        data = encoding.decode_block(
+            stored, block, size, spec, None if base is None else base.reader
+        )
     _deliver(sinks, offset, data)
 
 

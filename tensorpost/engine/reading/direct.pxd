@@ -15,6 +15,7 @@ cdef class AtAddress(ByteWriter):
 
 
 @cython.final
+@cython.no_gc
 cdef class Read:
     cdef readonly Message message
     cdef readonly Entry entry

@@ -39,10 +39,11 @@ def _selected(root: Node, selection: object, registry: Registry) -> Node:
 
     A state dict's keys are such paths already, so their start selects all that go on from it.
     """
-    is_path = type(selection) is list or (
-        isinstance(selection, tuple) and _step(selection, registry) not in steps(root)
-    )
-    pending = [*reversed(selection)] if is_path else [selection]
+    pending = [selection]
+    if isinstance(selection, (list, tuple)) and (
+        type(selection) is list or _step(selection, registry) not in steps(root)
+    ):
+        pending = [*reversed(selection)]
     path: list[object] = []
     while pending:
         key, found = pending.pop(), steps(root)
@@ -53,7 +54,7 @@ def _selected(root: Node, selection: object, registry: Registry) -> Node:
             else:
                 step, rest = _first_step(key, found)
                 pending += rest
-        if type(step) is int and step < 0 and type(root) in (list, tuple):
+        if type(step) is int and step < 0 and isinstance(root, (list, tuple)):
             step += len(root)
         if step not in found:
             raise _not_found(path, key, found)
@@ -63,8 +64,8 @@ def _selected(root: Node, selection: object, registry: Registry) -> Node:
 
 
 def _below(found: Mapping[K, Node], prefix: str) -> dict[Node, Node]:
-    keys = (key for key in found if type(key) is str and key.startswith(prefix))
-    return {key.removeprefix(prefix): found[key] for key in keys}
+    items = ((key, item) for key, item in found.items() if isinstance(key, str))
+    return {key.removeprefix(prefix): item for key, item in items if key.startswith(prefix)}
 
 
 def _with_metadata(state_dict: Node, part: dict[Node, Node], path: str) -> Node:
@@ -72,7 +73,7 @@ def _with_metadata(state_dict: Node, part: dict[Node, Node], path: str) -> Node:
     metadata = _metadata_of(state_dict)
     if metadata is None or type(state_dict) is not TypedNode:
         return part
-    own = {"": metadata[path]} if path in metadata else {}
+    own: dict[Node, Node] = {"": metadata[path]} if path in metadata else {}
     extra: Node = {METADATA: {**own, **_below(metadata, path + ".")}}
     return TypedNode(state_dict.kind, [part, extra], state_dict.position)
 
@@ -85,13 +86,17 @@ def _metadata_of(node: Node) -> dict[Node, Node] | None:
     return items if type(items) is dict else None
 
 
-def moved_metadata(metadata: Mapping[K, V], old_keys: Mapping[object, object]) -> dict[K | str, V]:
+def moved_metadata(metadata: Mapping[Node, V], old_keys: Mapping[K, K]) -> dict[Node, V]:
     """Return a state dict's `_metadata` for new keys. `old_keys` has the old one for each of them.
 
     A module gets the entry of the one that held its tensors before, and so do those around it.
     """
-    moved: dict[K | str, V] = {}
-    paths = {(new, old): None for new, old in old_keys.items() if type(new) is type(old) is str}
+    moved: dict[Node, V] = {}
+    paths: dict[tuple[str, str], None] = {
+        (new, old): None
+        for new, old in old_keys.items()
+        if isinstance(new, str) and isinstance(old, str)
+    }
     while paths:
         paths = {
             (new.rpartition(".")[0], old.rpartition(".")[0]): None
@@ -147,7 +152,7 @@ def _rename_keys(root: Node, rename: Rename) -> None:
             if (metadata := versions.get(id(node))) is not None:
                 metadata.update(moved_metadata(metadata, old_keys))
             pending += (item for key, item in node.items() if not _is_private(key))
-        elif type(node) in (list, tuple):
+        elif isinstance(node, (list, tuple)):
             pending += node
         elif type(node) is TypedNode and len(node.children) == 2:
             items = node.children[0]

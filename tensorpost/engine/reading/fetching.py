@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import threading
-from collections.abc import Callable, Generator, Iterator, MappingView
+from collections.abc import Callable, Generator, Hashable, Iterator, MappingView
 from itertools import accumulate
 from typing import Any
 
@@ -12,12 +12,12 @@ from tensorpost.arrays.lazy import Lazy
 from tensorpost.arrays.libraries import on_callers_stream
 from tensorpost.engine.reading.lazy import arrays_in, find_lazies, given, resolve
 from tensorpost.errors import Path, UsageError, check_count
-from tensorpost.transfer.download import AnyFlag, Controls, Flag, Progress, reporter
+from tensorpost.transfer.download import QUIET, AnyFlag, Controls, Flag, Progress, reporter
 
 Batch = list[tuple[Path, Lazy]]
 
 
-def _find(tree: Any) -> Batch:
+def _find(tree: object) -> Batch:
     if isinstance(tree, (Iterator, MappingView)) and not isinstance(tree, io.IOBase):
         raise UsageError("a tree is a container, not an iterator or a view; pass list(tree)")
     return find_lazies(tree)
@@ -31,11 +31,11 @@ def _controls(found: Batch, progress: Progress, cancel: Flag | None) -> Controls
 
 
 def fetch(
-    tree: Any,
+    tree: object,
     *,
     progress: Progress = None,
     cancel: Flag | None = None,
-    into: Any = None,
+    into: object = None,
     strict: bool = True,
     cast: bool = False,
 ) -> Any:
@@ -65,7 +65,7 @@ def fetch(
 
 
 def iter_fetch(
-    tree: Any,
+    tree: object,
     *,
     batch_bytes: int = 32 << 20,
     progress: Progress = None,
@@ -78,13 +78,15 @@ def iter_fetch(
     check_count("batch_bytes", batch_bytes, 1)
     given(progress=progress, cancel=cancel)
     found = _find(tree)
-    return _download(_batches(found, batch_bytes), found and _controls(found, progress, cancel))
+    return _download(
+        _batches(found, batch_bytes), _controls(found, progress, cancel) if found else QUIET
+    )
 
 
 def _batches(found: Batch, batch_bytes: int) -> list[Batch]:
     """Tied arrays share a batch, so that they come once and stay tied."""
     batches: list[Batch] = []
-    homes: dict[Any, Batch] = {}
+    homes: dict[Hashable, Batch] = {}
     room = 0
     for path, lazy in found:
         identities = [entry.identity for entry in arrays_in(lazy)]
@@ -105,21 +107,23 @@ def _size(batch: Batch) -> int:
     return sum(entry.nbytes for entry in entries.values())
 
 
-def _download(batches: list[Batch], controls: Any) -> Generator[dict[Path, Any], None, None]:
+def _download(batches: list[Batch], controls: Controls) -> Generator[dict[Path, Any], None, None]:
     if not batches:
         return
     starts = list(accumulate(map(_size, batches), initial=0))
     abandoned = threading.Event()
     with reporter(controls.progress, starts[-1]) as report:
 
-        def download(position: int) -> dict[Path, Any]:
+        def download(position: int) -> dict[Path, object]:
             def progress(done: int, total: int) -> None:
                 start, stop = starts[position : position + 2]
                 report(start + (stop - start) * done // (total or 1))
 
             paths, lazies = zip(*batches[position], strict=True)
             each = Controls(progress, AnyFlag(controls.cancel, abandoned), controls.timeout)
-            return dict(zip(paths, resolve(list(lazies), each, {}), strict=True))
+            values = resolve(list(lazies), each, {})
+            assert isinstance(values, list)
+            return dict(zip(paths, values, strict=True))
 
         ahead = _Ahead(download, 0)
         try:
@@ -137,7 +141,7 @@ def _download(batches: list[Batch], controls: Any) -> Generator[dict[Path, Any],
 class _Ahead:
     """One batch, downloading on a thread. Once taken, it is the caller's alone."""
 
-    def __init__(self, download: Callable[[int], dict[Path, Any]], position: int) -> None:
+    def __init__(self, download: Callable[[int], dict[Path, object]], position: int) -> None:
         self._outcome: list[Any] = []
 
         def run() -> None:
@@ -159,8 +163,8 @@ class _Ahead:
     def succeeded(self) -> bool:
         return not isinstance(self._outcome[0], BaseException)
 
-    def take(self) -> dict[Path, Any]:
+    def take(self) -> dict[Path, object]:
         if not self.succeeded():
             raise self._outcome.pop()
-        batch: dict[Path, Any] = self._outcome.pop()
+        batch: dict[Path, object] = self._outcome.pop()
         return batch

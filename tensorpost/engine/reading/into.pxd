@@ -28,7 +28,7 @@ cdef class Placement:
 
 cdef ArrayNode _sent(Pair pair)
 cdef LiveArray _live(Pair pair)
-@cython.locals(ends=dict, leaf=Leaf, pair=Pair)
+@cython.locals(ends=dict, own=LiveArray, pair=Pair)
 cdef bint _are_apart(list fillers) except -1
 @cython.locals(placement=Placement)
 cpdef Placement place(root, target, Receiver receiver, are_equal, bint sets_items)

@@ -171,7 +171,8 @@ class Placement:
             if reason is not None:
                 self._refuse(pair, reason)
                 return
-        if not leaf.address() and (reason := leaf.why_unfillable()):
+        own.address = leaf.address()
+        if not own.address and (reason := leaf.why_unfillable()):
             self._refuse(pair, f"the target {reason}")
             return
         first = pair if leaf.key is None else self._fillers.setdefault(leaf.key, pair)
@@ -309,11 +310,11 @@ def _are_apart(fillers: list[Pair]) -> bool:
     """Whether addresses alone show that no two targets overlap, as they do for dense ones."""
     ends = {}
     for pair in fillers:
-        leaf = _live(pair).leaf
-        address = leaf.address()
+        own = _live(pair)
+        address = own.address
         if not address or address in ends:
             return False
-        ends[address] = address + leaf.size
+        ends[address] = address + own.leaf.size
     reached = 0
     for address in sorted(ends):
         if address < reached:

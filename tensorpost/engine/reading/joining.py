@@ -21,8 +21,8 @@ from tensorpost.wire.paths import NODES, keyed_steps
 from tensorpost.wire.specs import make_spec
 from tensorpost.wire.table import TENSORS
 
-Parts = dict[int, object]  # what each rank has at one path, by rank and in rising order
-_Merging = Generator[tuple[object, Parts], object, object]  # yields a step, and is sent its node
+Parts = dict[int, Node]  # what each rank has at one path, by rank and in rising order
+_Merging = Generator[tuple[object, Parts], Node, Node]  # yields a step, and is sent its node
 
 
 def merged(roots: Sequence[Node], prefer: int = 0) -> Node:
@@ -38,7 +38,7 @@ class Merger:
 
     def __init__(self, prefer: int = 0) -> None:
         self._prefer = prefer
-        self._done: dict[tuple[int, ...], object] = {}  # by the ids of the parts
+        self._done: dict[tuple[int, ...], Node] = {}  # by the ids of the parts
         self._path: list[object] = []
         self._opaque = 0  # how many values of other libraries, such as frames, we are inside
         self.rivals: dict[ArrayNode, list[ArrayNode]] = {}
@@ -46,7 +46,7 @@ class Merger:
     def merge(self, roots: Sequence[Node]) -> Node:
         """Return the joined outline. It keeps its own stack, so any depth is fine."""
         stack = [self._merge(dict(enumerate(roots)))]
-        node: object = None
+        node: Node = None
         while True:
             try:
                 step, parts = stack[-1].send(node)
@@ -92,10 +92,10 @@ class Merger:
     # Each container is entered in `_done` before its items are, so that a cycle finds it. If its
     # items then turn out to be the chosen rank's, that rank's node is kept, with its sharing.
 
-    def _dict(self, key: tuple[int, ...], chosen: dict[object, object], parts: Parts) -> _Merging:
-        result: dict[object, object] = {}
+    def _dict(self, key: tuple[int, ...], chosen: dict[Node, Node], parts: Parts) -> _Merging:
+        result: dict[Node, Node] = {}
         self._done[key] = result
-        groups: dict[object, tuple[object, Parts]] = {}
+        groups: dict[object, tuple[Node, Parts]] = {}
         for rank, part in parts.items():
             assert isinstance(part, dict)
             for step, name, item in keyed_steps(part):
@@ -106,8 +106,10 @@ class Merger:
             self._done[key] = chosen
         return None
 
-    def _sequence(self, key: tuple[int, ...], chosen: Sequence[object], parts: Parts) -> _Merging:
-        items: list[object] = []
+    def _sequence(
+        self, key: tuple[int, ...], chosen: list[Node] | tuple[Node, ...], parts: Parts
+    ) -> _Merging:
+        items: list[Node] = []
         if type(chosen) is list:
             self._done[key] = items
         sequences = {r: part for r, part in parts.items() if isinstance(part, (list, tuple))}

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import EllipsisType
 from typing import Any
 
 from tensorpost.arrays.lazy import Lazy, PendingArray, PendingValue
@@ -97,7 +98,7 @@ class LazyArray(PendingArray):
     def fetch(self, into: object = None, *, cast: bool = False) -> Any:
         return resolve(self, None, given(into=into, cast=cast))
 
-    def __getitem__(self, rows: slice | tuple[Any, ...]) -> Any:
+    def __getitem__(self, rows: slice | tuple[slice | EllipsisType, ...]) -> Any:
         if not self.shape:
             return super().__getitem__(rows)
         return self.origin.receive([self.node], None, _box_of(rows, self.shape)).value(self.node)
@@ -108,10 +109,12 @@ class LazyArray(PendingArray):
 
 
 def _is_referenced(node: ArrayNode) -> bool:
-    return any(p.message.table.bodies[p.entry.body].ref is not None for p in node.pieces)
+    if node.entry is not None:
+        return node.message.table.bodies[node.entry.body].ref is not None
+    return True in [p.message.table.bodies[p.entry.body].ref is not None for p in node.pieces]
 
 
-def _box_of(index: Any, shape: tuple[int, ...]) -> Box:
+def _box_of(index: object, shape: tuple[int, ...]) -> Box:
     ranges = list(index) if type(index) is tuple else [index]
     at = next((position for position, item in enumerate(ranges) if item is ...), len(ranges))
     del ranges[at : at + 1]
@@ -282,7 +285,7 @@ class _LazyWalk(Walk):
             self.arrays[node] = value
             if value.attributes is not None:
                 self.remember(value, node)  # an attribute may lead back to it
-                node.attributes = self.outline(value.attributes)
+                node.attributes = self.outline(value.attributes)  # type: ignore[assignment]
             return node
         if isinstance(value, LazyValue):
             self.shared[id(value.shared)] = value.shared
@@ -417,7 +420,7 @@ def _renewed(walk: _LazyWalk) -> list[Node]:
                 if type(part) in (list, dict, tuple) and not any(
                     live in ids for ids in walk.shared.values()
                 ):
-                    pending.append(part)
+                    pending.append(part)  # type: ignore[arg-type]
     return list(found.values())
 
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+
+import torch
+from torch import Tensor
 
 from tensorpost.arrays.casting import CastWriter
 from tensorpost.arrays.device_memory import exact_device, finished, flat_bytes, new_bytes, on_host
@@ -17,19 +19,19 @@ from tensorpost.engine.reading.blocks import Sink, targets_for
 from tensorpost.errors import TensorpostError, TransferError, show_error
 from tensorpost.transfer.chunks import Job
 from tensorpost.transfer.download import Controls, download, reporter
+from tensorpost.transfer.source import Source
 from tensorpost.wire.table import Entry
 
 _THROUGH_HOST = 8 << 20
 
-Span = tuple[int, int, Any]  # a range of a body, and its tensor or its writer
+Span = tuple[int, int, Tensor | ByteWriter]  # a range of a body, and its tensor or its writer
 
 
 def download_with_tensors(
     jobs: list[Job], wanted: Mapping[Job, Mapping[Entry, list[Sink]]], controls: Controls
 ) -> None:
     """Download `jobs`, and then fill the sinks of the `wanted` entries of device bodies."""
-    sources: list[Any] = [job.origin for job in wanted]
-    devices = [exact_device(source.tensor_device) for source in sources]
+    devices = [exact_device(_source_of(job).tensor_device) for job in wanted]
     plans = [list(_spans(*pair)) for pair in zip(wanted.values(), devices, strict=True)]
     done = sum(stop - start for job in jobs for start, stop, _ in job.targets)
     total = done + sum(stop - start for plan in plans for start, stop, _ in plan)
@@ -44,7 +46,12 @@ def download_with_tensors(
                         controls.check_cancel()
 
 
-def _spans(entries: Mapping[Entry, list[Sink]], device: Any) -> Iterator[Span]:
+def _source_of(job: Job) -> Source:
+    assert not isinstance(job.origin, memoryview)
+    return job.origin
+
+
+def _spans(entries: Mapping[Entry, list[Sink]], device: torch.device) -> Iterator[Span]:
     for entry in sorted(entries, key=lambda entry: entry.offset):
         first, *others = entries[entry]
         if first.is_run and not others and not isinstance(first.writer, CastWriter):
@@ -55,7 +62,7 @@ def _spans(entries: Mapping[Entry, list[Sink]], device: Any) -> Iterator[Span]:
         yield from targets_for(entry, None, entries[entry])[0]
 
 
-def _fill(job: Job, device: Any, span: Span) -> Iterator[int]:
+def _fill(job: Job, device: torch.device, span: Span) -> Iterator[int]:
     """Yield the size of each piece once it is placed."""
     start, stop, destination = span
     if not isinstance(destination, ByteWriter):
@@ -69,10 +76,9 @@ def _fill(job: Job, device: Any, span: Span) -> Iterator[int]:
         yield len(landing)
 
 
-def _read(job: Job, start: int, tensor: Any) -> None:
-    source: Any = job.origin
+def _read(job: Job, start: int, tensor: Tensor) -> None:
     try:
-        source.read_tensor(job.body.ref, start, tensor)
+        _source_of(job).read_tensor(job.body.ref or "", start, tensor)
     except TensorpostError:
         raise
     except Exception as error:

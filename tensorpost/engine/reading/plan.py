@@ -169,7 +169,9 @@ def _download(
         if job.body.algorithm == ON_DEVICE:
             on_device.setdefault(job, {})[entry] = wanted
             continue
-        targets, more = targets_for(entry, bases.get(entry) if bases else None, wanted, later)
+        targets, more = targets_for(
+            entry, bases.get(entry) if bases else None, wanted, later, job.body.chunk_size
+        )
         job.targets += targets
         tasks += more
     try:
@@ -218,7 +220,8 @@ def origin_of(message: Message, body: BodyInfo) -> memoryview | Source:
             "the message's tensors were left in device memory; receive it through the transport "
             "that sent it, or encode it with another provider"
         )
-    return message.source
+    source: Source = message.source
+    return source
 
 
 def no_source() -> DecodeError:

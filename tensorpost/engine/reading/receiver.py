@@ -13,7 +13,7 @@ from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.buffer import buffer_of
 from tensorpost.buffers.cursor import new_bytes
-from tensorpost.buffers.memory import HUGE_PAGE, Bytes, address_of, unfilled
+from tensorpost.buffers.memory import HUGE_PAGE, SMALL, Bytes, address_of, unfilled
 from tensorpost.engine.options import DecodeConfig
 from tensorpost.engine.pairing import LiveArray
 from tensorpost.engine.reading.blocks import Base
@@ -115,7 +115,7 @@ class NewArrays:
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self.plan: ReadPlan = []
-        self._values: dict[Hashable, Any] = {}
+        self._values: dict[Hashable, object] = {}
         self._last_spec: ArraySpec | None = None  # like arrays tend to come in a row
         self._backend: ArrayBackend[Any] | None = None  # for `_last_spec`, if it is for the host
         # Few values need these, so each is made when it is first used.
@@ -155,7 +155,7 @@ class NewArrays:
 
     def _on_host(self, spec: ArraySpec) -> ByteWriter | None:
         """Make an array that is filled by its address, if it can be. That is the cheapest way."""
-        if spec.kind == "bytes" and 0 < spec.nbytes < HUGE_PAGE:
+        if spec.kind == "bytes" and 0 < spec.nbytes < 4 * SMALL:
             array, address = new_bytes(spec.nbytes)
             return AtAddress(array, address)
         try:
@@ -250,7 +250,7 @@ class NewArrays:
                     f"cannot decode {where_is(message, entry)}: {show_error(error)}"
                 ) from error
 
-    def get(self, key: Hashable, sent: ArraySpec, flags: int, alias: int = 0) -> Any:
+    def get(self, key: Hashable, sent: ArraySpec, flags: int, alias: int = 0) -> object:
         """Return the object for one mention of an array."""
         if flags and sent.is_array and self._receiver.arrays not in (None, sent.kind):
             flags = 0
@@ -267,7 +267,7 @@ class NewArrays:
             self._mentions[key, flags, alias] = mention
         return self._mentions[key, flags, alias]
 
-    def value(self, node: ArrayNode) -> Any:
+    def value(self, node: ArrayNode) -> object:
         return self.get(node.key, node.spec, node.flags, node.alias)
 
     def leaf(self, node: ArrayNode) -> Leaf:
@@ -282,7 +282,7 @@ class NewArrays:
         return self._receiver.backend(spec)._holder(destination.value) if spec.is_array else None
 
     def _remember(
-        self, key: Hashable, message: Message, entry: Entry, spec: ArraySpec, array: Any
+        self, key: Hashable, message: Message, entry: Entry, spec: ArraySpec, array: object
     ) -> None:
         self._values[key] = array
         if spec.is_array and spec.kind != "numpy" and spec.kind != "torch":  # those are complete
@@ -295,7 +295,9 @@ class NewArrays:
                 return self._receiver.backend(spec)._allocate(
                     spec, self._receiver.device(spec.kind)
                 )
-            value, memory = unfilled(bytearray if spec.kind == "bytearray" else bytes, spec.nbytes)
+            if spec.kind == "bytearray":
+                return ByteWriter(*unfilled(bytearray, spec.nbytes))
+            value, memory = unfilled(bytes, spec.nbytes)
             return ByteWriter(buffer_of(value) if spec.kind == "buffer" else value, memory)
         except DecodeError as error:
             text = f"cannot decode {where_is(message, entry)}: {error}"
@@ -306,7 +308,7 @@ class NewArrays:
                 f"({show_error(error)}); receive it in parts with lazy=True, or with into="
             ) from error
 
-    def _view(self, message: Message, entry: Entry, spec: ArraySpec) -> Any:
+    def _view(self, message: Message, entry: Entry, spec: ArraySpec) -> object:
         """None unless the entry's bytes can serve as the array where they lie."""
         if entry.encoding is not None or not entry.size or not spec.is_array:
             return None

@@ -64,7 +64,7 @@ def differing(pairs: Sequence[tuple[Content, Content]], controls: Controls) -> l
         if known[index] is None and all(map(_can_be_read_ahead, pair))
     ]
     hashed: dict[Hashable, _Digests] = {}
-    plan, found = [], []
+    plan, found = [], list[tuple[int, _Digests, _Digests]]()
     for index in unsettled:
         if not _lie_alike(*pairs[index]):
             continue
@@ -72,7 +72,8 @@ def differing(pairs: Sequence[tuple[Content, Content]], controls: Controls) -> l
             if (key := (piece.entry, piece.box, box)) not in hashed:
                 hashed[key] = _Digests()
                 plan.append(Read(piece.message, piece.entry, None, hashed[key]))
-        found.append((index, *(hashed[p.entry, p.box, box] for p, box in pairs[index])))
+        first, second = (hashed[p.entry, p.box, box] for p, box in pairs[index])
+        found.append((index, first, second))
     quiet = Controls(None, controls.cancel, controls.timeout)
     run(plan, quiet)
     wrong = [index for index, first, second in found if first.value != second.value]

@@ -49,7 +49,7 @@ def _clusters(
     """Views that lie close together share one range of their parent's bytes."""
     clusters: list[tuple[int, int, list[tuple[View, Read]]]] = []
     for (start, stop), view, read in group:
-        members = []
+        members: list[tuple[View, Read]] = []
         if clusters and start <= clusters[-1][1] + CHUNK_SIZE:
             start, reached, members = clusters.pop()
             stop = max(stop, reached)

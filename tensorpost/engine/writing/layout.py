@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
-from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.buffers.access import ByteReader, MemoryReader
-from tensorpost.buffers.body import JoinedBody, chunk_digests, default_chunk_size
+from tensorpost.buffers.body import CHUNK_SIZE, JoinedBody, chunk_digests, default_chunk_size
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.buffers.cursor import memory_at, new_bytes
-from tensorpost.buffers.digests import BLAKE3, MAC_SIZE, XXH3, digest
+from tensorpost.buffers.cursor import copy_to, memory_at, new_bytes
+from tensorpost.buffers.digests import BLAKE3, DIGEST_SIZES, MAC_SIZE, XXH3, digest
 from tensorpost.buffers.memory import SMALL, Bytes, prefer_huge_pages, scratch
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.forwarding import Forward
@@ -19,7 +19,7 @@ from tensorpost.engine.writing.shrink import Stored
 from tensorpost.errors import EncodeError, show_path
 from tensorpost.wire.header import HEADER_SIZE, pack_head
 from tensorpost.wire.paths import first_paths
-from tensorpost.wire.table import REF_SIZE, BodyInfo, Entry, Table, blank_digests, pack_table
+from tensorpost.wire.table import REF_SIZE, BodyInfo, Entry, Table, pack_table
 
 _LARGEST_FRAME = 1 << 30  # many sockets and queues take no more in one call
 _NEVER_PACKED = b"\xc1"  # neither msgpack nor UTF-8 uses this byte
@@ -109,11 +109,11 @@ def lay_out(
     return Layout(flat, table, bodies, key)
 
 
-def take_digests(layout: Layout, position: int, copy_to: memoryview | None = None) -> JoinedBody:
+def take_digests(layout: Layout, position: int, copy: memoryview | None = None) -> JoinedBody:
     """Read one body, for its digests and perhaps for a copy, and return it."""
     info, body = layout.table.bodies[position], JoinedBody(layout.parts[position])
     try:
-        info.digests = chunk_digests(body, info.chunk_size, info.algorithm, copy_to)
+        info.digests = chunk_digests(body, info.chunk_size, info.algorithm, copy)
     except UnreadableError as error:
         raise located(layout.flat, error) from error.__cause__
     return body
@@ -150,22 +150,32 @@ def message_of(layout: Layout) -> bytes:
     if not layout.table.attached_size():
         return head_of(layout)
     info, flat = layout.table.bodies[0], layout.flat
-    if info.size < SMALL and info.size <= info.chunk_size:
-        data = b"".join([part.view(0, part.size) for part in layout.parts[0]])
-        info.digests = digest(data, info.algorithm)
-        return head_of(layout) + data
     # The table is packed once, with a stand-in for the digests that no other part of it can hold.
-    stand_in = _NEVER_PACKED * len(blank_digests(info.size, info.chunk_size, info.algorithm))
-    info.digests = stand_in
+    chunks = -(-info.size // info.chunk_size)
+    stand_in = info.digests = _NEVER_PACKED * (chunks * DIGEST_SIZES[info.algorithm])
     table = _packed_table(layout)
     head_size = len(table) + _rest_of_head(layout)
     message, address = new_bytes(head_size + info.size)
-    prefer_huge_pages(address, len(message))
-    memory = memory_at(address, len(message))
-    take_digests(layout, 0, memory[head_size:])
-    table = table.replace(stand_in, info.digests, 1)
-    memory[:head_size] = pack_head(table, flat.tree, layout.key, flat.version)
+    body = memory_at(address + head_size, info.size)
+    if chunks == 1 and info.size <= CHUNK_SIZE:
+        _copy_parts(layout.parts[0], address + head_size)
+        info.digests = digest(body, info.algorithm)
+    else:
+        prefer_huge_pages(address, len(message))
+        take_digests(layout, 0, body)
+    head = pack_head(table.replace(stand_in, info.digests, 1), flat.tree, layout.key, flat.version)
+    copy_to(address, head, 0, head_size)
     return message
+
+
+def _copy_parts(parts: list[ByteReader], address: int) -> None:
+    for part in parts:
+        if isinstance(part, Leaf):
+            leaf = part
+            leaf.copy_all(address)
+        else:
+            copy_to(address, part.view(0, part.size), 0, part.size)
+        address += part.size
 
 
 def to_pieces(

@@ -121,7 +121,8 @@ def _try_on_threads(
 def _keep(
     encoding: type[Blockwise], array: Candidate, blocks: list[Block], config: EncodeConfig
 ) -> None:
-    spec, sizes, digests = array.spec, [], []
+    spec, digests = array.spec, []
+    sizes: list[int] = []
     step = block_size_for(spec)
     for stored, block_digests in blocks:
         sizes.append(min(step, spec.nbytes - step * len(sizes)) if stored is None else len(stored))

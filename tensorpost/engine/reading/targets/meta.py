@@ -17,7 +17,7 @@ class Successors:
     """Real tensors for meta ones. They share memory wherever the meta ones share a storage."""
 
     def __init__(self, device: object) -> None:
-        self.device = device
+        self.device = device if isinstance(device, torch.device) else torch.device("cpu")
         self._storages: dict[
             int, tuple[torch.UntypedStorage, torch.UntypedStorage]
         ] = {}  # meta, real
@@ -60,7 +60,7 @@ class Successors:
 
     def move_lazy(self, lazy: torch.Tensor) -> None:
         """Take an uninitialized tensor off the meta device, so that it can be materialized."""
-        become(lazy, torch.empty(0, dtype=lazy.dtype, device=self.device or "cpu"))
+        become(lazy, torch.empty(0, dtype=lazy.dtype, device=self.device))
 
 
 def is_plain_meta(value: object) -> TypeGuard[torch.Tensor]:

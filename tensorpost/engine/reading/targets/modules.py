@@ -12,7 +12,8 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from itertools import chain
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,10 @@ from tensorpost.wire.paths import EXTRA, array_nodes, steps, unwrapped
 Compare = Callable[[ArrayNode, ArrayNode], bool | None]
 
 _COUNTER = "num_batches_tracked"
+
+
+class _StateDict(OrderedDict[str, object]):
+    _metadata: Mapping[Node, Mapping[str, object]]
 
 
 class ModuleTarget:
@@ -223,22 +228,20 @@ class ModuleTarget:
         own, sent = self._own.get(name), self._array(key)
         if sent is None or _is_extra(name) or sent.spec.dtype not in DTYPES:
             return ...
-        is_tensor = isinstance(own, Tensor) and not nn.parameter.is_lazy(own)
-        if is_tensor and _is_distributed(own) and sent.shape == own.shape:
+        if isinstance(own, Tensor) and _is_distributed(own) and sent.shape == own.shape:
             return own if own.is_meta else self._staged.setdefault(name, torch.empty_like(own))
         if type(self._sent[key]) is not ArrayNode:  # such as a subclass, whose class may matter
             return ...
         # A loader gets the dtype that was sent. For any other, it is checked or cast as usual.
-        is_ours = isinstance(own, Tensor) and not (self._loaders.see(name) or own.is_quantized)
-        dtype = own.dtype if is_ours else DTYPES[sent.spec.dtype]
+        dtype = DTYPES[str(sent.spec.dtype)]
+        if isinstance(own, Tensor) and not (self._loaders.see(name) or own.is_quantized):
+            dtype = own.dtype
         if (sent.key, dtype) not in self._staged:
             strides = (
                 sent.spec.strides() if sent.box == sent.spec.box and not sent.is_shard else None
             )
             with torch.inference_mode(False):
-                tensor = torch.empty(
-                    sent.shape, dtype=dtype, device=self._successors.device or "cpu"
-                )
+                tensor = torch.empty(sent.shape, dtype=dtype, device=self._successors.device)
                 self._staged[sent.key, dtype] = (
                     tensor if strides is None else tensor.as_strided(sent.shape, strides).detach()
                 )
@@ -261,14 +264,14 @@ class ModuleTarget:
                 warn(UserWarning(self._stranded.advice(left)))
 
     def _state_dict(self, builder: Builder) -> Mapping[str, object]:
-        state: Any = OrderedDict()
-        names = {key: [] for key in self._sent}  # loaders see the keys in the order of the message
+        state = _StateDict()
+        names: dict[object, list[str]] = {key: [] for key in self._sent}  # in the message's order
         for name, key in self._keys.items():
             names[key].append(name)
-        for key, group in names.items():
-            for name in group:
-                value = self.state[key]
-                state[name] = builder.build(self._sent[key]) if value is ... else value
+        for name in chain(*names.values()):
+            key = self._keys[name]
+            value = self.state[key]
+            state[name] = builder.build(self._sent[key]) if value is ... else value
         metadata = builder.build(steps(self._sent.get(EXTRA)).get(METADATA))
         if isinstance(metadata, Mapping):
             # With `assign`, torch would replace the module's tensors, and not copy to them.
@@ -349,7 +352,8 @@ class ModuleTarget:
                 self._successors.move_lazy(tensor)
         with contextlib.ExitStack() as hooks:
             for part in self._module.modules():
-                hooks.enter_context(nn.Module._register_load_state_dict_pre_hook(part, watch, True))
+                handle = nn.Module.register_load_state_dict_pre_hook(part, watch)  # type: ignore[no-untyped-call]
+                hooks.enter_context(handle)
             yield
 
 
@@ -357,9 +361,9 @@ def _is_extra(key: object) -> bool:
     return type(key) is str and key.rpartition(".")[2] == EXTRA_STATE
 
 
-def _is_dense(value: object) -> bool:
+def _is_dense(value: object) -> TypeGuard[Tensor]:
     """Whether it is a plain tensor, whose `copy_` does nothing but copy."""
-    if type(value) not in (Tensor, nn.Parameter):
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
         return False
     return value.layout is torch.strided and not (value.is_quantized or value.is_nested)
 

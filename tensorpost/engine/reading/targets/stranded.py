@@ -22,8 +22,8 @@ _TORCHS_OWN = frozenset(vars(nn.Module()))
 class Stranded:
     """Those tensors of one module. `has_meta` says whether it has any meta parameter or buffer."""
 
-    def __init__(self, module: nn.Module, device: object) -> None:
-        self._module, self._device = module, torch.device(device or "cpu")  # type: ignore[arg-type]
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module, self._device = module, device
         self._computed: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         self.has_meta = any(
             tensor is not None and tensor.is_meta
@@ -60,10 +60,9 @@ class Stranded:
             for name, blank in blanks.items():
                 setattr(part, name, blank)
             with torch.no_grad(), self._device:
-                if hasattr(part, "reset_parameters"):
-                    part.reset_parameters()
+                getattr(part, "reset_parameters", lambda: None)()
                 if model is not None:
-                    model._init_weights(part)
+                    model._init_weights(part)  # type: ignore[operator]
             found = {name: getattr(part, name) for name in metas}
             return {
                 name: tensor
