@@ -42,6 +42,14 @@ _SMALL = 1024
 _SCALARS = frozenset({type(None), bool, float})
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _SIZED = (*_CONTAINERS, str, bytes, bytearray, int)
+_TOO_MUCH = (
+    "restoring the message would take too long or too much memory for its size: it describes large "
+    "values in few bytes, or many values share the same large part; give those values a copy each"
+)
+
+
+class OverBudgetError(LimitError):
+    """A writer has found that a reader would refuse its message."""
 
 
 class Budget:
@@ -82,11 +90,7 @@ class Budget:
         """Count work that is about to be done. Raises LimitError if the allowance is used up."""
         self._spent += cost
         if self._spent > self._allowance:
-            raise LimitError(
-                "restoring the message would take too long or too much memory for its size: "
-                "it describes large values in few bytes, or many values share the same large "
-                "part; give those values a copy each, or send them in several messages"
-            )
+            raise LimitError(_TOO_MUCH)
 
     def reserve(self, nbytes: float) -> None:
         """Count memory that is about to be taken, and that the message's arrays do not show."""
@@ -99,9 +103,9 @@ class Budget:
         self.spend(nbytes)
 
     def settle(self, tree_bytes: float, array_bytes: float) -> None:
-        """Raise LimitError unless a reader with default limits allows what has been spent."""
-        self._allowance = _allowance(tree_bytes, array_bytes)
-        self.spend(0)
+        """Raise OverBudgetError unless a reader with default limits allows what has been spent."""
+        if self._spent > _allowance(tree_bytes, array_bytes):
+            raise OverBudgetError(_TOO_MUCH)
 
 
 def _allowance(tree_bytes: float, array_bytes: float) -> float:
@@ -241,8 +245,8 @@ def _weigh(budget: Budget, parts: Iterable[object], hashes: bool) -> int:
         for part in top.parts:
             top.cost += _HASH_COST
             cls = type(part)
-            if cls is str or cls is int or cls is bytes:
-                top.cost += _size_of(part)
+            if cls is str or cls is int or cls is bytes:  # text keeps its hash, and an int does not
+                top.cost += 0 if hashes and cls is not int else _size_of(part)
             elif cls not in _SCALARS:
                 found = known.get(id(part))
                 if found is None:

@@ -19,6 +19,7 @@ cdef class Flattened:
 
 @cython.locals(walker=Walker)
 cpdef Flattened flatten(value, config, substitute=*, bint named=*, bint for_digest=*)
+cdef Flattened _flattened(Walker walker, value, config)
 @cython.locals(again=Walker)
 cdef Walker _walked(Walker walker, value)
 @cython.locals(walker=Walker, number=Py_ssize_t)

@@ -1,8 +1,12 @@
 """`flatten`: from a value to its tree, its type names and its leaves. `tree/` has the walk.
 
-One walk is usually enough. A value is walked again in two rare cases. If a run turns out to hold a
-cycle, or to hide a path that is needed, the second walk makes no runs. If there are values to
-pickle, the first walk only collects them, so that those which share objects can share a pickle.
+One walk is usually enough. A value is walked again in three rare cases:
+
+- A run turns out to hold a cycle, or to hide a path that is needed. The next walk makes no runs.
+- There are values to pickle. The first walk only collects them, so that those which share objects
+  can share a pickle.
+- Repeats of equal text or tuples make the message so short that a reader's budget would not cover
+  the work of restoring it. The next walk writes copies of those.
 """
 
 from __future__ import annotations
@@ -18,6 +22,7 @@ from tensorpost.engine.writing.tree.stack import NeedsRows
 from tensorpost.engine.writing.tree.walker import Walker
 from tensorpost.errors import EncodeError, LimitError, Path, show_error
 from tensorpost.wire.boxes import Box
+from tensorpost.wire.budget import OverBudgetError
 from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_CHAIN
 from tensorpost.wire.node_type import NodeType
 from tensorpost.wire.outline import Node, outline_of_tree
@@ -100,12 +105,12 @@ def flatten(
     substitution = None if substitute is None else Substitution(substitute)
     try:
         walker = Walker(config, not for_digest, substitution, named, for_digest)
-        if config.allow_pickle:
-            walker.unknown = []
-        walker = _walked(walker, value)
-        if walker.unknown:
-            walker = _walked(_with_pickles(walker, config), value)
-        return _finished(walker)
+        try:
+            return _flattened(walker, value, config)
+        except OverBudgetError:
+            walker = walker.fresh(True)
+            walker.copies_values = True
+        return _flattened(walker, value, config)
     except Refusal as refusal:
         raise explain(refusal, value, config.registry, config.shared) from refusal.__cause__
     except LimitError as error:
@@ -120,6 +125,15 @@ def flatten(
     except RuntimeError as change:
         text = f"cannot encode obj, which may be changing: {show_error(change)}"
         raise EncodeError(text) from change
+
+
+def _flattened(walker: Walker, value: object, config: EncodeConfig) -> Flattened:
+    if config.allow_pickle:
+        walker.unknown = []
+    walker = _walked(walker, value)
+    if walker.unknown:
+        walker = _walked(_with_pickles(walker, config), value)
+    return _finished(walker)
 
 
 def _walked(walker: Walker, value: object) -> Walker:

@@ -213,6 +213,7 @@ class ContainerWriter(Stack):
             has_identity = not has_own_rows
         else:
             may_pick = not has_own_rows and (self.shared or (is_alike and cls is str))
+            may_pick = may_pick and not self.copies_values
             found = repeats_in(items, self.equality()) if may_pick else None
             if self._write_picked(found, number, parent, depth):
                 return True

@@ -24,7 +24,7 @@ cdef class Stack(TreeWriter):
     cdef dict _anchors, _first_members, _member_anchors, _reentries
     cdef list _marks, opened
     cdef long long _copies
-    cdef bint _is_copy, shared
+    cdef bint _is_copy, copies_values, shared
     cdef Py_ssize_t level, repeats
     cdef Memo memo
 
@@ -38,7 +38,7 @@ cdef class Stack(TreeWriter):
     @cython.locals(number=Py_ssize_t)
     cdef Py_ssize_t meet(self, value, int state, Open parent) except -3
     cdef bint meet_members(self, list members, long long offset) except -1
-    @cython.locals(mark=cython.longlong, start=cython.longlong, state=int)
+    @cython.locals(mark=cython.longlong, start=cython.longlong, state=int, is_value=bint)
     cdef Py_ssize_t _again(self, Py_ssize_t number, int new_state, Open parent) except -3
     cdef object _anchor(self, number, long long start, int is_member)
     @cython.locals(node=Open)

@@ -21,12 +21,13 @@ from tensorpost.engine.writing.tree.states import (
     UNNUMBERED,
     UNREADY,
 )
-from tensorpost.errors import Aside
+from tensorpost.errors import Aside, LimitError
 from tensorpost.wire.limits import MAX_DEPTH
 from tensorpost.wire.paths import ARGUMENTS, ATTRIBUTES, EXTRA
 from tensorpost.wire.tree import REPEAT
 from tensorpost.wire.tree_writer import TreeWriter
 
+_VALUES = (str, bytes, tuple, frozenset)
 _NO_RUN = 1 << 60
 _FREE_COPIES, _COPIES_PER_MENTION, _MAX_COPIED_BYTES = 50_000, 1000, 1 << 30
 
@@ -86,12 +87,14 @@ class Stack(TreeWriter):
         "_marks",
         "_member_anchors",
         "_reentries",
+        "copies_values",
         "level",
         "memo",
         "opened",
         "repeats",
         "shared",
     )
+    copies_values: bool  # write equal text and tuples again, however large they are
 
     def begin(self, value: object, shared: bool, depth: int) -> None:
         """Open a root that holds `value`, as if it lay at this depth."""
@@ -165,7 +168,8 @@ class Stack(TreeWriter):
                 raise NeedsRows
             if start <= parent.sealed or not self.shared:
                 raise Refusal("it contains itself").at(None, self.memo.value(number))
-        if not self.shared:
+        is_value = self.copies_values and state == DONE and type(self.memo.value(number)) in _VALUES
+        if is_value or not self.shared:
             self._count_copy(parent)
             self.memo.set_marks(number, number + 1, self.tell() << 3 | new_state)
             return number
@@ -209,6 +213,8 @@ class Stack(TreeWriter):
         self._is_copy = True
         self._copies += 1 if parent.inside & IN_COPY else -_COPIES_PER_MENTION
         if self._copies > _FREE_COPIES or self.tell() > _MAX_COPIED_BYTES:
+            if self.shared:
+                raise LimitError("many of its values share large parts; send it in parts")
             raise Refusal(
                 "with shared=False, shared containers travel as copies, and it has too many; "
                 "pass shared=True to keep them shared"

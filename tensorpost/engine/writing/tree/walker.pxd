@@ -28,6 +28,7 @@ cdef class Walker(ContainerWriter):
     cdef bint _is_sketch, for_digest, names_leaves
     cdef Py_ssize_t links
 
+    @cython.locals(walker=Walker)
     cdef Walker fresh(self, bint uses_runs)
     @cython.locals(node=Open)
     cdef int run(self, value) except -1

@@ -113,7 +113,7 @@ class Walker(ContainerWriter):
     ) -> None:
         self._config, self.uses_runs, self.substitution = config, uses_runs, substitution
         self.names_leaves, self.for_digest, self._is_sketch = names_leaves, for_digest, False
-        self.links = 0
+        self.links, self.copies_values = 0, False
         self._last_class: type | None = None  # values of one type tend to come in a row
         self._last_kind: Kind | None = None
         # Each of these is made when it is first needed, since a small value needs none.
@@ -130,9 +130,11 @@ class Walker(ContainerWriter):
 
     def fresh(self, uses_runs: bool) -> Walker:
         """Another walker with the same task."""
-        return Walker(
+        walker = Walker(
             self._config, uses_runs, self.substitution, self.names_leaves, self.for_digest
         )
+        walker.copies_values = self.copies_values
+        return walker
 
     def run(self, value: object) -> None:
         """Write the value. Raises Refusal, with the way to the culprit, or else NeedsRows."""
