@@ -153,13 +153,6 @@ class ArrayBackend(ABC, Generic[T]):
     def _written(self, arrays: list[T]) -> None:
         """Note that these arrays have been written through their leaves' addresses."""
 
-    def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Any:
-        """An unfinished array on the default device, of the bytes from `start` on."""
-        writer = self._allocate(spec, None)
-        writer.write(0, data[start : start + spec.nbytes])
-        writer.finish()
-        return writer.value
-
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: object) -> Any:
         """An unfinished array over `memory` itself, or None if there can be none."""
         return None if self._defines("empty") else numpy_memory.adopt(spec, memory)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.numpy_memory import Array, ArrayLeaf, allocate, copied, empty
+from tensorpost.arrays.numpy_memory import Array, ArrayLeaf, allocate, empty
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.wire.specs import ArraySpec
 
@@ -33,9 +33,6 @@ class NumpyBackend(ArrayBackend[Array]):
 
     def _empty(self, spec: ArraySpec) -> tuple[Array, int]:
         return empty(spec)
-
-    def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> Array:
-        return copied(spec, data, start)
 
 
 BACKEND = NumpyBackend()

@@ -2,7 +2,7 @@ cimport cython
 
 from tensorpost.arrays.leaves cimport Leaf
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport array_address, bytes_at, copy_memory, copy_to
+from tensorpost.buffers.cursor cimport array_address, bytes_at, copy_memory
 from tensorpost.wire.specs cimport ArraySpec, make_spec, remember
 
 cdef object SMALL, _ndarray, _numpy_dtype

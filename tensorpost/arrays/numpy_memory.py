@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorpost.arrays.leaves import Extent, Leaf
 from tensorpost.buffers.access import ByteReader, ByteWriter
-from tensorpost.buffers.cursor import array_address, bytes_at, copy_memory, copy_to
+from tensorpost.buffers.cursor import array_address, bytes_at, copy_memory
 from tensorpost.buffers.memory import SMALL, Bytes, footprint
 from tensorpost.errors import EncodeError
 from tensorpost.wire.boxes import Box, index_of, runs
@@ -230,13 +230,6 @@ def empty(spec: ArraySpec) -> tuple[Array, int]:
     """A new array, and the address of its bytes."""
     array = _empty(spec)
     return array, array_address(array)
-
-
-def copied(spec: ArraySpec, data: memoryview, start: int) -> Array:
-    """A new array of the bytes from `start` on."""
-    array = _empty(spec)
-    copy_to(array_address(array), data, start, array.nbytes)
-    return array
 
 
 def view_of(parent: Array, spec: ArraySpec, view: View) -> Array:

@@ -1,6 +1,6 @@
 from tensorpost.arrays.leaves cimport Leaf
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport bytes_at, copy_memory, copy_to
+from tensorpost.buffers.cursor cimport array_address, bytes_at, copy_memory, memory_at
 from tensorpost.wire.specs cimport remember
 
 cdef dict _layouts

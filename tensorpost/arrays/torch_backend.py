@@ -17,12 +17,11 @@ from tensorpost.arrays.backend import ArrayBackend
 from tensorpost.arrays.leaves import Extent, Leaf
 from tensorpost.arrays.staging import ring_for
 from tensorpost.buffers.access import ByteReader, ByteWriter
-from tensorpost.buffers.cursor import bytes_at, copy_memory, copy_to
+from tensorpost.buffers.cursor import array_address, bytes_at, copy_memory, memory_at
 from tensorpost.buffers.memory import (
     ADDRESS_SPACE,
     SMALL,
     Bytes,
-    address_of,
     footprint,
     prefer_huge_pages,
     scratch,
@@ -287,11 +286,6 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
     def _written(self, arrays: list[torch.Tensor]) -> None:
         torch.autograd.graph.increment_version(arrays)  # so that a pending backward notices
 
-    def _copied(self, spec: ArraySpec, data: memoryview, start: int) -> torch.Tensor:
-        tensor = _empty(spec, self._dtype_of(spec), _CPU)
-        copy_to(tensor.data_ptr(), data, start, tensor.nbytes)
-        return tensor
-
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: object) -> torch.Tensor | None:
         if memory.readonly or device is not None:  # a tensor cannot be made read-only
             return None
@@ -320,13 +314,22 @@ class TorchBackend(ArrayBackend[torch.Tensor]):
         return unfinished
 
 
-def cast(data: Bytes, source: str, target: str) -> Bytes:
-    """Elements of one of `DTYPES` as another, exactly as `Tensor.to` gives them."""
-    if address_of(data) % SIZES[source]:  # kernels may crash on elements that are not aligned
+def cast(data: Bytes, source: str, target: str, result: memoryview | None = None) -> Bytes:
+    """Elements of one of `DTYPES` as another, exactly as `Tensor.to` gives them.
+
+    They are written to `result` if it is given, which must have just the room for them.
+    """
+    address = array_address(data)
+    if address % SIZES[source]:  # kernels may crash on elements that are not aligned
         data = np.frombuffer(data, np.uint8).copy().data
-    elements = torch.frombuffer(view_at(address_of(data), len(data), data), dtype=DTYPES[source])
-    # Not torch's own memory: glibc seldom reuses aligned blocks, so each thread would hoard them.
-    result = scratch(elements.numel() * SIZES[target])
+        address = array_address(data)
+    elements = torch.frombuffer(memory_at(address, len(data)), dtype=DTYPES[source])
+    if result is not None and array_address(result) % SIZES[target]:
+        result[:] = cast(data, source, target)
+        return result
+    if result is None:
+        # Not torch's memory: glibc seldom reuses aligned blocks, so each thread would hoard them.
+        result = scratch(elements.numel() * SIZES[target])
     torch.frombuffer(result, dtype=DTYPES[target]).copy_(elements)
     return result
 

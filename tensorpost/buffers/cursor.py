@@ -227,11 +227,12 @@ set_attribute = object.__setattr__
 
 
 def array_address(array: Any) -> int:
-    """Where a numpy array's first element lies."""
+    """Where the first element of a numpy array, or of a bytes-like object, lies."""
     try:  # three times as fast as the general way
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError, BufferError):
-        address: int = array.ctypes.data
+        is_array = hasattr(array, "ctypes")
+        address: int = array.ctypes.data if is_array else address_of(array)
         return address
 
 

@@ -52,10 +52,8 @@ class BoundType(NodeType):
         self.two_phase = binding.two_phase
         self.frees_recursively = frees_recursively(binding.cls)
         # One of our own decomposers that declares no shape may hand shared data to a library.
-        self._follows_data = (
-            self._shape is None
-            and (binding.built_in or isinstance(decomposer, Derived))
-            and not getattr(decomposer, "stores_data", False)
+        self._follows_data = self._shape is None and (
+            binding.built_in or isinstance(decomposer, Derived)
         )
 
     def make(self, children: list[object], position: int) -> object:
@@ -86,7 +84,8 @@ class BoundType(NodeType):
         budget = current_budget()
         if is_plain and not self.binding.container and budget is not None and budget.shares:
             is_plain = not has_large_atom(columns)  # the shape's check charges each reading of one
-        if is_plain and len(columns) == (2 if self.binding.container else 1):
+        has_arguments = len(columns) == 3 and self._decomposer._takes_argument_columns
+        if is_plain and (has_arguments or len(columns) == (2 if self.binding.container else 1)):
             try:
                 values = self._decomposer._recompose_many(columns)
             except Exception:  # it is raised again below, with the path of the value at fault

@@ -28,6 +28,7 @@ from tensorpost.transfer.http.uploads import Uploads
 from tensorpost.transfer.spool import Budget, SpillPolicy
 from tests.fuzz.codec_target import Codecs
 from tests.fuzz.graph_targets import Graphs, Presets, Shards
+from tests.fuzz.pickle_target import Pickles
 from tests.fuzz.trees import resealed, unsealed
 from tests.support import samples
 from tests.support.fobs_setup import register_nvflare_decomposers
@@ -185,5 +186,5 @@ class Requests:
 
 TARGETS = {
     cls.__name__.lower(): cls
-    for cls in (Messages, Graphs, Presets, Shards, Codecs, Deltas, Files, Fobs, Requests)
+    for cls in (Messages, Graphs, Presets, Shards, Codecs, Deltas, Files, Fobs, Pickles, Requests)
 }
