@@ -100,7 +100,8 @@ class Machine:
         return self.counts
 
     def step(self):
-        actions = [self.publish] * 10 + [self.pull] * 7 + [self.harm] * 2 + [self.start_job]
+        actions = [self.publish] * 10 + [self.pull] * 7 + [self.harm] * 2
+        actions += [self.start_job, self.hand_over]
         self.depth += 1
         try:
             (self.rng.choice(actions) if self.jobs else self.start_job)()
@@ -113,7 +114,7 @@ class Machine:
             for _ in range(self.rng.randint(1, 4)):
                 self.step()
 
-    def start_job(self):
+    def start_job(self, ranks=None):
         # Without run=, only ranks that have shared a version can be told from their successors.
         if self.jobs and not self.named and not self.is_calm:
             if self.depth > 1:
@@ -121,18 +122,35 @@ class Machine:
             self.settle()
         value = self.jobs[-1].value if self.jobs else changed({}, self.rng)
         name = f"job {len(self.jobs)}" if self.named else None
-        self.jobs.append(Job(name, self.rng.randint(1, MOST_RANKS), value, self.rng))
+        ranks = ranks or self.rng.choice([1, 2, 2, 2, MOST_RANKS])
+        self.jobs.append(Job(name, ranks, value, self.rng))
+
+    def hand_over(self):
+        """One rank of a new job is up, while the others of the job before still publish."""
+        if self.depth > 1:
+            return
+        self.settle()
+        old = self.jobs[-1]
+        self.start_job(len(old.ranks))
+        newcomer = self.rng.choice(self.jobs[-1].ranks)
+        turns = [newcomer, newcomer, *(rank for rank in old.ranks if rank.rank != newcomer.rank)]
+        self.rng.shuffle(turns)
+        for rank in turns:
+            self.publish(rank)
+        self.pull()
 
     def plan_call(self, job):
         job.value = changed(job.value, self.rng)
-        last = job.calls[-1][0] if job.calls else max(self.published, default=0)
+        # A job resumes where the topic is, so its numbers meet those of the job before.
+        found = [rank.publisher.version or 0 for rank in job.ranks if rank.publisher]
+        last = job.calls[-1][0] if job.calls else max(found or self.published, default=0)
         rewinds = self.rng.random() < 0.1 or (self.is_calm and not job.calls)
-        number = self.rng.randint(0, last) if rewinds else last + self.rng.randint(1, 2)
+        number = self.rng.randint(0, last) if rewinds else last + self.rng.choice([1, 1, 1, 2])
         job.calls.append((number, job.value, rewinds))
         self.published[number].add(tp.digest(job.value))
 
     def publish(self, rank=None):
-        rank = rank or self.rng.choice(self.rng.choice([*self.jobs[-2:], self.jobs[-1]]).ranks)
+        rank = rank or self.rng.choice(self.rng.choice(self.jobs[-2:]).ranks)
         if rank.is_dead or rank.is_busy:
             return
         job, rank.is_busy = rank.job, True

@@ -10,7 +10,7 @@ from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.digests import BLAKE3, XXH3
 from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.engine.reading.chains.routes import File
-from tensorpost.errors import CorruptError, TransferCancelledError, TransferError
+from tensorpost.errors import CorruptError, ExpiredError, TransferCancelledError, TransferError, restate
 from tensorpost.transfer.chunks import Job, Target
 from tensorpost.transfer.download import Controls, download
 from tensorpost.transfer.source import Source, Stream
@@ -131,6 +131,8 @@ class StoredFiles:
         except (TransferError, CorruptError) as error:
             if not isinstance(error, TransferCancelledError):
                 self.failed.update(files)
+            if isinstance(error, ExpiredError):  # the source's advice is for a single message
+                restate(error, "a file of it is missing; the next full copy will replace it")
             raise
 
     def keep_only(self, files: set[File]) -> None:
