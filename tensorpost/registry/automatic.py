@@ -24,7 +24,7 @@ from tensorpost.registry.records import (
     HookedRecordDecomposer,
     NamedTupleDecomposer,
     RecordDecomposer,
-    dataclass_has_hooks,
+    record_has_hooks,
 )
 from tensorpost.registry.reduced import ReduceDecomposer
 from tensorpost.registry.torch_modules import ModuleDecomposer
@@ -43,7 +43,7 @@ def record_decomposer(cls: type) -> type[Derived] | None:
         return NamedTupleDecomposer
     # A base such as dict or Exception has state that no field shows.
     if dataclasses.is_dataclass(cls) and compiled_base(cls) is object:
-        return HookedRecordDecomposer if dataclass_has_hooks(cls) else RecordDecomposer
+        return HookedRecordDecomposer if record_has_hooks(cls) else RecordDecomposer
     return None
 
 

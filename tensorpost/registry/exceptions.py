@@ -72,8 +72,8 @@ class ExceptionDecomposer(Derived):
         count = len(values)
         arguments = [list(_ARGS.__get__(value)) for value in values]
         history = [[item] * count for item in _NO_HISTORY.values()]
-        attributes, fields = ([{} for _ in range(count)] for _ in range(2))
-        return [attributes, Columns(dict, [arguments, fields, *history], _BARE_KEYS)]
+        extras = Columns(dict, [arguments, [{} for _ in values], *history], _BARE_KEYS)
+        return [[{} for _ in values], extras]
 
     def _recompose_many(self, columns: list[Column]) -> list[object] | None:
         parts = fields_of(columns[1], dict, _BARE_KEYS)

@@ -68,10 +68,12 @@ def reduces(cls: type) -> bool:
     return cls in copyreg.dispatch_table or hook_owner(cls, *REDUCE) not in (None, Counter)
 
 
-def has_own_hooks(cls: type, is_generated: Callable[[type, object], bool]) -> bool:
-    """Whether a class that declares its fields has hooks besides those that its library makes."""
-    owners = {name: hook_owner(cls, name) for name in (*REDUCE, *NEW_ARGUMENTS, *STATE)}
-    return cls in copyreg.dispatch_table or any(
+def has_own_hooks(
+    cls: type, is_generated: Callable[[type, object], bool], names: tuple[str, ...]
+) -> bool:
+    """Whether a class that declares its fields has such hooks, besides its library's."""
+    owners = {name: hook_owner(cls, name) for name in names}
+    return any(
         owner is not None and not is_generated(owner, vars(owner)[name])
         for name, owner in owners.items()
     )

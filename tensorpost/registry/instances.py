@@ -21,6 +21,8 @@ from tensorpost.registry.hooks import COLLECTIONS, IMMUTABLES, MAPPINGS, hook_ow
 from tensorpost.wire.budget import copied
 from tensorpost.wire.columns import Column, Columns, attribute_column, new_instances
 
+_INIT_DEFAULTDICT = vars(defaultdict)["__init__"]
+
 
 class InstanceDecomposer(Derived):
     """For a class with no `__reduce__` of its own."""
@@ -142,7 +144,7 @@ class InstanceDecomposer(Derived):
             self._store(value, items, extra.get("maxlen"))
             self.restorer.set_state(value, extra.get("state"))
             if self._base is defaultdict:  # last, so that no code of the class calls the factory
-                self._base.__init__(value, extra.get("factory"))
+                _INIT_DEFAULTDICT(value, extra.get("factory"))
 
     def _store(self, value: Any, contents: Any, limit: Any) -> None:
         base = self._base

@@ -5,16 +5,18 @@ Their fields are steps of a path, and come and go as a dataclass's do.
 
 from __future__ import annotations
 
+import copyreg
 import sys
 from functools import partial
 from typing import Any
 
 from tensorpost.errors import DecodeError
 from tensorpost.registry.derived import Data, Derived
-from tensorpost.registry.hooks import compiled_base, has_own_hooks
+from tensorpost.registry.hooks import NEW_ARGUMENTS, REDUCE, STATE, compiled_base, has_own_hooks
 from tensorpost.registry.names import library_of
 from tensorpost.registry.records import (
     Field,
+    HookedRecordDecomposer,
     RecordDecomposer,
     all_have_keys,
     check_fields,
@@ -38,23 +40,33 @@ _ATTRS_HOOKS = ("slots_getstate", "slots_setstate")
 
 
 def model_decomposer(cls: type) -> type[Derived] | None:
-    """Return the decomposer for a model class, or None if it has pickle hooks of its own."""
+    """Return the decomposer for a model class, or None if its own hooks decide its state."""
+    found = _plain_decomposer(cls)
+    if found is None or has_own_hooks(cls, _is_generated, (*REDUCE, *STATE)):
+        return None
+    if has_own_hooks(cls, _is_generated, NEW_ARGUMENTS) or cls in copyreg.dispatch_table:
+        return None if found is StructDecomposer else HookedModelDecomposer
+    return found
+
+
+def _plain_decomposer(cls: type) -> type[Derived] | None:
     if hasattr(cls, "__attrs_attrs__") and compiled_base(cls) is object:
-        has_hooks = has_own_hooks(
-            cls, lambda _, hook: getattr(hook, "__name__", "") in _ATTRS_HOOKS
-        )
-        return None if has_hooks else AttrsDecomposer
-    for mark, library, decomposer in (
-        ("__pydantic_fields_set__", "pydantic", PydanticDecomposer),
-        ("__struct_fields__", "msgspec", StructDecomposer),
-    ):
-        if hasattr(cls, mark):
-            return None if has_own_hooks(cls, partial(_is_of, library)) else decomposer
-    return None
+        return AttrsDecomposer
+    if hasattr(cls, "__pydantic_fields_set__"):
+        return PydanticDecomposer
+    return StructDecomposer if hasattr(cls, "__struct_fields__") else None
 
 
-def _is_of(library: str, owner: type, _: object) -> bool:
-    return library_of(owner) == library
+def _is_generated(owner: type, hook: object) -> bool:
+    is_inherited = library_of(owner) in ("pydantic", "msgspec")
+    return is_inherited or getattr(hook, "__name__", None) in _ATTRS_HOOKS
+
+
+class HookedModelDecomposer(HookedRecordDecomposer):
+    """For a model whose own hooks say only how it is made."""
+
+    def _plain_decomposer(self, cls: type) -> type[Derived]:
+        return _plain_decomposer(cls) or RecordDecomposer
 
 
 class AttrsDecomposer(RecordDecomposer):

@@ -6,6 +6,7 @@ the message lacks gets its default, which lets a class gain fields without a new
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import enum
 from collections.abc import Callable, Collection
@@ -17,7 +18,7 @@ from tensorpost.registry import reduced
 from tensorpost.registry.attributes import Items, owner_of
 from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras
-from tensorpost.registry.hooks import has_own_hooks
+from tensorpost.registry.hooks import NEW_ARGUMENTS, REDUCE, STATE, has_own_hooks
 from tensorpost.wire.columns import (
     Column,
     Columns,
@@ -183,9 +184,14 @@ def all_have_keys(rows: list[Items], names: list[str]) -> bool:
     return True
 
 
-def dataclass_has_hooks(cls: type) -> bool:
-    """A frozen dataclass with slots has generated hooks, which only list its fields."""
-    return has_own_hooks(cls, lambda _, hook: getattr(hook, "__module__", None) == "dataclasses")
+def record_has_hooks(cls: type) -> bool:
+    """Named tuples and frozen dataclasses have generated hooks, which only list their fields."""
+
+    def is_generated(_: type, hook: object) -> bool:
+        return getattr(hook, "__module__", None) in ("dataclasses", "collections")
+
+    hooks = (*REDUCE, *NEW_ARGUMENTS, *STATE)
+    return cls in copyreg.dispatch_table or has_own_hooks(cls, is_generated, hooks)
 
 
 class HookedRecordDecomposer(reduced.ReduceDecomposer):
@@ -196,7 +202,10 @@ class HookedRecordDecomposer(reduced.ReduceDecomposer):
 
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
-        self._plain = RecordDecomposer(cls, trusted)
+        self._plain = self._plain_decomposer(cls)(cls, trusted)
+
+    def _plain_decomposer(self, cls: type) -> type[Derived]:
+        return RecordDecomposer
 
     def decompose(self, value: object) -> Data | Constructed:
         data = super().decompose(value)
@@ -205,10 +214,10 @@ class HookedRecordDecomposer(reduced.ReduceDecomposer):
         return data[0], {**(data[1] or {}), _REDUCED: True}
 
     def create(self, *arguments: object) -> object:
-        return super().create(*arguments) if arguments else self.restorer.new()
+        return super().create(*arguments) if arguments else self._plain.create()
 
     def fill(self, value: object, data: Data) -> None:
-        if _REDUCED in extra_of(data):
+        if type(data[1]) is dict and _REDUCED in data[1]:
             super().fill(value, data)
         elif type(value) is self.cls:
             self._plain.fill(value, data)
@@ -222,9 +231,7 @@ class NamedTupleDecomposer(Derived):
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
         self.names = list(cls._fields)
-        self._has_hooks = has_own_hooks(
-            cls, lambda _, hook: getattr(hook, "__module__", None) == "collections"
-        )
+        self._has_hooks = record_has_hooks(cls)
         # The `__new__` that `namedtuple` generates has globals of its own.
         self._has_own_new = "_tuple_new" not in getattr(cls.__new__, "__globals__", ["_tuple_new"])
         self.reads_items |= self._has_hooks or self._has_own_new

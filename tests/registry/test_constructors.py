@@ -88,6 +88,12 @@ def test_a_class_method_and_a_state_setter_are_constructors_too(registry):
     assert_roundtrip([ByClassMethod(3), BySetter(4)], registry=registry)
 
 
+def test_with_allow_pickle_a_constructor_need_not_be_registered():
+    options = {"registry": registry_of(Rebuilt), "allow_pickle": True}
+    value, method = tp.decode(tp.encode([one := Rebuilt(2), one.double], **options), **options)
+    assert method() == 4 and method.__self__ is value
+
+
 def test_a_reduction_to_a_global_gives_that_object():
     assert carry(MISSING) is MISSING and carry(UNNAMED) is not UNNAMED
     assert carry(typing.Sequence) is typing.Sequence

@@ -204,6 +204,18 @@ def test_fields_from_a_sender_without_the_hooks_are_still_read():
         assert carry_as(base(5), cls) == cls(5)
 
 
+@pytest.mark.parametrize("base", [KINDS["attrs"][0], Model])
+def test_a_model_is_made_with_its_new_arguments(base):
+    hooks = {
+        "__new__": lambda cls, *given, **_: CALLS.append(given) or object.__new__(cls),
+        "__getnewargs__": lambda self: (7,),
+    }
+    cls = type("Hooked", (base,), {**hooks, "__module__": __name__})
+    value = cls(a=5)
+    assert carry(value) == value and CALLS[-1] == (7,)
+    assert carry_as(base(a=5), cls) == value
+
+
 class Missing:
     one = None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 import numpy as np
-from sklearn.utils import all_estimators
+from sklearn.utils import all_estimators  # type: ignore[import-untyped, unused-ignore]
 
 from tensorpost.codecs.presets.finding import classes_in, functions_in
 from tensorpost.codecs.presets.scipy_members import spline_members
