@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.buffers.access import ByteReader, ByteWriter
-from tensorpost.buffers.memory import Bytes
+from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.errors import DecodeError, Path, UsageError, brief, show_error
 from tensorpost.wire.dtypes import ML_DTYPES_SIZES, NUMPY_SIZES, WireDtype, describe, to_numpy
 from tensorpost.wire.specs import ArraySpec, Order, make_spec
@@ -101,18 +101,26 @@ def _is_complex(dtype: WireDtype) -> bool:
     return "complex" in dtype or dtype[:2] == ">c"
 
 
-def _cast(data: Bytes, source: WireDtype, target: ArraySpec) -> Bytes:
-    """Cast in the library that the result is for, since libraries round edge cases differently."""
+def _cast(
+    data: Bytes, source: WireDtype, target: ArraySpec, result: memoryview | None = None
+) -> Bytes:
+    """Cast into `result`, or into new memory.
+
+    The library that the result is for does it, since libraries round edge cases differently.
+    """
     if target.kind == "torch" and "torch" in sys.modules:
         from tensorpost.arrays import torch_backend
 
         if source in torch_backend.DTYPES and target.dtype in torch_backend.DTYPES:
-            return torch_backend.cast(data, source, target.dtype)
+            return torch_backend.cast(data, str(source), str(target.dtype), result)
     elements, dtype = np.frombuffer(data, to_numpy(source)), to_numpy(target.dtype)
     if not np.can_cast(elements.dtype, dtype, "unsafe"):  # ml_dtypes lacks some among its own
         elements = elements.astype(np.complex64 if _is_complex(source) else np.float32)
+    if result is None:
+        result = scratch(elements.size * dtype.itemsize)
     with np.errstate(all="ignore"):
-        return elements.astype(dtype).view("u1").data
+        np.copyto(np.frombuffer(result, dtype), elements, "unsafe")
+    return result
 
 
 class CastLeaf(Leaf):
@@ -153,12 +161,16 @@ class CastWriter(ByteWriter):
         self._source, self._target, self._writer = source, target, writer
 
     def write(self, offset: int, data: Bytes) -> None:
-        width = self._source.itemsize
-        step = _CAST_AT_ONCE // max(width, self._target.itemsize) * width
-        for start in range(0, len(data), step):
-            piece = memoryview(data)[start : start + step]
-            position = (offset + start) // width * self._target.itemsize
-            self._writer.write(position, _cast(piece, self._source.dtype, self._target))
+        source, target, memory = self._source, self._target, self._writer.memory
+        count, first = len(data) // source.itemsize, offset // source.itemsize
+        if memory is not None and count:
+            place = memory[first * target.itemsize : (first + count) * target.itemsize]
+            _cast(data, source.dtype, target, place)
+            return
+        step = _CAST_AT_ONCE // max(source.itemsize, target.itemsize)
+        for at in range(0, count, step):
+            piece = memoryview(data)[at * source.itemsize : (at + step) * source.itemsize]
+            self._writer.write((first + at) * target.itemsize, _cast(piece, source.dtype, target))
 
     def finish(self) -> None:
         self._writer.finish()

@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import json
+import pathlib
 import tracemalloc
 from collections import OrderedDict
 
@@ -28,6 +29,7 @@ def diff(tmp_path, capsys):
     def run(first, second):
         paths = [str(tmp_path / name) for name in "ab"]
         for value, path in zip((first, second), paths, strict=True):
+            pathlib.Path(path).unlink(missing_ok=True)  # a Shard would not replace another
             tp.save(value, path)
         code = main(["diff", *paths, "--json"])
         result = json.loads(capsys.readouterr().out, parse_constant=strict)
