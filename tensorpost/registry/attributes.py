@@ -46,13 +46,6 @@ def slots_of(cls: type) -> dict[str, Slot]:
     }
 
 
-def without_hint(items: Items) -> Items:
-    """Drop the alias that `Box[int]()` leaves on the instance, which is a type hint."""
-    if "__orig_class__" not in items:
-        return items
-    return {name: item for name, item in items.items() if name != "__orig_class__"}
-
-
 class Attributes:
     """The `__dict__` and the slots of the instances of one class, seen as one dict."""
 
@@ -68,7 +61,7 @@ class Attributes:
 
         Raises EncodeError if `write` would refuse them.
         """
-        items = without_hint(self.dict_of(value))
+        items = self.without_idle(value, self.dict_of(value))
         if self.slots:
             items = dict(items)
             for name, slot in self.slots.items():
@@ -78,6 +71,23 @@ class Attributes:
                     continue
         self.check_sent(items)
         return items
+
+    def without_idle(self, value: object, items: Items) -> Items:
+        """Drop the attributes that are no state.
+
+        `Box[int]()` leaves that type hint on the instance. Undoing a patch by assignment leaves the
+        instance's own method in its `__dict__`, where it changes nothing.
+        """
+        if self.safe_names.issuperset(items):
+            return items
+        idle = {"__orig_class__"}
+        for name, item in items.items():
+            is_own = type(item) is MethodType and item.__self__ is value and type(name) is str
+            if is_own and getattr(item, "__func__", None) is getattr(self.cls, name, None):
+                idle.add(name)
+        if idle.isdisjoint(items):
+            return items
+        return {name: item for name, item in items.items() if name not in idle}
 
     def write(self, value: object, items: object) -> None:
         """Store `items` as they are, so that no `__setattr__` or property runs."""

@@ -26,6 +26,8 @@ class Derived(Decomposer[Any]):
     def __init__(self, cls: Any, trusted: bool = False) -> None:
         self.cls = cls
         self.restorer = Restorer(cls, trusted)
+        # Compiled code takes state only in the dtypes that it gave.
+        self._exact_items = self.restorer.is_safeguarded
         self.reads_items = self.restorer.sets_state or self.restorer.needs_finish
 
     def supported_type(self) -> type:

@@ -24,7 +24,7 @@ from tensorpost.errors import (
     show_error,
     show_type,
 )
-from tensorpost.registry.attributes import Attributes, Items, without_hint
+from tensorpost.registry.attributes import Attributes, Items
 from tensorpost.registry.guard import check_at_end, guarded, guarded_each, watch
 from tensorpost.registry.hooks import (
     IMMUTABLES,
@@ -70,9 +70,10 @@ class Restorer:
         self.has_own_new = type(cls.__new__) is not BuiltinFunctionType
         self.hidden = self._unreachable_state()
         self.safeguard = safeguard_of(cls) or _NO_SAFEGUARD
+        self.is_safeguarded = self.safeguard is not _NO_SAFEGUARD
         self._implicit_methods = () if trusted else _implicit_methods(cls)
         # Without this, an instance is whole as soon as its attributes are stored.
-        self.needs_finish = bool(self._implicit_methods) or self.safeguard is not _NO_SAFEGUARD
+        self.needs_finish = bool(self._implicit_methods) or self.is_safeguarded
 
     def _unreachable_state(self) -> type | None:
         """Return the compiled base whose state no hook of the class can reach, if there is one."""
@@ -122,7 +123,9 @@ class Restorer:
 
     def checked_state(self, value: object, state: object) -> object:
         """Return a hook's state in the form to send. Raises EncodeError if no reader takes it."""
-        state = self._safeguarded(value, without_hint(state) if type(state) is dict else state)
+        if type(state) is dict:
+            state = self.attributes.without_idle(value, state)
+        state = self._safeguarded(value, state)
         if state is None:
             return None
         if self.sets_state:

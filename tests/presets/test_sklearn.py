@@ -11,7 +11,7 @@ from sklearn import cluster, ensemble, linear_model, metrics, neighbors, svm, tr
 import tensorpost as tp
 from tensorpost.testing import assert_same
 from tests.presets.estimators import LABELS, METHODS, TARGETS, X, fitted
-from tests.presets.forging import assert_refused, carried
+from tests.presets.forging import assert_refused, carried, with_preset
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ESTIMATORS = dict(utils.all_estimators())
@@ -75,6 +75,13 @@ def honest(name):
 def test_honest_state_passes(name):
     got = carried(honest(name), "sklearn")
     assert_same(outputs(honest(name), X.round()), outputs(got, X.round()))
+
+
+@pytest.mark.parametrize("name", ["best_first", "svc", "ball"])
+def test_checked_state_is_not_rounded(name):
+    message = tp.encode(honest(name), registry=with_preset("sklearn"), dtype="float16", quantize=8)
+    got = tp.decode(message, registry=with_preset("sklearn"))
+    assert_same(outputs(honest(name), X), outputs(got, X))
 
 
 def test_a_precomputed_kernel_passes():

@@ -296,6 +296,12 @@ def test_attributes_that_shadow_a_method_or_a_cached_property_travel():
     assert vars(carry(value, len)) == vars(value)
 
 
+def test_a_patch_that_was_undone_is_no_state():
+    value = Graph()
+    value.size = value.size
+    assert vars(carry(value)) == {}
+
+
 def test_an_exception_sends_no_source_and_no_path_unless_it_is_given_a_note():
     try:
         dict(password="SECRET")["missing"]  # noqa: C408
