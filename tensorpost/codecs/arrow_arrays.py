@@ -44,6 +44,8 @@ _NAMED_LAYOUTS = {
 }
 # By a type's id: its layout and the width of its offsets. All others have a fixed width.
 _LAYOUTS = {getattr(pa.lib, f"Type_{name}", None): pair for name, pair in _NAMED_LAYOUTS.items()}
+_BINARY_OF_TEXT = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary()}
+_MANY_TEXTS = 2048
 _FIXED = columns.FIXED, 0
 
 
@@ -111,11 +113,19 @@ def array_from(kind: pa.DataType, lengths: list[int], parts: Parts) -> pa.Array:
         # Any bytes are safe as elements of a fixed width. The indices of a dictionary have been
         # checked, and its entries were when they arrived.
         if kind.id in _LAYOUTS or isinstance(kind, pa.BaseExtensionType):
-            array.validate(full=True)
+            _as_validated(array).validate(full=True)
     except (StopIteration, pa.ArrowException):
         raise DecodeError(_INVALID) from None
     check(next(remaining[0], ...) is ... and next(remaining[1], ...) is ..., _INVALID)
     return array
+
+
+def _as_validated(array: pa.Array) -> pa.Array:
+    """Arrow checks each text for UTF-8 on its own, which is slow, and needless for ASCII."""
+    binary = _BINARY_OF_TEXT.get(array.type.id) if len(array) > _MANY_TEXTS else None
+    if binary is None or np.frombuffer(array.buffers()[2], np.uint8).max(initial=0) > 127:
+        return array
+    return array.view(binary)
 
 
 def _buffer(part: Blob | pa.Array | None) -> pa.Buffer:

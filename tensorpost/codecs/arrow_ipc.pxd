@@ -16,6 +16,7 @@ cdef class Table:
     cpdef long long start_of(self, int field) except? -1
     @cython.locals(start=cython.longlong, size=cython.longlong)
     cpdef bytes raw(self, int field, int width)
+    cpdef list counts(self, int field, int each)
     cpdef list tables(self, int field)
 
 
@@ -31,3 +32,5 @@ cdef class Schema:
 
 
 cdef _check_batch(Table batch, body_size)
+@cython.locals(message=Table, header=Table)
+cpdef check_stream(stream)

@@ -8,7 +8,6 @@ types here are those of Arrow's `Message.fbs` and `Schema.fbs`.
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator
 
 import numpy as np
@@ -65,6 +64,8 @@ class Table:
     def _read(self, at: int, size: int) -> int:
         if at < 0 or at + size > len(self.data):
             raise DecodeError(_INVALID)
+        if size == 8 and self.data[at + 7] > 127:  # no count is negative
+            raise DecodeError(_INVALID)
         number = 0
         for position in range(size):
             byte = self.data[at + position]
@@ -80,8 +81,6 @@ class Table:
     def number(self, field: int, size: int) -> int:
         """Return a field that is a count of `size` bytes, or 0 if it is absent."""
         at = self.find(field)
-        if at and size == 8 and self._read(at + 7, 1) > 127:
-            raise DecodeError(_INVALID)
         return self._read(at, size) if at else 0
 
     def table(self, field: int) -> Table:
@@ -102,6 +101,11 @@ class Table:
         if start + size > len(self.data):
             raise DecodeError(_INVALID)
         return self.data[start : start + size]
+
+    def counts(self, field: int, each: int) -> list[int]:
+        """Return the counts in a vector whose items have this many, of 8 bytes each."""
+        start = self.start_of(field)
+        return [self._read(start + at, 8) for at in range(0, len(self.raw(field, 8 * each)), 8)]
 
     def tables(self, field: int) -> list[Table]:
         """Return the items of a vector of tables."""
@@ -180,12 +184,12 @@ class BatchReader:
 
     def __init__(self, batch: Table, body: memoryview) -> None:
         self._body = np.frombuffer(body, np.uint8)
-        self._nodes = struct.iter_unpack("<QQ", batch.raw(1, 16))
-        self._spans = struct.iter_unpack("<QQ", batch.raw(2, 16))
-        self._text_counts = struct.iter_unpack("<Q", batch.raw(4, 8))
+        self._nodes = iter(batch.counts(1, 2))
+        self._spans = iter(batch.counts(2, 2))
+        self._text_counts = iter(batch.counts(4, 1))
 
     def _buffer(self) -> Array:
-        start, size = next(self._spans)
+        start, size = next(self._spans), next(self._spans)
         return self._body[start : start + size]
 
     def column(self, field: Table, is_dictionary: bool = False) -> Column:
@@ -195,12 +199,12 @@ class BatchReader:
         layout, width = _LAYOUTS.get(kind, (columns.FIXED, 0))
         if kind == _UNION and field.table(3).number(0, 2):
             layout = columns.DENSE_UNION
-        length, nulls = next(self._nodes)
+        length, nulls = next(self._nodes), next(self._nodes)
         validity = None if layout in columns.WITHOUT_VALIDITY else self._buffer()
         buffers = [self._buffer() for _ in range(columns.BUFFER_COUNTS[layout])]
         if layout == columns.BINARY_VIEW:
             columns.charge_views(buffers[0])
-            buffers += [self._buffer() for _ in range(next(self._text_counts)[0])]
+            buffers += [self._buffer() for _ in range(next(self._text_counts))]
         elif layout == columns.FIXED:
             width = len(buffers[0]) // max(length, 1)
         elif layout == columns.FIXED_LIST:
@@ -215,19 +219,16 @@ def _check_batch(batch: Table, body_size: int) -> int:
     """Return the number of items in all of its arrays."""
     if batch.find(3):
         raise DecodeError("its Arrow stream is compressed")
-    spans = list(struct.iter_unpack("<QQ", batch.raw(2, 16)))
+    spans = batch.counts(2, 2)  # the start and the size of each buffer
     total = 0
-    for start, size in spans:
-        total += size
-        if start + size > body_size or total > body_size:
+    for at in range(0, len(spans), 2):
+        total += spans[at + 1]
+        if spans[at] + spans[at + 1] > body_size or total > body_size:
             raise DecodeError(_INVALID)
-    for (count,) in struct.iter_unpack("<Q", batch.raw(4, 8)):
+    for count in batch.counts(4, 1):  # how many text buffers each column of views has
         if count > len(spans):
             raise DecodeError(_INVALID)
-    items = batch.number(0, 8)
-    for length, _ in struct.iter_unpack("<QQ", batch.raw(1, 16)):
-        items += length
-    return items
+    return batch.number(0, 8) + sum(batch.counts(1, 2)[::2])
 
 
 def check_stream(stream: Bytes) -> int:

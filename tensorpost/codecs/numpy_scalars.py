@@ -15,7 +15,13 @@ from tensorpost.wire.columns import Column, all_are, rows_of
 from tensorpost.wire.dtypes import NUMPY_SIZES, Dtype, describe, meaningful_bytes, to_numpy
 
 _SCALAR: Any = np.int8().__reduce__()[0]  # how numpy itself makes a scalar from its bytes
-_padding_mask = lru_cache(16)(meaningful_bytes)  # padding may hold anything, so it is zeroed
+
+
+@lru_cache(16)
+def _padding_mask(dtype: Dtype) -> int | None:
+    """Return an int whose bits are clear where an element has padding, which may hold anything."""
+    mask = meaningful_bytes(dtype)
+    return None if mask is None else int.from_bytes(mask.tobytes(), "little")
 
 
 class FixedScalar(Decomposer[np.generic]):
@@ -59,7 +65,9 @@ def _described_scalar(name: str) -> Codec[np.generic]:
         if array.dtype.hasobject:
             return ARRAYS.decompose(array)
         raw, mask = array.tobytes(), _padding_mask(array.dtype)
-        return [value.dtype, raw if mask is None else (np.frombuffer(raw, "u1") & mask).tobytes()]
+        if mask is not None:
+            raw = (int.from_bytes(raw, "little") & mask).to_bytes(len(raw), "little")
+        return [value.dtype, raw]
 
     def recompose(data: tuple[Dtype, bytes] | dict[str, object]) -> np.generic:
         value: np.generic

@@ -35,6 +35,7 @@ ANY_ZONE = OneOf(
 )
 
 _TICKS = Int(1 - (1 << 63), (1 << 63) - 1)  # the least int64 is NaT, which has a type of its own
+_FOLD = OneOf(FOLD, None)  # a pickle has none, and then the ticks and the zone decide
 _END = OneOf(NUMBER, pd.Timestamp, pd.Timedelta)
 _SETTING = OneOf(
     *(None, bool, NUMBER, str, dt.time, dt.timedelta, pd.Timedelta),
@@ -86,9 +87,9 @@ def _timestamp_data(stamp: pd.Timestamp) -> object:
     return [stamp._value, stamp.unit, None if zone is None else zone_data(zone), stamp.fold]
 
 
-def _timestamp(ticks: int, unit: str, zone: ZoneData, fold: int) -> pd.Timestamp:
+def _timestamp(ticks: int, unit: str, zone: ZoneData, fold: int | None) -> pd.Timestamp:
     stamp = pd.Timestamp._from_value_and_reso(ticks, _RESOLUTIONS[unit], zone_from(zone))
-    return stamp if stamp.fold == fold else stamp.replace(fold=fold)
+    return stamp if fold is None or stamp.fold == fold else stamp.replace(fold=fold)
 
 
 def _period(ordinal: int, freq: pd.offsets.BaseOffset) -> pd.Period:
@@ -118,7 +119,7 @@ def _offset(cls: type[pd.offsets.BaseOffset]) -> Codec[pd.offsets.BaseOffset]:
 DECOMPOSERS = [
     constant(PANDAS, pd.NA),
     constant(PANDAS, pd.NaT),
-    Codec(PANDAS, pd.Timestamp, [_TICKS, UNIT, ANY_ZONE, FOLD], _timestamp_data, _timestamp),
+    Codec(PANDAS, pd.Timestamp, [_TICKS, UNIT, ANY_ZONE, _FOLD], _timestamp_data, _timestamp),
     Codec(
         PANDAS,
         pd.Timedelta,

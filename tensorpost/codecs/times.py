@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import datetime as dt
 import zoneinfo
+from collections.abc import Callable
 from functools import cache
+from typing import TypeVar
 
 from tensorpost.codecs.codec import Codec, Fields
 from tensorpost.errors import DecodeError, EncodeError, printable
 from tensorpost.registry.shapes import Instance, Int, OneOf
+from tensorpost.wire.columns import Column, Columns, rows_of
+
+T = TypeVar("T")
 
 ZONE = OneOf(None, dt.timezone, zoneinfo.ZoneInfo, Instance(dt.tzinfo))
 FOLD = Int(0, 1)
@@ -19,16 +24,27 @@ _TIME = "hour", "minute", "second", "microsecond"
 zone_keys = cache(zoneinfo.available_timezones)
 
 
-def _datetime(fields: list[int], zone: dt.tzinfo | None, fold: int) -> dt.datetime:
-    year, month, day, hour, minute, second, microsecond = fields
-    value = dt.datetime(year, month, day, hour, minute, second, microsecond, zone)
-    return value.replace(fold=1) if fold else value  # keywords are slow, and folds are rare
+class _Clock(Codec[T]):
+    """The codec of `time` or `datetime`: the constructor's integers, the zone and the fold."""
 
+    def __init__(self, cls: type[T], names: tuple[str, ...]) -> None:
+        make: Callable[..., T] = cls
 
-def _time(fields: list[int], zone: dt.tzinfo | None, fold: int) -> dt.time:
-    hour, minute, second, microsecond = fields
-    value = dt.time(hour, minute, second, microsecond, zone)
-    return value.replace(fold=1) if fold else value
+        def recompose(fields: list[int], zone: dt.tzinfo | None, fold: int) -> T:
+            return make(*fields, zone, fold=1) if fold else make(*fields, zone)  # keywords are slow
+
+        shape, fields = [[int] * len(names), ZONE, FOLD], Fields(Fields(*names), "tzinfo", "fold")
+        super().__init__("datetime", cls, shape, fields, recompose)
+
+    def _recompose_many(self, columns: list[Column]) -> list[T] | None:
+        """Without folds, the columns are just the constructor's arguments."""
+        column = columns[0]
+        if not isinstance(column, Columns) or not self._shape.fits_all(column):
+            return None
+        fields, zones, folds = column.columns
+        if not isinstance(fields, Columns) or any(rows_of(folds)):
+            return None
+        return list(map(self._cls, *map(rows_of, fields.columns), rows_of(zones)))
 
 
 def _zone_key(zone: zoneinfo.ZoneInfo) -> str:
@@ -53,8 +69,8 @@ DECOMPOSERS = [
         Fields("days", "seconds", "microseconds"),
         dt.timedelta
     ),
-    Codec("datetime", dt.time, [[int] * 4, ZONE, FOLD], Fields(Fields(*_TIME), "tzinfo", "fold"), _time),
-    Codec("datetime", dt.datetime, [[int] * 7, ZONE, FOLD], Fields(Fields(*_DATE, *_TIME), "tzinfo", "fold"), _datetime),
+    _Clock(dt.time, _TIME),
+    _Clock(dt.datetime, _DATE + _TIME),
     Codec(
         "datetime",
         dt.timezone,

@@ -9,6 +9,8 @@ import torch
 from tensorpost.codecs.codec import check
 from tensorpost.wire.budget import charge
 
+_STRIDED = torch.strided
+
 
 def outside_inference() -> AbstractContextManager[object]:
     """Return a context in which new tensors can be written to and trained."""
@@ -18,7 +20,7 @@ def outside_inference() -> AbstractContextManager[object]:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a tensor's elements lie in memory as those of a numpy array do."""
-    return tensor.layout is torch.strided and not (
+    return tensor.layout is _STRIDED and not (
         tensor.is_meta or tensor.is_quantized or tensor.is_nested
     )
 

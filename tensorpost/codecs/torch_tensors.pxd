@@ -1,1 +1,1 @@
-# Compiled as it is.
+from tensorpost.codecs.torch_parts cimport is_dense

@@ -6,13 +6,14 @@ cdef Py_ssize_t _FREE_ITEMS, _FREE_BYTES, _MAX_NESTING
 
 
 cdef class Shape:
+    cdef readonly object outer
+
     cdef str mismatch(self, data)
     cpdef check(self, data)
     cpdef bint fits_all(self, column) except -1
 
 
 cdef class _Exact(Shape):
-    cdef object _cls
     cdef bint _is_text
 
     cdef str mismatch(self, data)
@@ -50,15 +51,15 @@ cdef class Loaded(Shape):
 
 
 cdef class OneOf(Shape):
-    cdef list _alternatives
-    cdef dict _classes
+    cdef readonly list alternatives
+    cdef list _untyped
+    cdef dict _by_type
 
-    @cython.locals(likely=Shape, shape=Shape)
+    @cython.locals(shape=Shape)
     cdef str mismatch(self, data)
 
 
 cdef class _Items(Shape):
-    cdef object _cls
     cdef list _shapes
 
     @cython.locals(shape=Shape, position=Py_ssize_t)
@@ -68,7 +69,6 @@ cdef class _Items(Shape):
 
 
 cdef class ListOf(Shape):
-    cdef object _cls
     cdef Shape _item
     cdef Py_ssize_t _most
 

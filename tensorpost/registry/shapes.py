@@ -39,7 +39,10 @@ _MAX_NESTING = 128
 class Shape:
     """What some data must look like. This base class accepts anything."""
 
-    __slots__ = ()
+    __slots__ = ("outer",)
+
+    def __init__(self, outer: type | None = None) -> None:
+        self.outer = outer  # the exact type that the data must have, if there is just one
 
     def mismatch(self, data: object) -> str | None:
         """Return None if the data fits, or else the steps to the fault and what is wrong there."""
@@ -77,19 +80,20 @@ def shape_of(declaration: object) -> Shape:
     raise TypeError(f"{declaration!r} does not declare a shape")
 
 
-def _wrong_type(expected: str, data: object) -> str:
-    return f" must be {expected}, not {show_type(type(data))}"
+def _wrong_type(expected: object, data: object) -> str:
+    name = show_type(expected) if isinstance(expected, type) else expected
+    return f" must be {name}, not {show_type(type(data))}"
 
 
 class _Exact(Shape):
-    __slots__ = ("_cls", "_is_text")
+    __slots__ = ("_is_text",)
 
     def __init__(self, cls: type) -> None:
-        self._cls, self._is_text = cls, cls is str or cls is bytes
+        self.outer, self._is_text = cls, cls is str or cls is bytes
 
     def mismatch(self, data: object) -> str | None:
-        if type(data) is not self._cls:
-            return _wrong_type(show_type(self._cls), data)
+        if type(data) is not self.outer:
+            return _wrong_type(self.outer, data)
         if self._is_text and len(data) > _FREE_BYTES:  # type: ignore[arg-type]
             reserve(len(data))  # type: ignore[arg-type]
         return None
@@ -101,7 +105,7 @@ class Int(Shape):
     __slots__ = ("_least", "_most")
 
     def __init__(self, least: int = -(1 << 63), most: int = (1 << 64) - 1) -> None:
-        self._least, self._most = least, most
+        self.outer, self._least, self._most = int, least, most
 
     def mismatch(self, data: object) -> str | None:
         if type(data) is not int:
@@ -117,7 +121,7 @@ class BigInt(Shape):
     __slots__ = ("_bits",)
 
     def __init__(self, bits: int) -> None:
-        self._bits = bits
+        self.outer, self._bits = int, bits
 
     def mismatch(self, data: object) -> str | None:
         if type(data) is not int:
@@ -136,7 +140,7 @@ class Choice(Shape):
     __slots__ = ("_texts",)
 
     def __init__(self, *texts: str) -> None:
-        self._texts = frozenset(texts)
+        self.outer, self._texts = str, frozenset(texts)
 
     def mismatch(self, data: object) -> str | None:
         if type(data) is not str:
@@ -150,7 +154,7 @@ class Instance(Shape):
     __slots__ = ("_bases",)
 
     def __init__(self, *bases: type) -> None:
-        self._bases = bases
+        self.outer, self._bases = None, bases
 
     def mismatch(self, data: object) -> str | None:
         # `isinstance` would ask the object itself for its `__class__`.
@@ -165,6 +169,7 @@ class Loaded(Shape):
     __slots__ = ("_module", "_name", "_subclasses")
 
     def __init__(self, module: str, name: str, *, subclasses: bool = False) -> None:
+        self.outer = None
         self._module, self._name, self._subclasses = module, name, subclasses
 
     def mismatch(self, data: object) -> str | None:
@@ -175,48 +180,44 @@ class Loaded(Shape):
 
 
 class OneOf(Shape):
-    """Data that fits any of the alternatives. Put the most common one first."""
+    """Data that fits any of the alternatives. Of two for one type, put the commoner first."""
 
-    __slots__ = ("_alternatives", "_classes")
+    __slots__ = ("_by_type", "_untyped", "alternatives")
 
     def __init__(self, *alternatives: object) -> None:
-        self._alternatives = [shape_of(alternative) for alternative in alternatives]
-        # These need only a look at the type, and no message is worded for those that do not fit.
-        self._classes = {
-            cls or type(None): shape
-            for cls, shape in zip(map(_outer_type, alternatives), self._alternatives, strict=True)
-            if cls is not object
-        }
+        self.outer = None
+        self.alternatives: list[Shape] = []
+        for shape in map(shape_of, alternatives):
+            self.alternatives += shape.alternatives if isinstance(shape, OneOf) else [shape]
+        # Wording a mismatch is slow, so only the alternatives that could fit are tried.
+        self._untyped = [shape for shape in self.alternatives if shape.outer is None]
+        self._by_type: dict[type, list[Shape]] = {}
+        for shape in self.alternatives:
+            if shape.outer is not None:
+                self._by_type.setdefault(shape.outer, []).append(shape)
 
     def mismatch(self, data: object) -> str | None:
-        likely = self._classes.get(type(data))
-        found = None if likely is None else likely.mismatch(data)
-        if likely is not None and found is None:
-            return None
-        for shape in self._alternatives:
-            if shape is not likely and shape.mismatch(data) is None:
+        first = None
+        for shape in self._by_type.get(type(data)) or ():
+            found = shape.mismatch(data)
+            if found is None:
                 return None
-        return found or f" cannot be of the type {show_type(type(data))}"
-
-
-def _outer_type(declaration: object) -> type | None:
-    """The type that data must have to fit a declaration, or `object` if there is no single one."""
-    if declaration is None or isinstance(declaration, type):
-        return declaration
-    if isinstance(declaration, (list, tuple, dict)):
-        return type(declaration)
-    return _OUTER_TYPES.get(type(declaration), object)
+            first = first or found
+        for shape in self._untyped:
+            if shape.mismatch(data) is None:
+                return None
+        return first or f" cannot be of the type {show_type(type(data))}"
 
 
 class _Items(Shape):
-    __slots__ = ("_cls", "_shapes")
+    __slots__ = ("_shapes",)
 
     def __init__(self, items: list[object] | tuple[object, ...]) -> None:
-        self._cls, self._shapes = type(items), [shape_of(item) for item in items]
+        self.outer, self._shapes = type(items), [shape_of(item) for item in items]
 
     def mismatch(self, data: object) -> str | None:
-        if not (type(data) is list or type(data) is tuple) or type(data) is not self._cls:
-            return _wrong_type(self._cls.__name__, data)
+        if not (type(data) is list or type(data) is tuple) or type(data) is not self.outer:
+            return _wrong_type(self.outer, data)
         if len(data) != len(self._shapes):
             return f" must have {len(self._shapes)} items, not {len(data)}"
         for position in range(len(self._shapes)):
@@ -227,7 +228,7 @@ class _Items(Shape):
         return None
 
     def fits_all(self, column: Column) -> bool:
-        fields = fields_of(column, self._cls, len(self._shapes))
+        fields = fields_of(column, self.outer or list, len(self._shapes))
         if fields is None:
             return Shape.fits_all(self, column)
         for position in range(len(fields)):
@@ -240,15 +241,15 @@ class _Items(Shape):
 class ListOf(Shape):
     """A list whose items all have one shape. `most` bounds their number."""
 
-    __slots__ = ("_cls", "_item", "_most")
+    __slots__ = ("_item", "_most")
 
     def __init__(self, item: object, most: int = sys.maxsize) -> None:
-        self._cls: type = list
+        self.outer = list
         self._item, self._most = shape_of(item), most
 
     def mismatch(self, data: object) -> str | None:
-        if not (type(data) is list or type(data) is tuple) or type(data) is not self._cls:
-            return _wrong_type(self._cls.__name__, data)
+        if not (type(data) is list or type(data) is tuple) or type(data) is not self.outer:
+            return _wrong_type(self.outer, data)
         if len(data) > self._most:
             return f" has more than {self._most:,} items"
         if len(data) > _FREE_ITEMS:
@@ -268,7 +269,7 @@ class TupleOf(ListOf):
 
     def __init__(self, item: object, most: int = sys.maxsize) -> None:
         ListOf.__init__(self, item, most)
-        self._cls = tuple
+        self.outer = tuple
 
 
 class DictOf(Shape):
@@ -277,7 +278,7 @@ class DictOf(Shape):
     __slots__ = ("_key", "_value")
 
     def __init__(self, key: object, value: object) -> None:
-        self._key, self._value = shape_of(key), shape_of(value)
+        self.outer, self._key, self._value = dict, shape_of(key), shape_of(value)
 
     def mismatch(self, data: object) -> str | None:
         if type(data) is not dict:
@@ -307,6 +308,7 @@ class _Fields(Shape):
     __slots__ = ("_required", "_shapes")
 
     def __init__(self, fields: dict[str, object]) -> None:
+        self.outer = dict
         self._required = [key for key, field in fields.items() if not isinstance(field, Maybe)]
         self._shapes = {
             key: field.shape if isinstance(field, Maybe) else shape_of(field)
@@ -337,7 +339,7 @@ class Nested(Shape):
     __slots__ = ("_leaf",)
 
     def __init__(self, leaf: object) -> None:
-        self._leaf = shape_of(leaf)
+        self.outer, self._leaf = None, shape_of(leaf)
 
     def mismatch(self, data: object) -> str | None:
         return self._below(data, 0)
@@ -353,13 +355,3 @@ class Nested(Shape):
             if found is not None:
                 return found if depth else f"<item>{found}"
         return None
-
-
-_OUTER_TYPES: dict[type, type] = {
-    Int: int,
-    BigInt: int,
-    Choice: str,
-    ListOf: list,
-    TupleOf: tuple,
-    DictOf: dict,
-}

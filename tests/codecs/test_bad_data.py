@@ -66,6 +66,10 @@ def pandas(code):
     return lambda: eval(code, {"pd": need("pandas")})
 
 
+def arrow(code):
+    return lambda: eval(code, {"pa": need("pyarrow")})
+
+
 def stream(table=None, **options):
     pa, file = need("pyarrow"), io.BytesIO()
     table = pa.table({"a": ["text"]}) if table is None else table
@@ -117,6 +121,25 @@ BAD_PARTS = [
     (lambda: need("PIL.Image").new("L", (1, 1)), {"size": [1 << 15] * 2}, "do not fill"),
     (lambda: need("PIL.Image").new("L", (0, 1)), {"size": [0, 1 << 30]}, "too long"),
     (lambda: need("tensordict").TensorDict(), {"items": {"a": range(1 << 40)}}, "cannot be of the type range"),
+    (arrow("pa.array([1, 2])"), {1: [3]}, "not valid"),
+    (arrow("pa.array([1, 2])"), {1: [2, 2]}, "not valid"),
+    (arrow("pa.array([1, 2])"), {2: [None, None]}, "not valid"),
+    (arrow("pa.array([1, 2])"), {0: "uint64"}, "holds something else"),
+    (arrow("pa.array(['a', 'b'])"), {2: [None, ints(0, 9, 2).tobytes(), b"ab"]}, "not valid"),
+    (arrow("pa.array([''] * 3000)"), {2: [None, ints(0, 9, *[0] * 2999).tobytes(), b""]}, "valid"),
+    (arrow("pa.array([[1]])"), {1: [1, 0]}, "not valid"),
+    (arrow("pa.array(['a']).dictionary_encode()"), {2: [None, b"\1\0\0\0", b""]}, "not valid"),
+    (
+        arrow("pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8()))"),
+        {2: [None, ints(0, 1).tobytes(), None, b"\0", b"\1", None, b"\2"]},  # its key is null
+        "not valid",
+    ),
+    (arrow("pa.table({'a': [1]})"), {1: 2}, "different lengths"),
+    (pandas("pd.arrays.IntervalArray.from_breaks([0, 1])"), {"left": np.array([2])}, "ends before"),
+    (pandas("pd.Index([1])"), {"values": np.zeros(1, "M8[s]")}, "another kind of index"),
+    (lambda: sparse("csr"), {"attributes": {"_format": "csc"}}, "hides one of scipy's"),
+    (lambda: sparse("csr"), {"attributes": {"indptr": 1}}, "hides one of scipy's"),
+    (lambda: sparse("csc"), {"shape": [2]}, "shape is impossible"),
     (lambda: re.compile("a"), {1: int(re.DEBUG)}, "debugging"),
     (lambda: array.array("l"), {1: 2}, "another size"),
     (lambda: memoryview(b"ab"), {"shape": [3]}, "do not fill"),
@@ -150,6 +173,19 @@ def test_an_arrow_stream_is_checked_before_it_is_trusted(library, problem):
     assert decode_changed(value, {...: stream()}).shape == (1, 1)
     with pytest.raises(tp.DecodeError, match=problem):
         decode_changed(value, {...: BAD_STREAMS[problem]()})
+
+
+def test_arrow_values_that_were_stored_as_streams_still_open():
+    pa = need("pyarrow")
+    array = pa.array(["a" * 20, None], pa.string_view())
+    table = pa.table({"": array})
+    for value in table, table.to_batches()[0], table[0], array, table.field(0):
+        assert decode_changed(value, {...: stream(table)}).equals(value)
+    assert decode_changed(array[0], {...: stream(table[:1])}) == array[0]
+    for value in array.type, table.schema:
+        assert decode_changed(value, {...: stream(table[:0])}) == value
+    schema = need("polars").Schema({"a": need("polars").String})
+    assert decode_changed(schema, {...: stream()}) == schema
 
 
 def test_many_batches_of_one_dictionary_are_sent_as_one():

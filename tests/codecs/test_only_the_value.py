@@ -241,6 +241,10 @@ def test_what_pandas_and_arrow_make_can_be_read():
         assert trip(array).equals(array)
     with pytest.raises(tp.EncodeError, match=r"validate\(full=True\)"):
         tp.encode(pa.array([b"\xff"]).view(pa.string()))
+    for last in b"a", "é".encode():  # many texts are validated together if they are ASCII
+        assert trip(pa.array([b"a"] * 3000 + [last]).view(pa.string()))[-1].as_py() == last.decode()
+    with pytest.raises(tp.EncodeError, match="not valid"):
+        tp.encode(pa.array([b"a"] * 3000 + [b"\xff"]).view(pa.string()))
 
 
 def test_scipy_values():

@@ -1,0 +1,4 @@
+cdef object _STRIDED
+
+
+cpdef bint is_dense(tensor) except -1
