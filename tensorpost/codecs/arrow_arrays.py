@@ -155,7 +155,7 @@ def _built(
     layout, length = _LAYOUTS.get(kind.id, _FIXED)[0], next(lengths)
     count = columns.BUFFER_COUNTS[layout] + (next(lengths) if layout == columns.BINARY_VIEW else 0)
     validity = None if layout in columns.WITHOUT_VALIDITY else next(parts)
-    buffers = [None if validity is None else _buffer(validity)]
+    buffers: list[pa.Buffer] = [None if validity is None else _buffer(validity)]
     for _ in range(count):
         buffers.append(_buffer(next(parts)))
     if layout == columns.BINARY_VIEW:

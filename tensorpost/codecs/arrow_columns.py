@@ -33,7 +33,7 @@ from tensorpost.wire.budget import spend
 BUFFER_COUNTS = (0, 1, 1, 2, 1, 1, 2, 0, 0, 1, 2, 0)
 WITHOUT_VALIDITY = frozenset({NULL, SPARSE_UNION, DENSE_UNION, RUN_ENDS})
 
-_INTEGERS = {1: np.dtype("i1"), 2: np.dtype("i2"), 4: np.dtype("i4"), 8: np.dtype("i8")}
+_INTEGERS = {width: np.dtype(f"i{width}") for width in (1, 2, 4, 8)}
 _ZEROS = np.zeros(8, np.uint8)
 _VIEW_SIZE, _LONGEST_INLINE = 16, 12
 

@@ -18,13 +18,17 @@ def _check(items: dict[str, object], _: None) -> None:
     check(items.keys().isdisjoint(_ADDRESSES), "it holds an array's address")
 
 
+def _fill(value: object, items: dict[str, object], _: None) -> None:
+    vars(value).update(items)
+
+
 def _namespace(prefix: str, cls: type[T]) -> Fillable[T]:
     return Fillable(
         prefix,
         cls,
         (dict, None),
         lambda value: (dict(vars(value)), None),
-        lambda value, items, _: vars(value).update(items),
+        _fill,
         check=_check,
         advice="send the array itself",
     )

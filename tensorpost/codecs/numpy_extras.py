@@ -23,7 +23,7 @@ def _calendar(weekmask: list[bool], days: list[int]) -> np.busdaycalendar:
 
 
 DECOMPOSERS = [
-    Codec("tensorpost.numpy", np.memmap, ARRAY, np.asarray, _memmap, exact=False),
+    Codec[Part]("tensorpost.numpy", np.memmap, ARRAY, np.asarray, _memmap, exact=False),
     Codec(
         "tensorpost.numpy", np.busdaycalendar, [[bool] * 7, ListOf(int)], _calendar_data, _calendar
     ),

@@ -69,14 +69,14 @@ def _described_scalar(name: str) -> Codec[np.generic]:
             raw = (int.from_bytes(raw, "little") & mask).to_bytes(len(raw), "little")
         return [value.dtype, raw]
 
-    def recompose(data: tuple[Dtype, bytes] | dict[str, object]) -> np.generic:
-        value: np.generic
+    def recompose(data: tuple[Dtype, bytes] | dict[str, object]) -> Any:
         if isinstance(data, dict):
-            value = ARRAYS.recompose(data)[()]
+            array = ARRAYS.recompose(data)
         else:
             dtype, raw = data
             check(not dtype.hasobject and len(raw) == dtype.itemsize, "it has the wrong size")
-            value = np.ndarray((), dtype, bytearray(raw))[()]
+            array = np.ndarray((), dtype, bytearray(raw))
+        value: Any = array[()]
         check(type(value) is cls, "its dtype is that of another type")
         return value
 

@@ -5,7 +5,7 @@ Codes and sparse positions are validated, because pandas' compiled code trusts t
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # What a column or an index holds. An extension array may be of a class that the user registered.
 VALUES = OneOf(np.ndarray, Instance(ExtensionArray), ARRAY)
-Values = Array | ExtensionArray
+Values: TypeAlias = Array | ExtensionArray
 
 _CHUNKS = Loaded("pyarrow", "ChunkedArray")
 _INVALID = "its positions are not valid for its length"
@@ -139,7 +139,7 @@ def _check_intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> No
 
 def _are_ordered(left: Array, right: Array) -> bool:
     is_missing = (left != left) & (right != right)
-    return np.count_nonzero((left <= right) | is_missing) == len(left)
+    return int(np.count_nonzero((left <= right) | is_missing)) == len(left)
 
 
 def _intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> IntervalArray:

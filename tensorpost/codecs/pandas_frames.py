@@ -46,7 +46,7 @@ def _block(data: Values, positions: BlockPlacement, ndim: int) -> Block:
 
 
 def _holding(cls: type[NDFrame], manager: object, attrs: Attrs, duplicates: bool) -> NDFrame:
-    value = cls.__new__(cls)
+    value = object.__new__(cls)
     NDFrame.__init__(value, manager)
     object.__setattr__(value, "_attrs", attrs)
     value._flags._allows_duplicate_labels = duplicates  # the setter would hash every label
@@ -89,7 +89,11 @@ def _frame_data(frame: pd.DataFrame) -> object:
 
 
 def _check_frame(
-    columns: pd.Index, positions: list[list[int]], blocks: list[Values], index: pd.Index, **_: object
+    columns: pd.Index,
+    positions: list[list[int]],
+    blocks: list[Values],
+    index: pd.Index,
+    **_: object,
 ) -> None:
     taken = sorted([position for part in positions for position in part])
     is_whole = len(taken) == len(columns) and taken == list(range(len(taken)))

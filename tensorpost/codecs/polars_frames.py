@@ -22,7 +22,9 @@ _POLARS = "tensorpost.polars"
 _VERSION = version_of(pl, (0, 20))
 # At the oldest level polars writes text in plain buffers, and so without the rest of a parent's.
 _OPTIONS = {"compat_level": pl.CompatLevel.oldest()} if hasattr(pl, "CompatLevel") else {}
-_DTYPES = {c: None for c in vars(pl).values() if isinstance(c, type) and issubclass(c, pl.DataType)}
+_DTYPES: dict[type[pl.DataType], None] = {
+    c: None for c in vars(pl).values() if isinstance(c, type) and issubclass(c, pl.DataType)
+}
 # Without nulls, a column of one of these types is written with nothing but its rows.
 _PLAIN = {cls for cls in _DTYPES if cls.is_numeric() or cls.is_temporal()} | {pl.Utf8, pl.Binary}
 _MOST_NULLS = 1 << 26

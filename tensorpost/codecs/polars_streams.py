@@ -98,4 +98,4 @@ def _message(message: Table, batch: Table, columns: list[Column]) -> list[Bytes]
     for at, count in (batch.find(0), nodes[0] if nodes else 0), (message.find(3), size):
         if at:
             struct.pack_into("<q", metadata, at, count)
-    return [framed(metadata), *body]
+    return [framed(bytes(metadata)), *body]

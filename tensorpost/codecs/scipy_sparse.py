@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -48,7 +48,7 @@ _OWN = frozenset(
 _ONE_AXIS = {"coo": (1, 13), "dok": (1, 13), "csr": (1, 14)}
 _MANY_AXES = {"coo": (1, 15)}
 
-Sparse = scipy.sparse.sparray | scipy.sparse.spmatrix
+Sparse: TypeAlias = scipy.sparse.sparray | scipy.sparse.spmatrix
 Fields = dict[str, object]
 
 

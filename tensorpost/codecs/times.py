@@ -21,6 +21,8 @@ FOLD = Int(0, 1)
 _DATE = "year", "month", "day"
 _TIME = "hour", "minute", "second", "microsecond"
 
+_ZONE_ARGUMENTS = vars(dt.timezone)["__getinitargs__"]
+
 zone_keys = cache(zoneinfo.available_timezones)
 
 
@@ -63,11 +65,7 @@ def known_zone(key: str) -> str:
 DECOMPOSERS = [
     Codec("datetime", dt.date, [int] * 3, Fields(*_DATE), dt.date),
     Codec(
-        "datetime",
-        dt.timedelta,
-        [int] * 3,
-        Fields("days", "seconds", "microseconds"),
-        dt.timedelta
+        "datetime", dt.timedelta, [int] * 3, Fields("days", "seconds", "microseconds"), dt.timedelta
     ),
     _Clock(dt.time, _TIME),
     _Clock(dt.datetime, _DATE + _TIME),
@@ -75,7 +73,7 @@ DECOMPOSERS = [
         "datetime",
         dt.timezone,
         OneOf([Instance(dt.timedelta), Instance(str)], [Instance(dt.timedelta)]),
-        lambda zone: list(zone.__getinitargs__()),  # the offset, and the name if one was given
+        lambda zone: list(_ZONE_ARGUMENTS(zone)),  # the offset, and the name if one was given
         lambda data: dt.timezone(*data),
     ),
     Codec(

@@ -96,9 +96,9 @@ def _recompose(
     requires_grad: bool,
     parameter: bool,
     attributes: dict[str, object] | None = None,
-) -> torch.Tensor:
+) -> NestedTensor:
     with outside_inference():
-        tensor: torch.Tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
+        tensor = nested_view_from_values_offsets_lengths(  # type: ignore[no-untyped-call]
             values, offsets, lengths, jagged_dim
         ).detach()
         tensor = torch.nn.Parameter(tensor, requires_grad) if parameter else tensor
@@ -106,6 +106,7 @@ def _recompose(
     if attributes:
         check(_OWN.isdisjoint(attributes), "an attribute would hide one of its parts")
         set_attributes(tensor, attributes)
+    assert isinstance(tensor, NestedTensor)  # as a parameter too, it keeps its class
     return tensor
 
 

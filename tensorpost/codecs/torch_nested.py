@@ -23,7 +23,7 @@ class Nested:
 
 def _decompose(nested: Nested) -> object:
     tensor = nested.tensor.detach().contiguous()
-    sizes = tensor._nested_tensor_size() if tensor.size(0) else None  # type: ignore[attr-defined]
+    sizes = tensor._nested_tensor_size() if tensor.size(0) else None
     return {
         "values": tensor.values()[: tensor.numel()],  # a chunk has its parent's whole buffer
         "sizes": sizes,

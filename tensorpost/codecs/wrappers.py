@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, UserDict, UserList, UserString
+from collections.abc import Callable
 from typing import TypeVar
 
 from tensorpost.codecs.codec import Codec, Fillable, check
@@ -11,7 +12,7 @@ from tensorpost.registry.attributes import Attributes
 T = TypeVar("T")
 
 
-def wrapper(prefix: str, cls: type[T], field: str, inner: type) -> Fillable[T]:
+def wrapper(prefix: str, cls: type[T], field: str, inner: Callable[..., object]) -> Fillable[T]:
     """Return the codec of a class that keeps a list or a dict in the attribute `field`."""
     attributes = Attributes(cls)
 

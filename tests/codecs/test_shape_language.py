@@ -37,7 +37,7 @@ CASES = [
     (s.DictOf(int, int), {1: 1}, {1: ""}, "<item> must be int"),
     ({"a": int, "b": s.Maybe(str)}, {"a": 1}, {"b": ""}, 'lacks the field "a"'),
     ({"a": int}, {"a": 1}, {"a": 1, 2: 3}, "unknown field"),
-    (s.OneOf([int], [int, int], str), [1], [1, ""], r"\[1\] must be int"),
+    (s.OneOf([int, int], [int], str), [1], [1, ""], r"\[1\] must be int"),
     (s.Nested(int), [(1, [2])], [[["x"]]], "must be int"),
     (s.Nested(int), 1, RING, "nests too deeply"),
 ]
