@@ -17,7 +17,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from tensorpost.buffers.memory import Bytes
@@ -37,7 +37,7 @@ from tensorpost.checkpoint.naming import (
 from tensorpost.checkpoint.options import SaveConfig
 from tensorpost.checkpoint.parts import Parts
 from tensorpost.checkpoint.safetensors_header import MAX_HEADER_SIZE
-from tensorpost.errors import ConflictError, DecodeError, UsageError
+from tensorpost.errors import ConflictError, DecodeError, MissingFileError, UsageError
 from tensorpost.storage.commit import Commit
 from tensorpost.storage.folders import (
     Content,
@@ -92,6 +92,22 @@ def _place(path: Location, config: SaveConfig) -> tuple[Folder, str]:
     return folder, name
 
 
+class _ShardCommit(Commit):
+    """A commit of shards, whose plain names another save may have taken since they were ours."""
+
+    def named(self) -> list[str]:
+        """Return the shards that the index names now."""
+        index = self._folder.read_index(self._index)
+        try:
+            return [] if index is None else parse_index(index, self._index).files
+        except DecodeError:
+            return []
+
+    def abandon(self, files: Iterable[str]) -> None:
+        with contextlib.suppress(Exception):  # the next save tries again
+            super().abandon(set(files).difference(self.named()))
+
+
 class _Save:
     """One save to one name in a folder."""
 
@@ -102,7 +118,7 @@ class _Save:
         self._parts = Parts(contents.flat)
         contents.metadata |= self._parts.metadata
         # The old version is read before the checks, so the swap fails if they are out of date.
-        self._commit = Commit(folder, self._index) if len(contents.shards) > 1 else None
+        self._commit = _ShardCommit(folder, self._index) if len(contents.shards) > 1 else None
         self._old_header = self._read_header() if self._parts else None
         self._old_files = self._look()
         self._permissions = folder.permissions([name, *self._old_files])
@@ -156,23 +172,16 @@ class _Save:
 
     def _remove_shards(self) -> None:
         """Only files that were there before ours may go: their saves are over, or have lost."""
-        commit = Commit(self._folder, self._index)
-        named = self._named_by(commit.previous)
-        if any(self._is_shard(name) and name not in self._old_files for name in named):
+        commit = _ShardCommit(self._folder, self._index)
+        if any(self._is_shard(name) and name not in self._old_files for name in commit.named()):
             return  # a later save has committed already
         if commit.previous is not None:
             commit.finish(None, files=(), owns=lambda _: False)
         commit.abandon(self._old_files - {self._index})
 
-    def _named_by(self, index: bytes | None) -> list[str]:
-        try:
-            return [] if index is None else parse_index(index, self._index).files
-        except DecodeError:
-            return []
-
     def _write_shards(self, passes: Passes, commit: Commit) -> None:
         contents, single = self._contents, self._reader(self._name)
-        # A name is never used again while a reader or a writer may remember it.
+        # Only a first save of shards has the plain names that transformers gives them.
         tag = os.urandom(4).hex() if self._old_files or commit.previous is not None else ""
         names, written = shard_names(self._name, len(contents.shards), tag), []
         shards = list(zip(contents.shards, names, strict=True))
@@ -190,7 +199,10 @@ class _Save:
             if isinstance(error, ConflictError) and not self._parts:
                 raise self._lost() from None
             raise
-        commit.finish(index, files=names, owns=self._is_shard, permissions=self._permissions)
+        try:
+            commit.finish(index, files=names, owns=self._is_shard, permissions=self._permissions)
+        except (ConflictError, MissingFileError):  # the winner may have removed our shards
+            raise self._lost() from None
         if self._has_new_single_file(single):
             with contextlib.suppress(ConflictError):  # the other save has removed it already
                 self._folder.replace(self._index, None, index)

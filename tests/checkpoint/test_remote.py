@@ -269,3 +269,22 @@ def test_the_hub_is_read_at_one_commit_with_few_api_calls(web):
     settings = {**os.environ, "HF_ENDPOINT": web.url, **quiet}
     assert python(code, torch=False, env=settings).split() == ["190"] * 3
     assert sum(path.startswith("/api/") for path in web.requests) <= 3 * 4
+
+
+def test_on_s3_the_loser_of_a_race_is_told(s3, tmp_path):
+    url, options = f"s3://bucket/{tmp_path.name}/", {"storage_options": s3}
+
+    def shards(number, **more):
+        tp.save([np.full(9, number), np.ones(9)], url, max_shard_size=9, **options, **more)
+
+    def part(rank, **more):
+        tp.save(
+            tp.Shard(np.ones(2), (4,), (2 * rank,)), url + "part.safetensors", **options, **more
+        )
+
+    for save in (shards, shards, part):
+        rivals = [save]
+        with pytest.raises(tp.TransferError, match=r"another save|only a part"):
+            save(0, progress=lambda *_, rivals=rivals: rivals and rivals.pop()(1))
+    assert tp.load(url, **options)[0][0] == 1
+    assert tp.load(url + "part.safetensors", **options).offset == (2,)

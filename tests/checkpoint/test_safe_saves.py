@@ -328,3 +328,16 @@ def test_a_crowded_folder_is_not_listed_for_every_file(tmp_path, monkeypatch):
     (tmp_path / "ranks.index").touch()
     with pytest.raises(ValueError, match="another kind"):
         tp.save(value(2), tmp_path)
+
+
+@pytest.mark.parametrize("moment", [160, 240])
+def test_a_slow_loser_spares_the_shards_that_have_its_names_by_now(tmp_path, moment):
+    others = once(lambda: [tp.save(value(2), tmp_path, max_shard_size=s) for s in (None, 80)])
+    with pytest.raises(tp.TransferError, match="another save"):
+        tp.save(
+            value(1),
+            tmp_path,
+            max_shard_size=80,
+            progress=lambda n, _: n == moment and others(n, _),
+        )
+    assert_same(value(2), tp.load(tmp_path))
