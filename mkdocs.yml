@@ -21,15 +21,18 @@ plugins:
             show_source: false
 nav:
   - Guide: index.md
+  - From pickle: from-pickle.md
   - Send any value:
       - Built-in types: types.md
       - Your own types: custom-types.md
+      - Whole models: presets.md
       - Your own arrays: backends.md
       - Large values: transfer.md
       - Views, with no copy: views.md
       - Queues, RPC and asyncio: rpc.md
   - Save and load:
-      - Checkpoints and streams: files.md
+      - A training run's checkpoints: checkpoints.md
+      - Files and streams: files.md
       - Loading into a model: loading.md
       - Sharded models: shards.md
   - Keep machines in step:
@@ -39,12 +42,12 @@ nav:
   - Use it in a framework:
       - torch.distributed: distributed.md
       - CUDA: cuda.md
+      - vLLM: vllm.md
       - Lightning: lightning.md
       - Celery and kombu: celery.md
       - Flower: flower.md
       - NVFlare: nvflare.md
   - Look it up:
-      - Upgrading: upgrading.md
       - Security: security.md
       - Performance: performance.md
       - Scale: scale.md
@@ -56,4 +59,5 @@ nav:
       - Registered classes: format-classes.md
       - Checkpoints: format-checkpoints.md
       - A folder of ranks: format-ranks.md
+      - Topics: format-topics.md
       - HTTP: format-http.md

@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from tensorpost.versions.subscriber import Subscriber
     from tensorpost.wire.limits import Limits
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArrayBackend",

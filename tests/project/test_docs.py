@@ -13,7 +13,7 @@ from tests.support.frameworks import FLOWER, flower_settings, needs_recent_torch
 from tests.support.processes import ROOT, accepts, eventually, free_port, run, running
 from tests.support.services import s3_server
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 RUN_THE_PAGES_TESTS = "\nfor name in [n for n in dir() if n.startswith('test_')]: globals()[name]()"
 
 

@@ -14,11 +14,12 @@ PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
     "",
     ".testing",
+    ".integrations.dcp",
     ".integrations.distributed",
     ".integrations.fobs",
     ".integrations.nvflare",
 ]
-READ_FROM_SOURCE = ["dcp", "flower", "kombu", "lightning"]  # their frameworks may be absent
+READ_FROM_SOURCE = ["flower", "kombu", "lightning", "vllm"]  # their frameworks may be absent
 MADE_BY_US = (tp.Server, tp.Connection, tp.Delivery, tp.Lazy)
 
 

@@ -40,7 +40,9 @@ class Archive:
         self._extent, self._spool = extent, spool
         # macOS adds a folder of its own to what it compresses.
         members = (m for m in self._zip.infolist() if not m.filename.startswith("__MACOSX/"))
-        self._members = {member.filename: member for member in members if member.filename[-1:] != "/"}
+        self._members = {
+            member.filename: member for member in members if member.filename[-1:] != "/"
+        }
         self.names = list(self._members)
         # After `set_crc32_options(False)`, torch writes 0 for every record.
         self.has_crcs = any(member.CRC for member in self._members.values())
