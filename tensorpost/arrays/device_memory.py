@@ -16,12 +16,12 @@ from tensorpost.wire.specs import Order
 
 
 def exact_device(device: Any) -> torch.device:
-    """With its index, since a tensor is never on plain "cuda"."""
+    """Return the device with its index, since a tensor is never on plain "cuda"."""
     return torch.empty(0, device=device).device
 
 
 def flat_bytes(array: Any, order: Order, device: torch.device) -> torch.Tensor | None:
-    """A uint8 view of a tensor on `device` whose memory lies in this order, or else None."""
+    """Return a uint8 view of a tensor on `device` whose memory lies in this order, or else None."""
     if not isinstance(array, torch.Tensor) or array.device != device or not array.numel():
         return None
     ordered = array.detach().permute(order) if order else array
@@ -34,7 +34,10 @@ def flat_bytes(array: Any, order: Order, device: torch.device) -> torch.Tensor |
 
 
 def leaf_bytes(leaf: Leaf, device: Any) -> torch.Tensor | None:
-    """`flat_bytes` of a leaf. A kind of device that the leaf is not on is never initialized."""
+    """Return `flat_bytes` of a leaf.
+
+    A kind of device that the leaf is not on is never initialized.
+    """
     if type(leaf) is not TensorLeaf or leaf.value.device.type != torch.device(device).type:
         return None
     return flat_bytes(leaf.value, leaf.spec.order, exact_device(device))

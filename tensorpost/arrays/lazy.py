@@ -50,7 +50,7 @@ class Lazy:
         raise UsageError("only a Lazy array has rows; call fetch() on this one")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        """Or numpy would wrap it in an array of objects, in silence."""
+        """Without this, numpy would silently wrap it in an array of objects."""
         raise UsageError("a Lazy holds no data; call its fetch() first")
 
     def close(self) -> None:

@@ -55,7 +55,9 @@ class Shard:
 
 
 def as_shard(value: Any) -> Shard | None:
-    """A Shard as it is, a DTensor as a Shard over its own memory, and None for anything else."""
+    """Return a Shard as it is, a DTensor as a Shard over its own memory, and None for anything
+    else.
+    """
     if isinstance(value, Shard):
         return value
     distributed = sys.modules.get("torch.distributed.tensor")

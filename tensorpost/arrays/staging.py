@@ -29,11 +29,11 @@ class Timeline:
     """The order of work on a device. Here every copy has finished when its call returns."""
 
     def allocate(self, size: int) -> torch.Tensor:
-        """Host memory that the device can copy to and from."""
+        """Return host memory that the device can copy to and from."""
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def mark(self) -> Any:
-        """A point after all the work queued so far on the current stream."""
+        """Return a point after all the work queued so far on the current stream."""
 
     def side_stream(
         self, after: Any, tensor: torch.Tensor
@@ -182,7 +182,7 @@ _rings: dict[torch.device, Ring] = {}
 
 
 def ring_for(device: torch.device) -> Ring:
-    """The same ring for every thread, so that a serial device has one lock."""
+    """Return the same ring for every thread, so that a serial device has one lock."""
     return _rings.get(device) or _rings.setdefault(device, Ring(_timeline_for(device)))
 
 

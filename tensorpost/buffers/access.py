@@ -14,7 +14,10 @@ class ByteReader:
     size: int
 
     def view(self, offset: int, n: int) -> Bytes:
-        """Exactly these bytes, uncopied where that is possible. The result keeps them alive."""
+        """Return exactly these bytes, uncopied where that is possible.
+
+        The result keeps them alive.
+        """
         raise NotImplementedError
 
 
@@ -43,7 +46,7 @@ class ByteWriter:
         copy_into(self.memory, offset, data)
 
     def takes_any_bytes(self) -> bool:
-        """False if it must be given whole elements."""
+        """Return False if it must be given whole elements."""
         return self.memory is not None
 
     def finish(self) -> None:

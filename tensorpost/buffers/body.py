@@ -30,14 +30,14 @@ class Body(Buffer):
     """What a provider is offered."""
 
     def views(self, start: int, stop: int) -> Iterator[Bytes]:
-        """A range in pieces of bounded size, uncopied where that is possible."""
+        """Yield a range in pieces of bounded size, uncopied where that is possible."""
         raise NotImplementedError
 
     def read(self, offset: int, n: int) -> bytes:
         return b"".join(self.views(offset, min(offset + n, self.size)))
 
     def uncopied(self, start: int, stop: int) -> memoryview | None:
-        """The range as one view of the memory that holds it, if there is such."""
+        """Return the range as one view of the memory that holds it, if there is such."""
         return None
 
 

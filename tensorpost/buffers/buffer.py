@@ -23,7 +23,7 @@ class Buffer:
         self.__read = read
 
     def read(self, offset: int, n: int) -> Bytes:
-        """The `n` bytes from `offset` on."""
+        """Return the `n` bytes from `offset` on."""
         if self.__read is None:
             raise NotImplementedError("pass read= to Buffer, or override read(offset, n)")
         return self.__read(offset, n)
@@ -33,7 +33,7 @@ class Buffer:
 
     @staticmethod
     def from_file(path: str | os.PathLike[str]) -> Buffer:
-        """A file's content, read when it is asked for."""
+        """Return a file's content, read when it is asked for."""
         path = os.path.abspath(path)
 
         def read(offset: int, n: int) -> bytes:

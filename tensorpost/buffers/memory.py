@@ -46,7 +46,7 @@ class _Span:
 
 
 def view_at(address: int, size: int, owner: object) -> memoryview:
-    """A writable view of memory that keeps `owner` alive."""
+    """Return a writable view of memory that keeps `owner` alive."""
     interface = {"data": (address, False), "typestr": "|u1", "shape": (size,)}
     return np.asarray(_Span(interface, owner)).data
 
@@ -60,7 +60,7 @@ def owner_of(data: Bytes) -> object:
 def footprint(
     address: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> np.ndarray[Any, Any]:
-    """An array over some addresses, for questions of overlap. It must never be read."""
+    """Return an array over some addresses, for questions of overlap. It must never be read."""
     interface = {"data": (address, True), "typestr": f"|V{itemsize}"}
     return np.asarray(_Span({**interface, "shape": shape, "strides": strides}, None))
 
@@ -95,6 +95,6 @@ def copy_into(target: memoryview, offset: int, data: Bytes) -> None:
 
 
 def flat_view(data: Any) -> memoryview:
-    """Any bytes-like object as a one-dimensional view of bytes."""
+    """Return any bytes-like object as a one-dimensional view of bytes."""
     view = memoryview(data)
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

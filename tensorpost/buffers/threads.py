@@ -55,7 +55,7 @@ class Fence:
             raise FencedOff
 
     def sleep(self, seconds: float) -> None:
-        """A worker's pause, which ends when the fence closes."""
+        """Pause a worker. The pause ends when the fence closes."""
         deadline = time.monotonic() + seconds
         while not self.closed and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 10 * _POLL))
@@ -88,7 +88,7 @@ class Fence:
 
 
 def thread_count(nbytes: int) -> int:
-    """How many threads pay for themselves on this much data."""
+    """Return how many threads pay for themselves on this much data."""
     if nbytes < 2 * _BYTES_PER_THREAD:
         return 1
     affinity = getattr(os, "sched_getaffinity", None)
@@ -97,7 +97,7 @@ def thread_count(nbytes: int) -> int:
 
 
 def map_threads(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list[R]:
-    """`[work(item) for item in items]`, on as many threads as `nbytes` calls for.
+    """Return `[work(item) for item in items]`, on as many threads as `nbytes` calls for.
 
     When it has returned or raised, no call of `work` is running, and none will start.
     """

@@ -135,7 +135,7 @@ def diff_with_digests(base: Bytes, new: Bytes, width: int) -> tuple[bytes | None
 
 
 def _positions(mask: Words, count: int) -> Words:
-    """Where the first `count` items are true. The rest of `mask` is room for padding.
+    """Return where the first `count` items are true. The rest of `mask` is room for padding.
 
     Below a tenth of true items, numpy's search branches on each, which pays only for very few.
     """
@@ -149,7 +149,7 @@ def _positions(mask: Words, count: int) -> Words:
 
 
 def _ungrouped(groups: Words, steps: Words, size: int) -> tuple[Words, Words]:
-    """From groups of `size` words, and the steps of all their words, to the changed words."""
+    """Return the changed words and their steps, given groups of `size` words and all steps."""
     kept = (steps != 0).nonzero()[0]
     steps = steps.take(kept)
     shift = size.bit_length() - 1
@@ -178,7 +178,7 @@ def block_digests(encoding: Delta, block: int) -> tuple[bytes, bytes]:
 def patch_block(
     base: Bytes, stored: Bytes, encoding: Delta, block: int, *, in_place: bool = False
 ) -> Bytes:
-    """The block's result. It is `base` itself if that already holds the result.
+    """Return the block's result. It is `base` itself if that already holds the result.
 
     With `in_place`, `base` is writable memory, and a delta is applied to it there, which spares two
     copies. However this ends, `base` then holds either what it held or the result.

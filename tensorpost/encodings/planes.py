@@ -60,7 +60,7 @@ def words_of(data: Bytes, width: int) -> Words:
 
 
 def pack_planes(words: Words) -> list[Bytes]:
-    """Each byte position of `words` on its own, compressed if that shrinks it."""
+    """Return each byte position of `words` on its own, compressed if that shrinks it."""
     pieces: list[Bytes] = []
     if len(words) < _LEAST_CODED:
         data, length = words.tobytes(), len(words).to_bytes(_LENGTH, "little")

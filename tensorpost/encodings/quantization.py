@@ -93,7 +93,7 @@ def _least_size(size: int, spec: ArraySpec, bits: int) -> int:
 
 
 def _quantize_block(block: Bytes, spec: ArraySpec, bits: int) -> bytes | None:
-    """None if the block does not shrink."""
+    """Return None if the block does not shrink."""
     dtype, words = to_numpy(spec.dtype), words_of(block, spec.itemsize)
     if spare := -len(words) % GROUP_SIZE:
         words = np.concatenate([words, np.zeros(spare, words.dtype)])
@@ -108,7 +108,7 @@ def _quantize_block(block: Bytes, spec: ArraySpec, bits: int) -> bytes | None:
 
 
 def _quantize(groups: Words, dtype: Dtype, bits: int) -> tuple[Words, Words, Words]:
-    """The scales, the codes, and the elements that are not finite."""
+    """Return the scales, the codes, and the elements that are not finite."""
     # Without their signs, floats sort as their bits do, and infinity and NaN come last.
     magnitudes = groups & groups.dtype.type(np.iinfo(groups.dtype).max >> 1)
     infinity = np.array(np.inf, dtype).view(groups.dtype)

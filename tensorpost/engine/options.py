@@ -249,7 +249,10 @@ class PathlessOptions(PublishOptions, _ArrivalOptions, _ViewOptions, total=False
 
 @cache
 def options_in(group: type) -> dict[str, Option]:
-    """The options of a group, by name. One that is annotated with no `Option` has no check."""
+    """Return the options of a group, by name.
+
+    One that is annotated with no `Option` has no check.
+    """
     hints = group.__annotations__
     return {name: getattr(hint, "__metadata__", [Option()])[0] for name, hint in hints.items()}
 

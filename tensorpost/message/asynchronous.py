@@ -56,7 +56,7 @@ _TICK = 0.05
 
 
 async def encode_async(obj: object, **options: Unpack[EncodeOptions]) -> bytes:
-    """`encode`, with the same options and errors, on a thread unless the value is tiny.
+    """Run `encode`, with the same options and errors, on a thread unless the value is tiny.
 
     Other tasks run meanwhile, and must not change `obj` until this returns. If the task is
     cancelled, it waits for the thread, and releases what was left with `provider`.
@@ -75,7 +75,7 @@ async def encode_async(obj: object, **options: Unpack[EncodeOptions]) -> bytes:
 
 
 async def decode_async(data: object, **options: Unpack[DecodeOptions]) -> Any:
-    """`decode`, with the same options and errors, on a thread unless the value is tiny.
+    """Run `decode`, with the same options and errors, on a thread unless the value is tiny.
 
     Cancelling the task stops the download. Once the task has ended, nothing writes to `into`.
     """
@@ -336,7 +336,7 @@ def _sender(stream: Any) -> Callable[[bytes], Awaitable[object]]:
 
 
 def _receiver(stream: Any) -> Callable[[int], Awaitable[Bytes]]:
-    """A function that gives at most `n` bytes, and none only at the end."""
+    """Return a function that gives at most `n` bytes, and none only at the end."""
     read = getattr(stream, "read", None)
     if inspect.iscoroutinefunction(read):
         return read

@@ -42,7 +42,7 @@ def decode(data: object, **options: Unpack[DecodeOptions]) -> Any:
 
 
 def decode_with(data: object, config: DecodeConfig) -> Any:
-    """`decode`, for a caller that has checked its options."""
+    """Do what `decode` does, for a caller that has checked its options."""
     if type(data) is list and len(data) == 1:  # a small message is a single frame
         data = data[0] if not isinstance(data[0], (list, tuple)) else data
     return read(

@@ -12,6 +12,7 @@ from tensorpost.message.decoder import decode_with
 from tensorpost.message.encoder import InFrames, encode_with
 from tensorpost.options import Unpack
 from tensorpost.wire.message import open_message
+from tensorpost.wire.nodes import ArrayNode
 from tensorpost.wire.outline import read_outline
 from tensorpost.wire.paths import arrays
 
@@ -21,6 +22,8 @@ class DeltaEncoder:
 
     `options` are those of `encode`, and hold for every message unless a call overrides them.
     The value may change as soon as a call returns.
+
+    Example: `message = encoder.encode(model.state_dict())`, after each step of training.
     """
 
     def __init__(self, **options: Unpack[EncodeOptions]) -> None:
@@ -31,7 +34,7 @@ class DeltaEncoder:
         self._lent = False  # whether a provider may still be serving it
 
     def encode(self, obj: object, **options: Unpack[EncodeOptions]) -> bytes:
-        """A delta from the previous version. The first message is a full one."""
+        """Return a delta from the previous version. The first message is a full one."""
         config = _checked(self._config, options)
         if not self._kept:
             self._keep(obj, config)
@@ -45,7 +48,7 @@ class DeltaEncoder:
         return message
 
     def encode_full(self, **options: Unpack[EncodeOptions]) -> bytes:
-        """The last version in full, for a receiver that is new or has missed a step."""
+        """Return the last version in full, for a receiver that is new or has missed a step."""
         if not self._kept:
             raise UsageError("there is no version yet; call encode(obj) first")
         config = _checked(self._config, options)
@@ -81,9 +84,16 @@ def _checked(config: EncodeConfig, options: EncodeOptions) -> EncodeConfig:
     return config
 
 
+def _entries(node: ArrayNode) -> list[object]:
+    return [(piece.index, piece.entry.spec.packed, piece.entry.view) for piece in node.pieces]
+
+
 def _structure(frames: list[Bytes]) -> list[object]:
-    """What `into=` would not change in the kept copy: kinds, layouts, flags and ties."""
+    """Return what `into=` would not change in the kept copy: kinds, layouts, flags and ties.
+
+    A tensor that has attributes never compares equal, since `into=` leaves those as they are.
+    """
     return [
-        (path, node.flags, node.box, [(p.index, p.entry.spec.packed) for p in node.pieces])
+        (path, node.flags, node.alias, node.box, node.attributes and object(), _entries(node))
         for path, node in arrays(read_outline(open_message(frames)))
     ]

@@ -62,13 +62,13 @@ def encode(obj: object, **options: Unpack[EncodeOptions]) -> bytes:
 
 
 def encode_with(obj: object, config: EncodeConfig) -> bytes:
-    """`encode`, for a caller that has checked its options."""
+    """Do what `encode` does, for a caller that has checked its options."""
     return write(obj, config, IN_BYTES)
 
 
 @lists_options(EncodeOptions)
 def encode_frames(obj: object, **options: Unpack[EncodeOptions]) -> list[Bytes]:
-    """The message of `encode` as a list of buffers, with no copy of the arrays.
+    """Return the message of `encode` as a list of buffers, with no copy of the arrays.
 
     Without `snapshot`, the buffers are views of the arrays' memory, which must not change while
     they are in use. Until they are dropped, a tensor's storage cannot be resized. `decode` takes

@@ -49,7 +49,7 @@ def write(obj: object, stream: Any, **options: Unpack[EncodeOptions]) -> None:
 
 
 def write_with(obj: object, stream: Any, config: EncodeConfig) -> None:
-    """`write`, for a caller that has checked its options."""
+    """Do what `write` does, for a caller that has checked its options."""
     check_stream(stream, "write", "write")
     engine.write(obj, config, _InStream(stream, config.snapshot))
 
@@ -99,7 +99,7 @@ def read(stream: Any, **options: Unpack[DecodeOptions]) -> Any:
 
 
 def read_with(stream: Any, config: DecodeConfig) -> Any:
-    """`read`, for a caller that has checked its options."""
+    """Do what `read` does, for a caller that has checked its options."""
     check_stream(stream, "read", "readinto", "read")
     if config.lazy:
         raise UsageError("a stream cannot go back for a Lazy; use tensorpost.load on a file")

@@ -24,7 +24,7 @@ def size_of(box: Box) -> Shape:
 
 
 def index_of(box: Box) -> Any:
-    """An index that gives a view, never a scalar."""
+    """Return an index that gives a view, never a scalar."""
     return (*(slice(*bounds) for bounds in box), ...)
 
 
@@ -33,7 +33,7 @@ def show_box(box: Box) -> str:
 
 
 def within(box: Box, outer: Box) -> Box:
-    """`box`, counted from the corner of `outer`."""
+    """Return `box`, counted from the corner of `outer`."""
     return tuple((a - at, b - at) for (a, b), (at, _) in zip(box, outer, strict=True))
 
 
@@ -47,7 +47,7 @@ def intersection(first: Box, second: Box) -> Box | None:
 
 
 def difference(box: Box, part: Box) -> Iterator[Box]:
-    """The boxes that are left of `box` without a `part` of it."""
+    """Yield the boxes that are left of `box` without a `part` of it."""
     for axis, ((start, stop), (first, last)) in enumerate(zip(box, part, strict=True)):
         for bounds in ((start, first), (last, stop)):
             if bounds[0] < bounds[1]:
@@ -55,7 +55,7 @@ def difference(box: Box, part: Box) -> Iterator[Box]:
 
 
 def runs(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The few boxes that hold elements `start` to `stop` of an array, counted in C order."""
+    """Return the few boxes that hold elements `start` to `stop` of an array, counted in C order."""
     if start >= stop:
         return
     if not shape:
@@ -75,13 +75,13 @@ def runs(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def count_before(shape: Shape, box: Box, element: int) -> int:
-    """How many elements of `box` come before this element of the array, in C order."""
+    """Return how many elements of `box` come before this element of the array, in C order."""
     parts = (intersection(run, box) for run in runs(shape, 0, element))
     return sum(math.prod(size_of(part)) for part in parts if part is not None)
 
 
 def span_of(shape: Shape, box: Box) -> tuple[int, int]:
-    """The first element of a box that is not empty, and the one after its last."""
+    """Return the first element of a box that is not empty, and the one after its last."""
     first = last = 0
     for size, (start, stop) in zip(shape, box, strict=True):
         first, last = first * size + start, last * size + stop - 1

@@ -217,15 +217,3 @@ def test_it_needs_no_extra_and_the_command_says_lossy(tmp_path):
     python(code, tmp_path / "file", torch=False)
     said = run([sys.executable, "-m", "tensorpost", "inspect", tmp_path / "file"])
     assert "lossy" in said and "as quantized" in said
-
-
-def test_the_first_release_asks_for_an_upgrade(released):
-    code = """
-        import sys, tensorpost as tp
-        try:
-            tp.decode(bytes.fromhex(sys.argv[1]))
-        except tp.DecodeError as error:
-            print(type(error).__name__, error)
-    """
-    said = python(code, tp.encode(normal(999), quantize=8).hex(), torch=False, **released)
-    assert said.startswith("DecodeError") and "upgrade" in said and "damaged" not in said

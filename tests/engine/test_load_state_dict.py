@@ -279,3 +279,20 @@ def test_a_model_that_accelerate_offloads_is_refused():
     target = accelerate.cpu_offload(nn.Sequential(nn.Linear(2, 2)), execution_device="cpu")
     with pytest.raises(tp.DecodeError, match="offloaded"):
         tp.decode(tp.encode(nn.Sequential(nn.Linear(2, 2)).state_dict()), into=target)
+
+
+def test_a_parameter_with_its_own_copy_is_asked_to_copy():
+    class Doubling(nn.Parameter):
+        def copy_(self, other):
+            return super().copy_(2 * other)
+
+    target = nn.ParameterDict({"w": Doubling(torch.zeros(2))})
+    tp.decode(tp.encode({"w": torch.ones(2)}), into=target)
+    assert target["w"].tolist() == [2, 2]
+
+
+def test_a_loader_does_not_change_an_array_that_was_tied_to_its_own():
+    sent = Part().state_dict()
+    message = tp.encode({"model": sent, "average": sent["bias"]})
+    got = tp.decode(message, into={"model": overriding(scales_in_place), "average": ...})
+    assert torch.equal(got["average"], sent["bias"])

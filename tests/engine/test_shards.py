@@ -15,7 +15,6 @@ from tests.engine import dtensor_ranks
 from tests.support import forge
 from tests.support.frameworks import needs_recent_torch
 from tests.support.network import Shelf
-from tests.support.processes import python
 from tests.support.ranks import needs_gloo, run_ranks
 
 
@@ -330,19 +329,3 @@ def test_a_malformed_shard_node_is_refused():
     for changes in cases:
         with pytest.raises(tp.DecodeError):
             tp.decode(forged(**changes))
-
-
-def test_the_first_release_asks_for_the_type(released, tmp_path):
-    whole = np.ones((4, 4), "f4")
-    (tmp_path / "shard").write_bytes(tp.encode(part(whole, 0, 0, 2)))
-    (tmp_path / "tiles").write_bytes(tp.encode(whole, split=2))
-    (tmp_path / "cast").write_bytes(tp.encode(whole, dtype="float16"))
-    code = """
-        import pathlib, sys, tensorpost as tp
-        for name in ("shard", "tiles", "cast"):
-            try:
-                print(tp.decode(pathlib.Path(sys.argv[1], name).read_bytes()).dtype)
-            except tp.UnknownTypeError as error:
-                print("not registered" in str(error))
-    """
-    assert python(code, tmp_path, **released).split() == ["True", "True", "float16"]

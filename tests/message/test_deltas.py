@@ -248,3 +248,11 @@ def test_the_parts_of_what_is_not_dense_have_bases_too():
     message = tp.encode(value(), base=value())
     assert {array["encoding"] for array in tp.inspect(message)["arrays"]} == {"same"}
     assert_same(value(), tp.decode(message, base=value()))
+
+
+def test_a_full_message_has_the_attributes_of_the_last_version():
+    encoder, weight = tp.DeltaEncoder(), torch.ones(9)
+    for step in range(3):
+        weight.step = step
+        encoder.encode({"w": weight})
+    assert tp.decode(encoder.encode_full())["w"].step == 2

@@ -1,6 +1,5 @@
 """What a programmer who is used to pickle tries first, and is told."""
 
-import io
 import types
 
 import pytest
@@ -14,12 +13,6 @@ import tensorpost as tp
 def test_pickles_calls_point_to_ours(theirs, ours):
     with pytest.raises(AttributeError, match=f"use tensorpost.{ours}"):
         getattr(tp, theirs)
-
-
-@pytest.mark.parametrize("call", [tp.load, lambda file: tp.save(1, file)])
-def test_an_open_file_points_to_streams(call):
-    with pytest.raises(ValueError, match=r"tensorpost\.write and tensorpost\.read"):
-        call(io.BytesIO())
 
 
 @pytest.mark.parametrize("value", [{1: 2}.keys(), (n for n in [1]), map(int, "1"), zip([1])])

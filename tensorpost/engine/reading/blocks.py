@@ -73,7 +73,7 @@ class Sink:
         return self.is_run or self._before(start) < self._before(stop)
 
     def span(self, start: int, stop: int) -> tuple[int, int]:
-        """The first byte that it `wants` in this range, and the one after the last."""
+        """Return the first byte that it `wants` in this range, and the one after the last."""
         if self.is_run:
             return max(start, self.start), min(stop, self.stop)
         width = self._itemsize
@@ -136,7 +136,7 @@ def targets_for(
     later: list[Task] | None = None,
     chunk_size: int = 1,
 ) -> tuple[list[Target], list[Task]]:
-    """What to download for these sinks, and the work that needs no download.
+    """Return what to download for these sinks, and the work that needs no download.
 
     With `later`, a delta's block is not applied when it arrives: that work is added to the list.
     `chunk_size` is that of the entry's body.

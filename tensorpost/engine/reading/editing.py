@@ -110,7 +110,7 @@ def moved_metadata(metadata: Mapping[Node, V], old_keys: Mapping[K, K]) -> dict[
 
 
 def _first_step(dotted: str, found: dict[object, Node]) -> tuple[object, list[str]]:
-    """The longest key that starts a dotted path, or else its number, and what is left of it."""
+    """Return the longest key that starts a dotted path, or else its number, and the rest."""
     parts = dotted.split(".")
     for count in reversed(range(1, len(parts))):
         if (head := ".".join(parts[:count])) in found:
@@ -139,7 +139,7 @@ def _step(key: object, registry: Registry) -> object:
 
 
 def _rename_keys(root: Node, rename: Rename) -> None:
-    """In every dict and mapping, at any depth. Attributes and extra state keep their names."""
+    """Rename keys in every dict and mapping. Attributes and extra state keep their names."""
     pending, seen = [root], set()
     versions: dict[int, dict[Node, Node] | None] = {}  # by the id of a state dict's items
     while pending:

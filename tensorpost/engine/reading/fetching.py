@@ -39,7 +39,7 @@ def fetch(
     strict: bool = True,
     cast: bool = False,
 ) -> Any:
-    """`tree` with its `Lazy`s downloaded. `tree` itself is not changed.
+    """Return `tree` with its `Lazy`s downloaded. `tree` itself is not changed.
 
     Example: `encoder = fetch(decode(message, source=url, lazy=True)["encoder"])`
 

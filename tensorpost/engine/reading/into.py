@@ -45,7 +45,7 @@ class Placement:
     Attributes:
         plan: The reads that fill it.
         values: What then stands for a node in the result, by the node's id.
-        is_restored: Set if `finish` has failed, and has put everything back as it was.
+        is_restored: Set if `build` has failed, and has put everything back as it was.
     """
 
     __slots__ = (
@@ -108,12 +108,15 @@ class Placement:
 
     def in_place(self) -> ReadPlan:
         """Return the reads that write the caller's own arrays, and not new ones for a module."""
-        staged = {id(tensor) for module in self._modules.values() for tensor in module.staged()}
+        staged = self._staged()
         if not staged:
             return self.plan
         fillers = [pair for pair in self._fillers.values() if id(_live(pair).value) not in staged]
         own = {piece.entry for pair in fillers for piece in _sent(pair).pieces}
         return [read for read in self.plan if read.entry in own]
+
+    def _staged(self) -> set[int]:
+        return {id(tensor) for module in self._modules.values() for tensor in module.staged()}
 
     @property
     def filled(self) -> set[int]:
@@ -274,7 +277,9 @@ class Placement:
 
     def _keep_ties(self, others: list[ArrayNode]) -> None:
         """An array that has no place of its own, but is tied to one that has, stays tied to it."""
-        first = {_sent(pair).key: pair for pair in reversed(self._matched)} if others else {}
+        staged = self._staged()  # a module's loader may change these
+        own_pairs = (p for p in reversed(self._matched) if id(_live(p).value) not in staged)
+        first = {_sent(pair).key: pair for pair in own_pairs} if others else {}
         objects: dict[Hashable, object] = {}
         for node in others:
             if (pair := first.get(node.key)) is not None:

@@ -195,14 +195,14 @@ class _LazyBuilder(Builder):
 
 
 def _local(shard: ArrayNode) -> ArrayNode:
-    """A shard's own array, without the larger one around it."""
+    """Return a shard's own array, without the larger one around it."""
     pieces = [replace(piece, box=within(piece.box, shard.box)) for piece in shard.pieces]
     size = size_of(shard.box)
     return shard.replace(pieces=pieces, shape=size, box=whole(size), is_shard=False)
 
 
 def _placed(local: ArrayNode, shard: Shard) -> ArrayNode:
-    """The reverse of `_local`."""
+    """Undo `_local`, for a shard that lies here."""
     around = box_at([-start for start in shard.offset], shard.shape)
     pieces = [replace(piece, box=within(piece.box, around)) for piece in local.pieces]
     box = within(local.box, around)
@@ -343,7 +343,10 @@ def arrays_in(lazy: Lazy) -> list[LazyArray]:
 
 
 def given(**options: object) -> dict[str, object]:
-    """The options of a fetch that are not defaults, checked. They override those of `decode`."""
+    """Return the options of a fetch that are not defaults, checked.
+
+    They override those of `decode`.
+    """
     options = {
         name: value for name, value in options.items() if value is not getattr(DEFAULT_DECODE, name)
     }
@@ -353,7 +356,10 @@ def given(**options: object) -> dict[str, object]:
 
 @_within_the_stack()
 def resolve(tree: object, controls: Controls | None, options: dict[str, object]) -> object:
-    """`tree`, which holds at least one Lazy, with real values. A message's arrays come at once."""
+    """Return `tree`, which holds at least one Lazy, with real values.
+
+    A message's arrays come at once.
+    """
     walk = _LazyWalk(deep=True)
     root = walk.outline(tree)
     groups: dict[LazyOrigin, list[ArrayNode]] = {}

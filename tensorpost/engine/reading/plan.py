@@ -247,7 +247,7 @@ def where_is(message: Message, entry: Entry) -> str:
 
 
 def damaged_paths(message: Message, damage: Iterable[DamagedChunkError]) -> list[str]:
-    """The arrays that have bytes in these chunks."""
+    """Return the arrays that have bytes in these chunks."""
     chunks = {(error.body, error.start // error.body.chunk_size) for error in damage}
 
     def is_hit(entry: Entry) -> bool:

@@ -68,7 +68,7 @@ class Receiver:
         )
 
     def spec(self, sent: ArraySpec) -> ArraySpec:
-        """An entry's spec once `arrays=` is applied."""
+        """Return an entry's spec once `arrays=` is applied."""
         if self.arrays is None or self.arrays == sent.kind or not sent.is_array:
             return sent
         return make_spec(self.arrays, sent.dtype, sent.shape, sent.order)
@@ -271,7 +271,7 @@ class NewArrays:
         return self.get(node.key, node.spec, node.flags, node.alias)
 
     def leaf(self, node: ArrayNode) -> Leaf:
-        """The array again, to be sent on."""
+        """Return the array again, to be sent on."""
         return self._receiver.backend(self._receiver.spec(node.spec))._leaf(self._values[node.key])
 
     def leaf_of(self, read: Read) -> Leaf | None:
@@ -309,7 +309,7 @@ class NewArrays:
             ) from error
 
     def _view(self, message: Message, entry: Entry, spec: ArraySpec) -> object:
-        """None unless the entry's bytes can serve as the array where they lie."""
+        """Return None unless the entry's bytes can serve as the array where they lie."""
         if entry.encoding is not None or not entry.size or not spec.is_array:
             return None
         memory = self._memory_of(message, entry)

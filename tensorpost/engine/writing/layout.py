@@ -181,7 +181,7 @@ def _copy_parts(parts: list[ByteReader], address: int) -> None:
 def to_pieces(
     layout: Layout, whole_arrays: bool = False, snapshot: bool = False
 ) -> Iterator[Bytes]:
-    """The message in order, cut at chunk borders unless `whole_arrays`.
+    """Yield the message in order, cut at chunk borders unless `whole_arrays`.
 
     The attached body is read twice, since its digests come first. A `snapshot` is one copy,
     and so is a small message.

@@ -137,7 +137,7 @@ def _shrunk(flat: Flattened, indices: Sequence[int], config: EncodeConfig) -> di
 def _on_device(
     flat: Flattened, indices: Sequence[int], device: object, snapshot: bool
 ) -> dict[int, Tensor]:
-    """By index, the bytes of the leaves that can leave `device` as they are."""
+    """Return, by index, the bytes of the leaves that can leave `device` as they are."""
     from tensorpost.arrays.device_memory import leaf_bytes  # it needs torch
 
     found = ((index, leaf_bytes(flat.leaves[index], device)) for index in indices)
@@ -164,7 +164,9 @@ def _smallest(
 def _ordered(
     flat: Flattened, stored: Mapping[int, Stored], indices: Sequence[int], aligned: bool
 ) -> Sequence[int]:
-    """The leaves as the tree met them, unless that parts like tiles or misaligns a large array."""
+    """Return the leaves as the tree met them, unless that parts like tiles or misaligns a large
+    array.
+    """
     if flat.tile_order:
         return _sorted_by(indices, [flat.tile_order.get(flat.leaves[i].key, ()) for i in indices])
     offset = 0

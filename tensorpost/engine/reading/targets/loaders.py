@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from torch import nn
+from torch import Tensor, nn
 
 # The hooks of these modules of torch keep its own books, and leave the tensors as they were sent.
 _HARMLESS = (
@@ -20,6 +20,8 @@ _HARMLESS = (
     "torch.distributed.fsdp._fully_shard.",
     "torch.distributed.algorithms._checkpoint.",
 )
+_PLAIN = (type(None), Tensor, nn.Parameter)
+_COPYING = frozenset({"copy_", "module_load", "__torch_function__"})
 _WRAPPED = "_checkpoint_wrapped_module"  # a step to a part that its keys leave out
 
 
@@ -38,12 +40,17 @@ class Loaders:
         self.has_post_hooks = False
         self._seeing = {""} if self.is_overridden else set()
         self._late: set[str] = set()
+        self._self_copying: set[str] = set()  # the keys of tensors whose class has its own copy
         hooked: list[str] = []  # the parts around this one that have post-hooks
         for name, part in module.named_modules(remove_duplicate=False):
             path = (
                 ".".join(s for s in name.split(".") if s != _WRAPPED) if _WRAPPED in name else name
             )
             self.parts[path] = part
+            for group in (part._parameters, part._buffers):
+                for last, tensor in group.items():
+                    if type(tensor) not in _PLAIN and _copies_its_own_way(type(tensor)):
+                        self._self_copying.add(f"{path}.{last}".lstrip("."))
             if _is_foreign([part._load_from_state_dict, *part._load_state_dict_pre_hooks.values()]):
                 self._seeing.add(path)
             # Its state dict may then show other tensors than those that torch would write.
@@ -71,7 +78,9 @@ class Loaders:
         return self.has_post_hooks or self.see(key)
 
     def precede(self, key: str) -> bool:
-        """Whether some of the module's own code has run by the time that torch loads this key."""
+        """Whether some of the module's own code runs before torch loads this key, or as it does."""
+        if key in self._self_copying:
+            return True
         return bool(self._late) and (key.rpartition(".")[0] in self._late or self.see(key))
 
 
@@ -81,6 +90,12 @@ def _is_foreign(functions: Iterable[Callable[..., object]]) -> bool:
         if not str(home).startswith(_HARMLESS):
             return True
     return False
+
+
+def _copies_its_own_way(cls: type) -> bool:
+    """A state dict shows a subclass of `Parameter` as a plain tensor, so its class is asked."""
+    own = (vars(base) for base in cls.__mro__ if not base.__module__.startswith("torch"))
+    return any(not _COPYING.isdisjoint(members) for members in own)
 
 
 def is_offloaded(part: nn.Module) -> bool:

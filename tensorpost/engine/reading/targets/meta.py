@@ -26,7 +26,7 @@ class Successors:
         self._given: set[int] = set()
 
     def of(self, meta: torch.Tensor) -> torch.Tensor:
-        """The same tensor for all that are tied. It is not filled yet."""
+        """Return the same tensor for all that are tied. It is not filled yet."""
         key, storage = place_of(meta), meta.untyped_storage()
         if id(storage) not in self._storages:
             spec = make_spec("torch", "uint8", (storage.nbytes(),))
@@ -64,7 +64,7 @@ class Successors:
 
 
 def is_plain_meta(value: object) -> TypeGuard[torch.Tensor]:
-    """A meta tensor or parameter that wraps no other tensor, as a DTensor does."""
+    """Whether it is a meta tensor that wraps no other tensor, as a DTensor does."""
     return (
         isinstance(value, torch.Tensor)
         and not torch.nn.parameter.is_lazy(value)
@@ -81,7 +81,9 @@ def place_of(tensor: torch.Tensor) -> Hashable:
 
 
 def become(meta: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """`meta` itself with the memory of `real`, so that an optimizer that holds it stays right."""
+    """Return `meta` itself with the memory of `real`, so that an optimizer that holds it stays
+    right.
+    """
     with torch.inference_mode(False):
         successor = torch.Tensor._make_subclass(type(meta), real, meta.requires_grad)
     vars(successor).update(vars(meta))
@@ -108,7 +110,7 @@ def on_meta(module: nn.Module) -> Iterator[None]:
 
 
 def _as_meta(value: object) -> object:
-    """A meta tensor in place of a tensor. Anything else is left as it is."""
+    """Return a meta tensor in place of a tensor. Anything else is left as it is."""
     if not isinstance(value, torch.Tensor):
         return value
     meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
