@@ -74,6 +74,12 @@ def test_an_earlier_tensor_whose_storage_was_freed_is_no_base(tmp_path):
     assert torch.equal(subscriber.value, torch.arange(9000.0))
 
 
+def test_new_tensors_may_be_on_the_meta_device(tmp_path):
+    tp.Publisher(tmp_path, "t").publish(torch.arange(9000.0))
+    subscriber = tp.Subscriber(tmp_path, "t", device="meta")
+    assert subscriber.pull() == subscriber.pull() and subscriber.value.is_meta
+
+
 def test_the_subscribers_own_value_gives_way_to_other_keys_and_shapes(tmp_path):
     store, weights = CountingStore(tmp_path), first()
     publisher, subscriber = tp.Publisher(tmp_path, "t"), tp.Subscriber(store, "t")

@@ -16,7 +16,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Container, Hashable, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from types import MemberDescriptorType, SimpleNamespace
+from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 
 from tensorpost.arrays.libraries import is_module
 from tensorpost.engine.writing.hashing import digest
@@ -25,7 +25,6 @@ from tensorpost.registry.registry import Registry
 from tensorpost.registry.walk import ATOMS, Walk
 from tensorpost.wire.paths import steps
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
 _TRANSPARENT = (object, SimpleNamespace)
 _ABSENT, _UNSETTLED = object(), object()
 
@@ -172,10 +171,8 @@ def _attributes(value: object) -> dict[str, object]:
 
 def _is_plain_object(value: object) -> bool:
     """Tell whether all of an object's state is in its attributes, and none in compiled code."""
-    return type(value) is not object and all(
-        cls in _TRANSPARENT or cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-        for cls in type(value).__mro__
-    )
+    makers = (vars(cls).get("__new__") for cls in type(value).__mro__ if cls not in _TRANSPARENT)
+    return not any(isinstance(maker, BuiltinFunctionType) for maker in makers)
 
 
 def _is_dataclass(value: object, *, frozen: bool) -> bool:

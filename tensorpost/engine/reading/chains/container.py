@@ -12,6 +12,7 @@ from tensorpost.engine.reading.chains.follower import Follower, Route
 from tensorpost.engine.reading.chains.routes import SUM_SIZE, Chain
 from tensorpost.engine.reading.chains.stored import unlike_the_index
 from tensorpost.engine.reading.plan import Read
+from tensorpost.errors import EncodeError
 from tensorpost.transfer.download import Controls
 from tensorpost.wire.message import Message
 from tensorpost.wire.nodes import ArrayNode
@@ -107,7 +108,7 @@ class Chains(ReadContainer):
         for read in sorted(plan.reads, key=lambda read: read not in in_place):
             entry = read.entry
             route = routes.setdefault(entry, Route(*self._places[entry], entry))
-            if route.target is not None or not _make_target(route, read, plan.leaf_of(read)):
+            if route.target is not None or not _make_target(route, read, plan):
                 route.others.append(read)
             else:
                 route.is_in_place = read in in_place
@@ -116,10 +117,14 @@ class Chains(ReadContainer):
         return wanted
 
 
-def _make_target(route: Route, read: Read, leaf: Leaf | None) -> bool:
+def _make_target(route: Route, read: Read, plan: Plan) -> bool:
     """Make the read's destination the route's target, if it holds exactly the entry's bytes."""
     spec, destination = read.entry.spec, read.destination
     if read.box is not None:
+        return False
+    try:
+        leaf = plan.leaf_of(read)
+    except EncodeError:  # an array on the meta device takes bytes, and cannot give them back
         return False
     if leaf is not None and leaf.spec.dtype == spec.dtype:
         route.target = leaf
