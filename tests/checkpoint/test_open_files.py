@@ -6,6 +6,7 @@ import os
 import pickle
 import tempfile
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def saved(*values, **options):
     return b"".join(file.pieces)
 
 
-@pytest.mark.parametrize("opener", [open, gzip.open])
+@pytest.mark.parametrize("opener", [open, partial(gzip.open, compresslevel=0)])
 @pytest.mark.parametrize("mode", ["wb", "ab"])
 def test_values_follow_each_other_and_other_bytes(tmp_path, opener, mode):
     with opener(tmp_path / "log", mode) as file:
