@@ -30,6 +30,7 @@ from tensorpost.wire.message import open_message
 
 DEFAULT_TTL = 3600.0
 _CLOSING = 0.1
+_STALLED = 0.3  # seconds, after which a download of a released body is cut off
 _providers: weakref.WeakSet[MemoryProvider] = weakref.WeakSet()
 
 
@@ -190,9 +191,12 @@ class MemoryProvider(Provider, Source):
     def _end(self, ref: str, why: str) -> None:
         with self._changed:
             held = self._held.pop(ref, None)
-            # A send that is blocked inside a piece would go on reading the caller's memory.
-            for cut_off in held.remote if held and not is_kept(ref) else ():
-                cut_off()
+            if held is not None and not is_kept(ref):
+                # Senders stop by themselves at their next piece, and keep their connections if they
+                # have finished. One that is blocked would go on reading the caller's memory.
+                self._changed.wait_for(lambda: not held.remote, _STALLED)
+                for cut_off in held.remote:
+                    cut_off()
             if not self._held:
                 self._emptied.set()
             self._changed.notify_all()
