@@ -127,7 +127,9 @@ def _intervals_data(array: IntervalArray) -> object:
 
 def _check_intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> None:
     left, right = values_from(left), values_from(right)
-    ends = [end._ndarray if type(end) in _TIME_ARRAYS else end for end in (left, right)]
+    ends = [
+        getattr(end, "_ndarray", end) if type(end) in _TIME_ARRAYS else end for end in (left, right)
+    ]
     check(all(type(end) is np.ndarray for end in ends), "its ends are not numbers or times")
     kinds = "iuf" if ends[0] is left else "mM"
     check(ends[0].dtype.kind in kinds, "its ends are not numbers or times")

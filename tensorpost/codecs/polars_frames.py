@@ -96,7 +96,10 @@ def _dtype(cls: type[pl.DataType]) -> Codec[pl.DataType]:
         check(type(dtype) is cls, "its Arrow stream holds something else")
         return dtype
 
-    return _codec(cls, OneOf(None, bytes) if cls in _SIMPLE else bytes, decompose, recompose)
+    codec = _codec(cls, OneOf(None, bytes) if cls in _SIMPLE else bytes, decompose, recompose)
+    if cls is pl.Utf8:  # the first releases of 0.20 have only this name for it
+        codec.aliases = [f"{_POLARS}.Utf8", f"{_POLARS}.String"]
+    return codec
 
 
 def _schema(data: tuple[list[str], list[pl.DataType]] | bytes) -> pl.Schema:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, UserDict, UserList, UserString
-from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorpost.codecs.codec import Codec, Fillable, check
 from tensorpost.registry.attributes import Attributes
@@ -12,14 +11,15 @@ from tensorpost.registry.attributes import Attributes
 T = TypeVar("T")
 
 
-def wrapper(prefix: str, cls: type[T], field: str, inner: Callable[..., object]) -> Fillable[T]:
+def wrapper(prefix: str, cls: type[T], field: str, inner: type) -> Fillable[T]:
     """Return the codec of a class that keeps a list or a dict in the attribute `field`."""
     attributes = Attributes(cls)
 
     def decompose(value: T) -> object:
         extra = dict(attributes.read(value))
         # A container of another type, such as an OrderedDict, travels as an attribute.
-        return inner(extra.pop(field)) if type(extra.get(field)) is inner else inner(), extra
+        items: Any = extra.pop(field) if type(extra.get(field)) is inner else inner()
+        return items.copy(), extra
 
     def fill(value: T, items: object, extra: dict[str, object]) -> None:
         vars(value)[field] = items

@@ -120,7 +120,11 @@ BAD_PARTS = [
     (pandas("pd.Timestamp(0)"), {2: "dateutil//etc/passwd"}, "cannot be of the type str"),
     (lambda: need("PIL.Image").new("L", (1, 1)), {"size": [1 << 15] * 2}, "do not fill"),
     (lambda: need("PIL.Image").new("L", (0, 1)), {"size": [0, 1 << 30]}, "too long"),
-    (lambda: need("tensordict").TensorDict(), {"items": {"a": range(1 << 40)}}, "cannot be of the type range"),
+    (
+        lambda: need("tensordict").TensorDict(),
+        {"items": {"a": range(1 << 40)}},
+        "cannot be of the type range",
+    ),
     (arrow("pa.array([1, 2])"), {1: [3]}, "not valid"),
     (arrow("pa.array([1, 2])"), {1: [2, 2]}, "not valid"),
     (arrow("pa.array([1, 2])"), {2: [None, None]}, "not valid"),
@@ -240,7 +244,7 @@ def test_what_cannot_be_faithful_is_refused_with_its_path_and_a_way_out(advice):
 def test_mutated_messages_raise_only_our_errors(family):
     target, chance = Codecs([family]), random.Random(0)
     seeds = target.seeds()
-    assert len(seeds) == len(values_of(family))
+    assert len(seeds) >= len(values_of(family))
     for _ in range(200):
         data = mutated(chance.choice(seeds), chance, reshapes=True)
         target.check(data[0], data[1:])

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import tensorpost as tp
+from tests.codecs.forging import Forger, data_of
 from tests.codecs.values import need
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -153,6 +154,37 @@ def test_arrow_values():
         assert trip(table, seed).to_pylist() == table.to_pylist(), seed
         trip(pd.arrays.ArrowExtensionArray(array), seed)
     assert planted > len(SEEDS) / 3
+
+
+def damaged(lengths, parts, chance):
+    """The data of an Arrow array with one length, buffer or byte changed."""
+    lengths, parts, at = list(lengths), list(parts), chance.randrange(len(parts) or 1)
+    if not parts or chance.random() < 0.25:
+        at = chance.randrange(len(lengths))
+        lengths[at] = chance.choice([0, 1, lengths[at] + 1, lengths[at] * 9, 1 << 31, 1 << 62])
+    elif type(parts[at]) is bytes and parts[at] and chance.random() < 0.7:
+        changed = bytearray(parts[at])
+        changed[chance.randrange(len(changed))] = chance.choice([0, 1, 5, 13, 127, 128, 255])
+        parts[at] = bytes(changed)
+    else:
+        parts[at] = chance.choice([None, b"", b"\0", bytes(64), b"\xff" * 64, *parts])
+    return lengths, parts
+
+
+def test_damaged_arrow_buffers_are_refused_or_are_safe_to_read():
+    refused = 0
+    for seed in SEEDS:
+        chance, (binding, (kind, *data)) = random.Random(seed), data_of(Arrays(seed).any())
+        for _ in range(10):
+            try:
+                (got,) = tp.decode(Forger(binding).message([[kind, *damaged(*data, chance)]]))
+            except tp.DecodeError:
+                refused += 1
+                continue
+            if got.type.num_fields or not hasattr(got.type, "precision"):
+                got.validate(full=True)
+            assert len(got[:50].to_pylist()) == min(len(got), 50), seed
+    assert refused > len(SEEDS)
 
 
 def test_arrow_scalars_and_long_buffers():

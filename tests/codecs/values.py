@@ -286,6 +286,8 @@ def _pyarrow():
         pa.array(["a", "b", "a"]).dictionary_encode(),
         pa.UnionArray.from_sparse(codes, [pa.array([1, 2, 3]), pa.array(["a", "b", "c"])]),
         pa.RunEndEncodedArray.from_arrays([2, 3], ["a", "b"]),
+        pa.array([[1], None, [2, 3]], pa.list_view(pa.int8())),
+        pa.UnionArray.from_dense(codes, pa.array([0, 0, 1], "int32"), [codes, pa.array(["a"])]),
         pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((3, 2, 2))),
     ]
     table = pa.table(arrays, names=["same"] * len(arrays), metadata={"by": "me"})
@@ -463,7 +465,10 @@ def _ordinary_python():
         *(noon, noon.date(), noon.time(), dt.timedelta(3, 45), paris),
         dt.timezone(dt.timedelta(hours=2)),
         *(decimal.Decimal("19.99"), fractions.Fraction(22, 7), uuid.UUID(int=7**45)),
-        *(cls("data/a.txt") for cls in (pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.Path)),
+        *(
+            cls("data/a.txt")
+            for cls in (pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.Path)
+        ),
         *(random.Random(1), array.array("d", range(20)), re.compile(r"(\w+)-\d+")),
         *(io.BytesIO(b"some bytes"), io.StringIO("some text")),
         *map(ipaddress.ip_address, ("10.0.0.1", "fe80::1")),
@@ -476,7 +481,11 @@ def _ordinary_numpy():
     grid, fields = np.arange(12.0).reshape(3, 4), [("x", "f4"), ("n", "i4")]
     bits = np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox
     return [
-        *(np.array([1, "a", None], object), np.asmatrix(grid), np.ones(3, fields).view(np.recarray)),
+        *(
+            np.array([1, "a", None], object),
+            np.asmatrix(grid),
+            np.ones(3, fields).view(np.recarray),
+        ),
         *(np.ma.masked_less(grid, 3), np.ma.masked, grid.view(np.memmap), np.dtype("f4")),
         *(np.dtype(code).type(1) for code in "?bhilqBHILQefdgFDG"),
         *(np.datetime64("2024-05-17"), np.timedelta64(3, "s"), np.str_("text"), np.bytes_(b"raw")),
@@ -522,7 +531,11 @@ def _ordinary_pandas():
     ]
     return [
         pd.DataFrame({"n": numbers, "x": numbers / 3, "word": words}),
-        *(pd.Series(numbers, name="n"), pd.RangeIndex(20), pd.MultiIndex.from_arrays([words, numbers])),
+        *(
+            pd.Series(numbers, name="n"),
+            pd.RangeIndex(20),
+            pd.MultiIndex.from_arrays([words, numbers]),
+        ),
         *(*indexes, *arrays, *(part.dtype for part in arrays[1:]), pd.DatetimeTZDtype("ns", "UTC")),
         *(pd.NA, pd.NaT, days[3], pd.Timedelta(3, "s"), pd.Period("2024-05"), pd.Interval(0, 1)),
         pd.offsets.MonthEnd(2),

@@ -1,12 +1,14 @@
 """The built-in codecs of other libraries' types: what they accept must also be safe to use."""
 
 import contextlib
+from pathlib import Path
 
 import tensorpost as tp
 from tests.codecs.values import FAMILIES, values_of
 from tests.fuzz.trees import resealed, unsealed
 
 LIMITS = tp.Limits(max_bytes=64 << 20)
+STORED_ARROW = Path(__file__).parents[1] / "golden" / "2" / "libraries" / "pyarrow.tp"
 
 
 def use(value):
@@ -32,6 +34,8 @@ class Codecs:
 
     def seeds(self):
         messages = [tp.encode(value) for family in self.families for value in values_of(family)]
+        if "pyarrow" in self.families:  # as a stream, which a reader takes and no writer gives
+            messages.append(STORED_ARROW.read_bytes())
         return [seed for message in messages for seed in unsealed(message, [0])]
 
     def check(self, mode, data):
@@ -42,4 +46,4 @@ class Codecs:
             return
         use(value)
         with contextlib.suppress(tp.EncodeError):
-            tp.encode(value, shared=True)
+            tp.encode(value)
