@@ -213,8 +213,9 @@ def _diagnose_instance(value: object, registry: Registry) -> _Finding:
             f"{name} has been defined and registered again since this value was made; "
             "make the value again, or register each class with a name= of its own"
         )
+    is_indirect = isinstance(value, (MappingView, Iterator)) and cls.__module__ == "builtins"
     try:
-        if isinstance(value, (MappingView, Iterator)) and cls.__module__ == "builtins":
+        if is_indirect:
             raise EncodeError("it only leads to other data")
         decomposer = derive(cls)
         function = constructor_of(value) if isinstance(decomposer, ReduceDecomposer) else None
@@ -223,9 +224,9 @@ def _diagnose_instance(value: object, registry: Registry) -> _Finding:
         decomposer.decompose(value)
     except Exception as error:
         why = show_error(error).partition("; register a")[0]
-        instead = "send list(value), or " if isinstance(value, MappingView) else ""
+        instead = "send list(value) instead, or " if is_indirect else ""
         if callable(getattr(cls, "state_dict", None)):
-            instead = "send its state_dict(), or "
+            instead = "send its state_dict() instead, or "
         or_pickle = f", {_OR_PICKLE}" if _pickle_takes(value) else ""
         return _Finding(
             f"{name} is not registered, and needs more than that ({why}); "

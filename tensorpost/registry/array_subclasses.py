@@ -30,7 +30,7 @@ _TENSOR = "__tensor__"
 class ArraySubclassDecomposer(Derived):
     """Hides the library's hooks from the `Restorer`, as they deal in the array's own data."""
 
-    def __init__(self, cls: Any, trusted: bool, base: type) -> None:
+    def __init__(self, cls: type, trusted: bool, base: type) -> None:
         super().__init__(cls, trusted)
         self.reads_items = True
         restorer = self.restorer
@@ -87,7 +87,7 @@ def _data(array: object, state: object, extra: Items) -> Data:
 class NumpySubclassDecomposer(ArraySubclassDecomposer):
     """The value is a view of the plain array, so its `__array_finalize__` runs."""
 
-    def __init__(self, cls: Any, trusted: bool = False) -> None:
+    def __init__(self, cls: type, trusted: bool = False) -> None:
         super().__init__(cls, trusted, np.ndarray)
         # Without a `__getstate__`, a `__setstate__` expects numpy's state with additions.
         self._extends_state = self.restorer.sets_state and not self.restorer.gets_state
@@ -133,7 +133,7 @@ def _is_array_state(part: object) -> bool:
 class TensorSubclassDecomposer(ArraySubclassDecomposer):
     """For a subclass that holds its own data."""
 
-    def __init__(self, cls: Any, trusted: bool = False) -> None:
+    def __init__(self, cls: type, trusted: bool = False) -> None:
         self._torch = sys.modules["torch"]
         super().__init__(cls, trusted, self._torch.Tensor)
 

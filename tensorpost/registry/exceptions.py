@@ -162,7 +162,7 @@ class ReducedExceptionDecomposer(ReduceDecomposer):
     It also reads the data of an `ExceptionDecomposer`, which a sender without that hook writes.
     """
 
-    def __init__(self, cls: Any, trusted: bool = False) -> None:
+    def __init__(self, cls: type, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
         self._plain = ExceptionDecomposer(cls, trusted)
 

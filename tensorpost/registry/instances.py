@@ -27,7 +27,7 @@ _INIT_DEFAULTDICT = vars(defaultdict)["__init__"]
 class InstanceDecomposer(Derived):
     """For a class with no `__reduce__` of its own."""
 
-    def __init__(self, cls: Any, trusted: bool = False) -> None:
+    def __init__(self, cls: type, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
         restorer, attributes = self.restorer, self.restorer.attributes
         self._base = base = restorer.base

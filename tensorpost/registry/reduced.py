@@ -238,7 +238,7 @@ def restorer_of(cls: type) -> Restorer:
 class ReduceDecomposer(Derived):
     """For a class with a `__reduce__` of its own. The arguments of `create` are a `Making`."""
 
-    def __init__(self, cls: Any, trusted: bool = False) -> None:
+    def __init__(self, cls: type, trusted: bool = False) -> None:
         super().__init__(cls, trusted)
         self.reads_items = True
         # A subclass that adds to the data takes its values one by one.
