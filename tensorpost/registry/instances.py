@@ -43,7 +43,7 @@ class InstanceDecomposer(Derived):
             restorer.compiled_base is object
             and not (restorer.hidden or restorer.has_own_new or restorer.takes_arguments)
             and not restorer.needs_finish
-            and cls.__getattribute__ is object.__getattribute__
+            and hook_owner(cls, "__getattribute__") is None
         )
         self._is_its_dict = (
             self._is_its_state

@@ -19,6 +19,8 @@ import numpy as np
 import pytest
 
 import tensorpost as tp
+from tensorpost.registry import guard
+from tensorpost.registry.audit import filtered
 from tests.registry.test_classes import having, registry_of
 from tests.support.processes import python
 
@@ -254,3 +256,15 @@ def test_the_hook_comes_only_with_a_classs_own_code_and_guards_a_decode_in_an_im
         torch=False,
     )
     assert said.split() == ["read", "installed", "refused"]
+
+
+def test_the_verdict_on_each_kind_of_event():
+    """Python hides a real audit hook from coverage and debuggers, so this one is called by hand."""
+    hook = filtered({"open": "", "sqlite3.connect": ""}, guard._judge)
+    harmless = [("open", ("a", "r", os.O_RDONLY)), ("open", (os.devnull, "w", os.O_WRONLY))]
+    for event in *harmless, ("sqlite3.connect", (":memory:",)), ("builtins.id", (1,)):
+        guard.guarded(Stateful, hook, *event)
+    for event in ("open", ("a", "r+", os.O_RDWR)), ("sqlite3.connect", ("a.db",)):
+        hook(*event)
+        with pytest.raises(tp.DecodeError, match="Stateful tried to write"):
+            guard.guarded(Stateful, hook, *event)

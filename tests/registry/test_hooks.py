@@ -1,5 +1,6 @@
 """A class's own hooks count for every kind of class, as they do for pickle."""
 
+import builtins
 import collections
 import copy
 import dataclasses
@@ -8,6 +9,7 @@ import functools
 import io
 import itertools
 import pickle
+import sys
 import threading
 
 import attrs
@@ -411,3 +413,45 @@ def test_a_run_calls_no_setter_and_hides_no_method():
         vars(value)["size"] = list
     with pytest.raises(tp.DecodeError, match="hide a method"):
         tp.decode(tp.encode(values, registry=receiver), registry=sender)
+
+
+class CalledWrapper(Wrapper):
+    def __reduce_ex__(self, protocol):
+        return CalledWrapper, (self.inner,)
+
+
+def test_a_wrappers_own_reduction_counts():
+    got = carry(CalledWrapper(torch.ones(2), scale="SECRET"))
+    assert (got.inner.tolist(), got.scale) == ([1, 1], 1.0)
+
+
+class RestoringError(Exception):
+    def __setstate__(self, state):
+        vars(self).update(state, restored=True)
+
+
+def test_an_exceptions_hooks_count_and_its_plain_data_is_still_read():
+    assert vars(carry(having(RestoringError(), a=1))) == {"a": 1, "restored": True}
+    plain = having(type("PlainError", (Exception,), {})("failed"), unit="m", __notes__=["note"])
+    got = carry_as(plain, CalledError)
+    assert (got.args, vars(got)) == (plain.args, vars(plain))
+    assert carry(got).__notes__ == ["note"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups came with Python 3.11")
+def test_a_group_is_read_with_or_without_a_reduction():
+    base = builtins.ExceptionGroup
+    reduce = {"__reduce__": lambda self: (type(self), (self.message, list(self.exceptions)))}
+    cls = type("Failures", (base,), reduce)
+    for sent in cls("all", [KeyError(1)]), type("Plain", (base,), {})("all", [KeyError(1)]):
+        assert repr(carry_as(sent, cls)) == "Failures('all', [KeyError(1)])"
+
+
+def test_a_time_zone_is_restored_from_its_state_and_never_from_a_file():
+    zone = pytest.importorskip("dateutil.tz").gettz("Asia/Tokyo")
+    registry = registry_of(type(zone), name="app.Zone")
+    opening = type("Opening", (), {"__reduce__": lambda self: (type(self), ("a-file",))})
+    with pytest.raises(tp.DecodeError, match="names a file"):
+        tp.decode(
+            tp.encode(opening(), registry=registry_of(opening, name="app.Zone")), registry=registry
+        )
