@@ -45,11 +45,7 @@ def load(path: Location | IO[bytes], **options: Unpack[LoadOptions]) -> Any:
         tp.load("shards/", into=model)
         ```
     """
-    return load_with(path, LoadConfig.of(options))
-
-
-def load_with(path: Location | IO[bytes], config: LoadConfig) -> object:
-    """Do what `load` does, with options that are already checked."""
+    config = LoadConfig.of(options)
     limits, key = config.limits, config.key
     if is_open_file(path):
         check_stream(path, "read", "readinto", "read")
