@@ -98,7 +98,7 @@ def _flatten(column: Column, lengths: list[int], parts: Parts, dictionaries: Dic
     for buffer in column.buffers:
         parts.append(blob_of(buffer.data))
     if isinstance(entries := column.dictionary, pa.Array):
-        addresses = [part and part.address for part in entries.buffers()]
+        addresses = [None if part is None else part.address for part in entries.buffers()]
         key = entries.type, entries.offset, len(entries), *addresses
         parts.append(dictionaries.setdefault(key, entries))
     for child in column.children:

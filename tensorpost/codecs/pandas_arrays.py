@@ -41,7 +41,6 @@ Values: TypeAlias = Array | ExtensionArray
 _CHUNKS = Loaded("pyarrow", "ChunkedArray")
 _INVALID = "its positions are not valid for its length"
 _TIME_DTYPES = {np.dtype(f"{kind}8[{unit}]") for kind in "Mm" for unit in ("s", "ms", "us", "ns")}
-_TIME_ARRAYS = DatetimeArray, TimedeltaArray
 _ARROW_TEXT = "large_string" if VERSION >= (2, 2) else "string"
 _NumpyArray = pd.arrays.NumpyExtensionArray if VERSION >= (2, 1) else pd.arrays.PandasArray
 
@@ -127,21 +126,18 @@ def _intervals_data(array: IntervalArray) -> object:
 
 def _check_intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> None:
     left, right = values_from(left), values_from(right)
-    ends = [
-        getattr(end, "_ndarray", end) if type(end) in _TIME_ARRAYS else end for end in (left, right)
-    ]
-    check(all(type(end) is np.ndarray for end in ends), "its ends are not numbers or times")
-    kinds = "iuf" if ends[0] is left else "mM"
-    check(ends[0].dtype.kind in kinds, "its ends are not numbers or times")
+    kinds = "iuf" if isinstance(left, np.ndarray) else "iufmM"
+    check(left.dtype.kind in kinds, "its ends are not numbers or times")
     check(left.dtype == right.dtype and dtype.closed, "its dtype is not valid")
     check(left.ndim == 1 and left.shape == right.shape, "its ends have different shapes")
     # The tree that pandas searches intervals with needs each left end to come first.
-    check(scanned("intervals", ends, _are_ordered), "an interval ends before it starts")
+    is_ordered = once("intervals", (left, right), lambda: _are_ordered(left, right))
+    check(is_ordered, "an interval ends before it starts, or has only one end")
 
 
-def _are_ordered(left: Array, right: Array) -> bool:
-    is_missing = (left != left) & (right != right)
-    return int(np.count_nonzero((left <= right) | is_missing)) == len(left)
+def _are_ordered(left: Values, right: Values) -> bool:
+    is_missing = pd.isna(left)
+    return not (is_missing != pd.isna(right)).any() and not (left > right)[~is_missing].any()
 
 
 def _intervals(dtype: pd.IntervalDtype, left: Values, right: Values) -> IntervalArray:

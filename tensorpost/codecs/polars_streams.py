@@ -13,8 +13,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.codecs.arrow_columns import WITHOUT_VALIDITY, Column, Rows, compact
+from tensorpost.codecs.arrow_columns import FIXED_LIST, WITHOUT_VALIDITY, Column, Rows, compact
 from tensorpost.codecs.arrow_ipc import DICTIONARY, BatchReader, Schema, Table, framed, messages
+from tensorpost.errors import EncodeError
 
 
 def compacted(stream: bytes) -> bytes:
@@ -31,6 +32,8 @@ def compacted(stream: bytes) -> bytes:
         reader = BatchReader(header, body)
         columns = [compact(reader.column(field)) for field in fields]
         for column in _preorder(columns):
+            if column.layout == FIXED_LIST and not column.width:
+                raise EncodeError("polars cannot read an Array of size 0; cast it to a List")
             if isinstance(field := column.dictionary, Table):
                 pieces += _dictionary(column, field, *dictionaries[field.table(4).number(0, 8)])
         pieces += _message(message, header, columns)

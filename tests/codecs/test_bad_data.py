@@ -228,6 +228,7 @@ REFUSED = {
     "plain Index": pandas("pd.CategoricalDtype(pd.RangeIndex(1 << 40))"),
     "storage type": lambda: extension("my.own"),
     "to_list": lambda: need("polars").Series([dt], dtype=need("polars").Object),
+    "cast it to a List": lambda: (pl := need("polars")).Series([[]], dtype=pl.Array(pl.Int8, 0)),
     "Null type": lambda: need("polars").Series([None]).new_from_index(0, 1 << 28),
     r"image.copy\(\)": animation,
 }

@@ -260,6 +260,9 @@ def pandas_results(pd):
         *(sparse > 0, sparse / 2, pd.concat([sparse, sparse]), sparse.astype("Sparse[str]")),
         *(pd.Series(mapped, copy=False), pd.Series(pd.arrays.StringArray(np.array(["a"], object)))),
         pd.cut(pd.Series([1, 5]), 2).value_counts(),
+        pd.IntervalIndex.from_breaks(pd.array([1, 2, 3], "Int64")),
+        pd.IntervalIndex.from_tuples([(0, 1), None]),
+        pd.array([None], pd.ArrowDtype(need("pyarrow").dictionary("int8", "string"))),
         pd.Series([1, 2], pd.MultiIndex([[1, 1], [2]], [[0, 1], [0, -1]], verify_integrity=False)),
         pd.Series([1], dtype="date64[ms][pyarrow]").isna(),
     ]

@@ -83,7 +83,7 @@ def test_work_on_other_threads_enters_the_callers_cuda_stream(monkeypatch):
     stand_ins = {"is_initialized": lambda: True, "current_stream": lambda: stream}
     for name, stand_in in {**stand_ins, "device": enter, "stream": enter}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    message = tp.encode(torch.ones(3))
+    message = tp.encode(torch.ones(1 << 20))  # a small one would be decoded in the loop itself
     asyncio.run(tp.decode_async(message))
     list(tp.iter_fetch(tp.decode(message, lazy=True)))
     assert entered == [("cuda:3", False), (stream, False)] * 2
