@@ -102,7 +102,7 @@ def test_numpy_alone_loads_no_torch_and_no_network_library(monkeypatch):
         print(*sys.modules)
     """).split()
     heavy = {"torch", "socket", "ssl", "http", "asyncio", "fsspec", "cloudpickle", "safetensors"}
-    assert "msgpack" in loaded and heavy.isdisjoint(loaded)
+    assert "xxhash" in loaded and heavy.isdisjoint(loaded)
 
 
 @pytest.mark.parametrize(
