@@ -31,11 +31,12 @@ from tensorpost.errors import (
 )
 from tensorpost.message.decoder import decode
 from tensorpost.message.encoder import encode
+from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.storage.folders import file_errors, is_plain_name, show_location
 from tensorpost.storage.local_folder import LocalFolder, flush_to_disk
 from tensorpost.transfer.chunks import DamagedChunkError, Job, Target
 from tensorpost.transfer.download import Controls, download, reporter, shifted
-from tensorpost.transfer.retry import DEFAULT_TIMEOUT, Retry
+from tensorpost.transfer.retry import Retry
 from tensorpost.transfer.source import Source
 from tensorpost.wire.message import open_message
 from tensorpost.wire.table import BodyInfo

@@ -11,10 +11,10 @@ from tensorpost.buffers.body import views_of
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import EncodeError, ExpiredError, UsageError
+from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.storage.folders import Location, file_errors, show_location
 from tensorpost.storage.opening import open_folder
 from tensorpost.transfer.provider import Provider, is_kept
-from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import Source, Stream
 from tensorpost.wire.table import is_ref
 

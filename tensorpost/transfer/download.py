@@ -62,7 +62,7 @@ class Controls:
 
     def __post_init__(self) -> None:
         check_seconds("timeout", self.timeout)
-        if not (self.progress in (None, True, False) or callable(self.progress)):
+        if not (self.progress is None or type(self.progress) is bool or callable(self.progress)):
             raise UsageError("progress must be True, or a function of (done, total) bytes")
         if self.cancel is not None and not hasattr(self.cancel, "is_set"):
             raise UsageError("cancel must be a threading.Event")

@@ -22,9 +22,9 @@ from tensorpost.errors import (
     check_seconds,
     printable,
 )
+from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.transfer.log import log
 from tensorpost.transfer.provider import Provider, conflict, is_kept
-from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.source import PieceStream, Source
 from tensorpost.wire.message import open_message
 

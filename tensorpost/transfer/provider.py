@@ -19,9 +19,9 @@ from tensorpost.errors import (
     printable,
     show_error,
 )
+from tensorpost.options import DEFAULT_TIMEOUT
 from tensorpost.transfer.lease import Hold, Lease, SourceLike
 from tensorpost.transfer.relay import ForwardedBody
-from tensorpost.transfer.retry import DEFAULT_TIMEOUT
 from tensorpost.transfer.spool import SpillPolicy
 from tensorpost.wire.message import open_message
 from tensorpost.wire.table import REF_SIZE, is_ref

@@ -13,7 +13,6 @@ from tensorpost.errors import (
     TransferTimeoutError,
     show_error,
 )
-from tensorpost.options import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
 from tensorpost.transfer.log import log
 
 T = TypeVar("T")
