@@ -26,7 +26,8 @@ def extensions():
         twin = declarations.with_suffix(".pyx")
         source = twin if twin.exists() else declarations.with_suffix(".py")
         name = ".".join(declarations.with_suffix("").parts)
-        flags = [] if os.name == "nt" else ["-g0"]
+        # CFLAGS replaces Python's own flags, without which its headers check every access.
+        flags = [] if os.name == "nt" else ["-g0", "-DNDEBUG"]
         modules.append(Extension(name, [source.as_posix()], extra_compile_args=flags))
     if WANTED == "0":
         return modules

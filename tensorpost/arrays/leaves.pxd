@@ -10,6 +10,7 @@ cdef class Leaf(ByteReader):
     cdef public int flags
 
     cpdef object extent(self)
+    cpdef bint owns_memory(self) except -1
     cpdef long long start(self) except? -1
     cpdef object address(self)
     cpdef object copy_all(self, size_t address)

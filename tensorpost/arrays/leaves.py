@@ -32,6 +32,10 @@ class Leaf(ByteReader):
         """Where the array lies, if it may be a view of another array, or the parent of one."""
         return None
 
+    def owns_memory(self) -> bool:
+        """Whether it is known to be no view of any other array."""
+        return False
+
     def start(self) -> int:
         """The address of the first element that `extent` gives, negated unless the array is dense.
 
@@ -104,6 +108,9 @@ class BytesLeaf(Leaf):
         self.key = None
         self.flags = 0
         self.value = value
+
+    def owns_memory(self) -> bool:
+        return True
 
     def view(self, offset: int, n: int) -> Bytes:
         value = self.value

@@ -5,7 +5,7 @@ from tensorpost.buffers.access cimport ByteWriter
 from tensorpost.buffers.cursor cimport array_address, bytes_at, copy_memory
 from tensorpost.wire.specs cimport ArraySpec, make_spec, remember
 
-cdef object SMALL, _ndarray, _numpy_dtype
+cdef object SMALL, _new_array, _numpy_dtype
 cdef dict _dtypes, _layouts
 
 

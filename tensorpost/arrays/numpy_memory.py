@@ -26,7 +26,7 @@ Array = np.ndarray[Any, Any]
 _Layout = tuple[ArraySpec, bool, Array | None, Dtype]
 
 _MOST_MASKED_WORDS, _ALL_BITS = 16, (1 << 64) - 1
-_ndarray = np.ndarray
+_new_array = np.empty
 _numpy_dtype = lru_cache(256)(to_numpy)
 _dtypes: dict[Hashable, tuple[WireDtype, Array | None, Dtype]] = {}
 _layouts: dict[Hashable, _Layout] = {}
@@ -102,6 +102,9 @@ class ArrayLeaf(Leaf):
         if self._mask is not None or self.key is None:
             return None
         return self.spec.kind, array_address(self._array), self._array.strides
+
+    def owns_memory(self) -> bool:
+        return self._array.base is None
 
     def start(self) -> int:
         return self._start
@@ -214,7 +217,8 @@ def _assign(target: Array, source: Array) -> None:
 def _empty(spec: ArraySpec) -> Array:
     dtype = _numpy_dtype(spec.dtype)
     if spec.order is None:
-        return _ndarray(spec.shape, dtype)
+        # `empty` is the quicker, but it would give text of no length one character.
+        return (_new_array if spec.itemsize else np.ndarray)(spec.shape, dtype)
     return np.ndarray(spec.shape, dtype, strides=[s * spec.itemsize for s in spec.strides()])
 
 

@@ -20,6 +20,11 @@ from tensorpost.wire.views import View
 
 def may_hold_views(leaves: list[Leaf]) -> bool:
     """Whether any array starts inside a dense one. It is far quicker than `find_views`."""
+    for leaf in leaves:
+        if not leaf.owns_memory():
+            break
+    else:
+        return False
     starts, stops = [], []
     for leaf in leaves:
         start = leaf.start()

@@ -1,10 +1,14 @@
+cimport cython
 from cpython.object cimport PyObject
+from libc.stdint cimport uint32_t
 
 cdef enum:
     _FIRST_CAPACITY = 256
+    _FIRST_MET = 8
 
 
 cdef class Output:
+    cdef PyObject* _block
     cdef unsigned char* _data
     cdef Py_ssize_t _size, _capacity
     cdef unsigned char[_FIRST_CAPACITY] _first_block
@@ -19,11 +23,12 @@ cdef class Output:
     cdef Py_ssize_t text_size(self, str text) except -1
     cdef int put_text(self, str text) except -1
     cpdef bytes since(self, Py_ssize_t start)
+    cdef bytes finish(self)
     cdef int truncate(self, Py_ssize_t size) except -1
 
 
 cdef class Input:
-    cdef bytes _owner
+    cdef object _owner
     cdef const unsigned char* _data
     cdef Py_ssize_t _size
     cdef public Py_ssize_t position
@@ -47,10 +52,13 @@ cdef struct Met:
     long long mark
 
 
+@cython.no_gc
 cdef class Memo:
     cdef Met* _met
-    cdef Py_ssize_t* _slots
+    cdef uint32_t* _slots
     cdef Py_ssize_t _capacity
+    cdef Met[_FIRST_MET] _first_met
+    cdef uint32_t[2 * _FIRST_MET] _first_slots
     cdef readonly Py_ssize_t count
 
     cdef int _grow(self, Py_ssize_t least) except -1
@@ -62,6 +70,7 @@ cdef class Memo:
 
 
 cpdef bint fits_word(number) except -1
+cpdef bint are_all(list items, cls) noexcept
 cpdef bytes packed_numbers(list numbers)
 cpdef tuple first_mentions(list items, Py_ssize_t most)
 cpdef list picked(list choices, bytes indices)

@@ -67,6 +67,11 @@ class Output:
     def since(self, start: int) -> bytes:
         return bytes(self._data[start:])
 
+    def finish(self) -> bytes:
+        """All that has been written, after which the output is empty."""
+        written, self._data = bytes(self._data), bytearray()
+        return written
+
     def truncate(self, size: int) -> None:
         del self._data[size:]
 
@@ -172,6 +177,11 @@ class Memo:
 def fits_word(number: int) -> bool:
     """Whether an int fits in a signed word of 64 bits."""
     return -1 << 63 <= number < 1 << 63
+
+
+def are_all(items: list[Any], cls: type) -> bool:
+    """Whether every item has exactly this type."""
+    return all(type(item) is cls for item in items)
 
 
 def packed_numbers(numbers: list[Any]) -> bytes | None:

@@ -1,26 +1,35 @@
 """The compiled twin of `cursor.py`, which has the documentation."""
 
+cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.list cimport PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject_GenericSetAttr
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcmp, memcpy, memset
 
 cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object)
     str PyUnicode_New(Py_ssize_t, Py_UCS4)
     object PyMemoryView_FromMemory(char*, Py_ssize_t, int)
     int PyBUF_WRITE
+    PyObject* _new_block "PyBytes_FromStringAndSize"(const char*, Py_ssize_t) except NULL
+    unsigned char* _block_data "(unsigned char*)PyBytes_AS_STRING"(PyObject*)
+    int _PyBytes_Resize(PyObject**, Py_ssize_t) except -1
+    Py_buffer* PyMemoryView_GET_BUFFER(object)
     bint PyGC_Disable()
     bint PyGC_Enable()
 
+import numpy as np
+
 COMPILED = True
+
+cdef object _ndarray = np.ndarray
 
 cdef enum:
     _CACHED_KEYS = 1024
@@ -43,19 +52,31 @@ cdef class Output:
         self._data, self._capacity = self._first_block, _FIRST_CAPACITY
 
     def __dealloc__(self):
-        if self._capacity > _FIRST_CAPACITY:
-            PyMem_Free(self._data)
+        Py_XDECREF(self._block)
 
     cdef int _grow(self, Py_ssize_t more) except -1:
-        cdef bint is_first = self._capacity == _FIRST_CAPACITY
-        cdef Py_ssize_t capacity = self._size + max(more, self._capacity)
-        cdef void* data = PyMem_Realloc(NULL if is_first else self._data, capacity)
-        if data == NULL:
-            raise MemoryError
-        if is_first:
-            memcpy(data, self._data, self._size)
-        self._data, self._capacity = <unsigned char*>data, capacity
+        # The block is a `bytes` object, so that `finish` can give it away uncopied.
+        cdef Py_ssize_t capacity = self._size + max(more + _FIRST_CAPACITY, self._capacity)
+        cdef Py_ssize_t size = self._size
+        if self._block == NULL:
+            self._block = _new_block(NULL, capacity)
+            memcpy(_block_data(self._block), self._data, size)
+        else:
+            self._data, self._size, self._capacity = self._first_block, 0, _FIRST_CAPACITY
+            _PyBytes_Resize(&self._block, capacity)  # if it fails, the block is gone
+        self._data, self._size, self._capacity = _block_data(self._block), size, capacity
         return 0
+
+    cdef bytes finish(self):
+        cdef Py_ssize_t size = self._size
+        self._data, self._size, self._capacity = self._first_block, 0, _FIRST_CAPACITY
+        if self._block == NULL:
+            return PyBytes_FromStringAndSize(<char*>self._data, size)
+        _PyBytes_Resize(&self._block, size)
+        cdef bytes written = <bytes>self._block
+        Py_XDECREF(self._block)
+        self._block = NULL
+        return written
 
     cpdef Py_ssize_t tell(self) noexcept:
         return self._size
@@ -128,8 +149,16 @@ cdef inline uint64_t _big(const unsigned char* data, int size) noexcept:
 
 cdef class Input:
     cdef int start(self, data) except -1:
-        self._owner = data if type(data) is bytes else bytes(data)
-        self._data, self._size, self.position = self._owner, len(self._owner), 0
+        cdef bytes copy
+        self.position = 0
+        if type(data) is memoryview and type(data.obj) is bytes and data.c_contiguous:
+            # A view of its own, which nobody else can release, keeps the bytes alive.
+            self._owner = memoryview(data)
+            self._data = <const unsigned char*>PyMemoryView_GET_BUFFER(self._owner).buf
+            self._size = PyMemoryView_GET_BUFFER(self._owner).len
+        else:
+            self._owner = copy = data if type(data) is bytes else bytes(data)
+            self._data, self._size = copy, len(copy)
         return 0
 
     cdef Py_ssize_t remaining(self) noexcept:
@@ -275,7 +304,7 @@ cdef inline void _store(char* data, Py_ssize_t index, int width, int64_t number)
         memcpy(data + 8 * index, &number, 8)
 
 
-cdef inline Py_ssize_t* _slot_of(Memo memo, PyObject* value) noexcept:
+cdef inline uint32_t* _slot_of(Memo memo, PyObject* value) noexcept:
     """Open addressing. A slot holds an object's number plus 1, and half of them are empty."""
     cdef size_t mask = 2 * memo._capacity - 1
     cdef size_t at = ((<uint64_t><size_t>value * 0x9E3779B97F4A7C15ULL) >> 32) & mask
@@ -287,7 +316,7 @@ cdef inline Py_ssize_t* _slot_of(Memo memo, PyObject* value) noexcept:
 cdef inline Py_ssize_t _meet(Memo memo, PyObject* value, long long mark) except -2:
     if memo.count == memo._capacity:
         memo._grow(memo.count + 1)
-    cdef Py_ssize_t* slot = _slot_of(memo, value)
+    cdef uint32_t* slot = _slot_of(memo, value)
     if slot[0]:
         return slot[0] - 1
     Py_INCREF(<object>value)
@@ -297,27 +326,31 @@ cdef inline Py_ssize_t _meet(Memo memo, PyObject* value, long long mark) except 
     return -1
 
 
+@cython.no_gc
 cdef class Memo:
+    def __cinit__(self):
+        self._met, self._slots, self._capacity = self._first_met, self._first_slots, _FIRST_MET
+
     def __dealloc__(self):
         while self.count:
             self.count -= 1
             Py_XDECREF(self._met[self.count].value)
-        PyMem_Free(self._met)
-        PyMem_Free(self._slots)
+        if self._capacity > _FIRST_MET:
+            PyMem_Free(self._met)
 
     cdef int _grow(self, Py_ssize_t least) except -1:
-        cdef Py_ssize_t number, capacity = max(8, (4 if self.count < 1 << 16 else 2) * self._capacity)
+        cdef Py_ssize_t number, capacity = (4 if self.count < 1 << 16 else 2) * self._capacity
         while capacity < least:
             capacity *= 2
-        cdef void* block = PyMem_Realloc(self._met, capacity * sizeof(Met))
-        if block == NULL:
+        cdef Met* block = <Met*>PyMem_Malloc(capacity * (sizeof(Met) + 2 * sizeof(uint32_t)))
+        if block == NULL or capacity > 1 << 30:
+            PyMem_Free(block)
             raise MemoryError
-        self._met = <Met*>block
-        block = PyMem_Calloc(2 * capacity, sizeof(Py_ssize_t))
-        if block == NULL:
-            raise MemoryError
-        PyMem_Free(self._slots)
-        self._slots, self._capacity = <Py_ssize_t*>block, capacity
+        memcpy(block, self._met, self.count * sizeof(Met))
+        if self._capacity > _FIRST_MET:
+            PyMem_Free(self._met)
+        self._met, self._slots, self._capacity = block, <uint32_t*>(block + capacity), capacity
+        memset(self._slots, 0, 2 * capacity * sizeof(uint32_t))
         for number in range(self.count):
             _slot_of(self, self._met[number].value)[0] = number + 1
         return 0
@@ -374,6 +407,14 @@ cdef inline char _code_for(int64_t least, int64_t most) noexcept:
     return c"i" if least >= -0x80000000LL and most < 0x80000000LL else c"q"
 
 
+cpdef bint are_all(list items, cls) noexcept:
+    cdef Py_ssize_t index
+    for index in range(len(items)):
+        if <PyObject*>PyList_GET_ITEM(items, index).ob_type != <PyObject*>cls:
+            return False
+    return True
+
+
 cpdef bytes packed_numbers(list numbers):
     try:
         return _packed_numbers(numbers)
@@ -385,6 +426,8 @@ cdef bytes _packed_numbers(list numbers):
     # No Python code runs in these loops, so the list cannot change under them.
     cdef Py_ssize_t index, count = len(numbers)
     cdef bint are_floats = type(numbers[0]) is float
+    if type(numbers[count - 1]) is not type(numbers[0]):
+        return None
     cdef bytes wide = PyBytes_FromStringAndSize(NULL, 1 + 8 * count)
     cdef char* data = wide
     cdef int64_t number, least = 0, most = 0
@@ -393,14 +436,14 @@ cdef bytes _packed_numbers(list numbers):
     for index in range(count):
         item = PyList_GET_ITEM(numbers, index)
         if are_floats:
-            if type(<object>item) is not float:
+            if <PyObject*>item.ob_type != <PyObject*>float:
                 return None
             real = PyFloat_AS_DOUBLE(<object>item)
             memcpy(data + 1 + 8 * index, &real, 8)
             continue
-        if type(<object>item) is not int:
+        if <PyObject*>item.ob_type != <PyObject*>int:
             return None
-        number = <object>item
+        number = <int64_t><object>item
         least, most = min(least, number), max(most, number)
         memcpy(data + 1 + 8 * index, &number, 8)
     data[0] = c"d" if are_floats else _code_for(least, most)
@@ -419,12 +462,21 @@ cdef inline int _index_width(Py_ssize_t count) noexcept:
     return 1 if count <= 1 << 8 else 2 if count <= 1 << 16 else 4
 
 
+cdef bytes _widened(const char* data, Py_ssize_t done, Py_ssize_t count, int width):
+    cdef bytes wider = PyBytes_FromStringAndSize(NULL, 2 * width * count)
+    cdef Py_ssize_t index
+    for index in range(done):
+        _store(wider, index, 2 * width, _load(<const unsigned char*>data, index, width, False))
+    return wider
+
+
 cpdef tuple first_mentions(list items, Py_ssize_t most):
     cdef Memo memo = Memo.__new__(Memo)
     cdef Py_ssize_t index, number = 0, count = len(items)
     cdef PyObject* last = NULL
-    cdef bytes wide = PyBytes_FromStringAndSize(NULL, 4 * count)
-    cdef char* data = wide
+    cdef int width = 1
+    cdef bytes indices = PyBytes_FromStringAndSize(NULL, count)
+    cdef char* data = indices
     for index in range(count):
         if PyList_GET_ITEM(items, index) != last:
             last = PyList_GET_ITEM(items, index)
@@ -433,12 +485,10 @@ cpdef tuple first_mentions(list items, Py_ssize_t most):
                 number = memo.count - 1
                 if memo.count > most:
                     return None
-        _store(data, index, 4, number)
-    cdef int width = _index_width(memo.count)
-    cdef bytes indices = PyBytes_FromStringAndSize(NULL, width * count)
-    cdef char* place = indices
-    for index in range(count):
-        _store(place, index, width, _load(<unsigned char*>data, index, 4, False))
+                if _index_width(memo.count) > width:
+                    indices = _widened(data, index, count, width)
+                    data, width = indices, 2 * width
+        _store(data, index, width, number)
     return [memo.value(index) for index in range(memo.count)], indices
 
 
@@ -469,7 +519,14 @@ cpdef int set_attribute(value, name, item) except -1:
     return PyObject_GenericSetAttr(value, name, item)
 
 
+cdef struct ArrayHead:  # how every numpy array starts, which all compiled extensions rely on
+    PyObject head
+    char* data
+
+
 cpdef object array_address(array):
+    if type(array) is _ndarray:
+        return <size_t>(<ArrayHead*><PyObject*>array).data
     cdef Py_buffer view
     PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
     cdef size_t address = <size_t>view.buf

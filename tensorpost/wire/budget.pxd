@@ -1,18 +1,22 @@
 cimport cython
 
 cdef double _FREE, _HASH_COST, _PER_ARRAY_BYTE, _PER_TREE_BYTE
-cdef object _current
+cdef object _get_current, _reset_current, _set_current
 cdef tuple _CONTAINERS, _SIZED
 
 
 @cython.final
 cdef class Budget:
-    cdef double _allowance, _memory, _spent
+    cdef double _allowance, _reserved, _spent
+    cdef object _limits
     cdef dict _results
     cdef list _tokens
     cdef readonly list at_exit
     cdef public bint shares
 
+    cpdef object enter(self)
+    cpdef object leave(self)
+    cpdef object settle(self, double tree_bytes, double array_bytes)
     cpdef object spend(self, double cost)
 
 

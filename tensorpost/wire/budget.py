@@ -61,26 +61,42 @@ class Budget:
         at_exit: Functions to call when the outermost block ends, the last one first.
     """
 
-    __slots__ = ("_allowance", "_memory", "_results", "_spent", "_tokens", "at_exit", "shares")
+    __slots__ = (
+        "_allowance",
+        "_limits",
+        "_reserved",
+        "_results",
+        "_spent",
+        "_tokens",
+        "at_exit",
+        "shares",
+    )
 
     def __init__(
         self, limits: Limits = DEFAULT_LIMITS, tree_bytes: float = math.inf, array_bytes: float = 0
     ) -> None:
         """Without sizes there is no limit on work: a writer does not know them until it is done."""
         self._allowance = _allowance(tree_bytes, array_bytes)
-        self._memory: float = max(limits.max_bytes, _FREE // 2)
-        self._spent = 0.0
+        self._limits, self._spent, self._reserved = limits, 0.0, 0.0
         self._results: dict[Hashable, tuple[Any, object]] = {}
         self._tokens: list[Token[Budget | None]] = []
         self.at_exit: list[Callable[[], None]] = []
         self.shares = True
 
     def __enter__(self) -> Budget:
-        self._tokens.append(_current.set(self))
+        self.enter()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        _current.reset(self._tokens.pop())
+        self.leave()
+
+    def enter(self) -> None:
+        """Start a block, as `with` does."""
+        self._tokens.append(_set_current(self))
+
+    def leave(self) -> None:
+        """End the innermost block."""
+        _reset_current(self._tokens.pop())
         if not self._tokens:
             self._results.clear()  # arrays may change before the next block
             while self.at_exit:
@@ -94,8 +110,8 @@ class Budget:
 
     def reserve(self, nbytes: float) -> None:
         """Count memory that is about to be taken, and that the message's arrays do not show."""
-        self._memory -= nbytes
-        if self._memory < 0:
+        self._reserved += nbytes
+        if self._reserved > max(self._limits.max_bytes, _FREE / 2):
             raise LimitError(
                 "the message's values would take more memory than max_bytes allows; "
                 "if you trust the sender, raise that in limits="
@@ -114,11 +130,12 @@ def _allowance(tree_bytes: float, array_bytes: float) -> float:
 
 
 _current: ContextVar[Budget | None] = ContextVar("tensorpost_budget", default=None)
+_get_current, _set_current, _reset_current = _current.get, _current.set, _current.reset
 
 
 def current_budget() -> Budget | None:
     """The budget of the innermost `with` block of this thread or task, if there is one."""
-    return _current.get()
+    return _get_current()
 
 
 def spend(cost: float) -> None:

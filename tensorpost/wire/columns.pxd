@@ -1,6 +1,6 @@
 cimport cython
 
-from tensorpost.buffers.cursor cimport fits_word, pause_collector, resume_collector, set_attribute
+from tensorpost.buffers.cursor cimport are_all, fits_word, pause_collector, resume_collector, set_attribute
 from tensorpost.wire.budget cimport is_large
 
 cdef object _new_object
@@ -25,7 +25,6 @@ cdef list _rows(Columns table, list fields)
 cpdef list rows_of(column)
 @cython.locals(table=Columns)
 cpdef list fields_of(column, kind, form)
-@cython.locals(items=list)
 cpdef bint all_are(column, cls) except -1
 @cython.locals(items=list, is_sized=bint)
 cpdef bint has_large_atom(list columns) except -1

@@ -13,7 +13,13 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from tensorpost.buffers.cursor import fits_word, pause_collector, resume_collector, set_attribute
+from tensorpost.buffers.cursor import (
+    are_all,
+    fits_word,
+    pause_collector,
+    resume_collector,
+    set_attribute,
+)
 from tensorpost.wire.budget import is_large
 
 T = TypeVar("T")
@@ -98,13 +104,7 @@ def fields_of(column: Column, kind: type, form: tuple[str, ...] | int) -> list[C
 
 def all_are(column: Column, cls: type) -> bool:
     """Whether the column is a plain list whose items all have exactly this type."""
-    if isinstance(column, Columns):
-        return False
-    items = column
-    for item in items:  # noqa: SIM110 - a generator would be slow in the compiled build
-        if type(item) is not cls:
-            return False
-    return True
+    return not isinstance(column, Columns) and are_all(column, cls)
 
 
 def has_large_atom(columns: list[Column]) -> bool:

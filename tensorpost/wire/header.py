@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xxhash import xxh3_64_intdigest
 
-from tensorpost.buffers.cursor import Input, Output
+from tensorpost.buffers.cursor import Input, Output, array_address, copy_to
 from tensorpost.buffers.digests import MAC_SIZE, mac, mac_matches
 from tensorpost.buffers.memory import Bytes
 from tensorpost.errors import CorruptError, DecodeError, EncodeError, UsageError
@@ -16,9 +16,13 @@ VERSIONS = (1, 2, 3)
 SIGNED = 1
 HEADER_SIZE = 32
 
+# The compiled build gives these private names C types.
+_MAGIC, _SIGNED, _HEADER_SIZE, _NEWEST = MAGIC, SIGNED, HEADER_SIZE, VERSIONS[-1]
+_checksum = xxh3_64_intdigest
+_COPIED = 2048  # a slice of fewer bytes costs less than a view
 _CHECKED_FROM = 16  # the checksum covers all that follows it in the head
 _ENDLESS = 1 << 62  # no real size comes near it, and sums with it fit a machine word
-_MAX_TREE_BYTES = DEFAULT_LIMITS.max_tree_bytes
+_DEFAULT, _MAX_TREE_BYTES = DEFAULT_LIMITS, DEFAULT_LIMITS.max_tree_bytes
 _MAC_CONTEXT = 8  # the magic and the version
 
 
@@ -38,18 +42,22 @@ def pack_head(table: bytes, tree: bytes, key: bytes | None, version: int = 1) ->
             "no receiver would take; put its bulk in arrays or bytes, or send it in parts"
         )
     output = Output()
-    output.put_little(0 if key is None else SIGNED, 4)
+    output.put_bytes(_MAGIC)
+    output.put_little(version, 2)
+    output.put_little(0, 8)  # the checksum, which is written in place at the end
+    output.put_little(0 if key is None else _SIGNED, 4)
     output.put_little(len(table), 4)
     output.put_little(len(tree), 8)
     output.put_bytes(table)
-    checked = output.since(0) + tree
-    output.truncate(0)
-    output.put_bytes(MAGIC)
-    output.put_little(version, 2)
+    output.put_bytes(tree)
     if key is not None:
-        checked += mac(key, output.since(0), checked)
-    output.put_little(xxh3_64_intdigest(checked, version), 8)
-    return output.since(0) + checked
+        head = output.since(0)
+        output.put_bytes(mac(key, head[:_MAC_CONTEXT], memoryview(head)[_CHECKED_FROM:]))
+    head = output.finish()
+    checked = head[_CHECKED_FROM:] if len(head) < _COPIED else memoryview(head)[_CHECKED_FROM:]
+    output.put_little(_checksum(checked, version), 8)
+    copy_to(array_address(head) + _MAC_CONTEXT, output.finish(), 0, 8)  # nobody else has it yet
+    return head
 
 
 def truncated(have: int, need: int) -> CorruptError:
@@ -65,23 +73,23 @@ class Header(Input):
     __slots__ = ("checksum", "flags", "size", "tree_end", "tree_start", "version")
 
     def __init__(self, start: Bytes, limits: Limits, available: int | None) -> None:
-        if type(limits) is not Limits:
+        if limits is not _DEFAULT and type(limits) is not Limits:
             raise UsageError("limits must be a Limits, such as Limits(max_bytes=10**9)")
         self.start(start if type(start) is bytes else start[:HEADER_SIZE])
-        if self.remaining() < HEADER_SIZE and MAGIC.startswith(bytes(start[: len(MAGIC)])):
+        if self.remaining() < _HEADER_SIZE and MAGIC.startswith(bytes(start[: len(MAGIC)])):
             raise truncated(len(start), HEADER_SIZE)
-        if self.remaining() < HEADER_SIZE or self.take_bytes(len(MAGIC)) != MAGIC:
+        if self.remaining() < _HEADER_SIZE or self.take_bytes(len(_MAGIC)) != _MAGIC:
             found = recognise(bytes(start[:HEADER_SIZE]))
             detail = f"it is {found}" if found else "pass exactly what encode() returned"
             raise CorruptError(f"this is not a tensorpost message: {detail}")
         self.version = self.take_little(2)
         self.checksum = self.take_little(8)
         self.flags = self.take_little(4)
-        self.tree_start = HEADER_SIZE + self.take_little(4)
+        self.tree_start = _HEADER_SIZE + self.take_little(4)
         tree_size = min(self.take_little(8), _ENDLESS)
         self.tree_end = self.tree_start + tree_size
-        self.size = self.tree_end + (MAC_SIZE if self.flags & SIGNED else 0)
-        if self.version not in VERSIONS:
+        self.size = self.tree_end + (MAC_SIZE if self.flags & _SIGNED else 0)
+        if not 1 <= self.version <= _NEWEST:
             checked = start[_CHECKED_FROM : self.size]
             damaged = self.checksum in [xxh3_64_intdigest(checked, v) for v in VERSIONS]
             raise (CorruptError if damaged else DecodeError)(
@@ -90,14 +98,15 @@ class Header(Input):
             )
         if available is not None and self.size > available:
             raise truncated(available, self.size)
-        if self.tree_end - HEADER_SIZE > limits.max_tree_bytes:
+        most = _MAX_TREE_BYTES if limits is _DEFAULT else min(limits.max_tree_bytes, _ENDLESS)
+        if self.tree_end - _HEADER_SIZE > most:
             raise exceeded(limits, "max_tree_bytes", self.tree_end - HEADER_SIZE)
 
     def check(self, head: Bytes, key: bytes | None) -> bool:
         """Check the head that starts with this header, and return whether it is signed."""
-        if xxh3_64_intdigest(head[_CHECKED_FROM : self.size], self.version) != self.checksum:
+        if _checksum(head[_CHECKED_FROM : self.size], self.version) != self.checksum:
             raise CorruptError("the message is damaged: its checksum does not match; get it again")
-        if self.flags > SIGNED:
+        if self.flags > _SIGNED:
             raise DecodeError(f"the message has unknown flags {self.flags:#x}; upgrade tensorpost")
         if key is not None:
             if self.flags != SIGNED:
@@ -108,7 +117,7 @@ class Header(Input):
                     "the message's signature does not match: "
                     "it was signed with another key, or altered"
                 )
-        return self.flags == SIGNED
+        return self.flags == _SIGNED
 
 
 def head_size(start: Bytes, limits: Limits, available: int | None) -> int:

@@ -17,7 +17,7 @@ def pack(document: object) -> bytes:
     """A document of atoms, lists and tuples."""
     writer = TreeWriter()
     writer.document(document)
-    return writer.since(0)
+    return writer.finish()
 
 
 class Unpacker(Input):

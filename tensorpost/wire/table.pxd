@@ -1,13 +1,13 @@
 cimport cython
 
 from tensorpost.wire.packing cimport unpack_plain
-from tensorpost.wire.specs cimport ArraySpec, read_spec
+from tensorpost.wire.specs cimport ArraySpec, read_spec, remember
 from tensorpost.wire.tree_writer cimport TreeWriter
 
-cdef Py_ssize_t _ROW
+cdef Py_ssize_t _CACHED_SIZE, _ROW
 cdef bytes _EMPTY
 cdef list _PADDINGS
-cdef dict DIGEST_SIZES
+cdef dict DIGEST_SIZES, _packed_types, _read_types
 
 
 @cython.no_gc
@@ -36,8 +36,11 @@ cdef class Table:
 
 
 @cython.locals(entry=Entry, b=BodyInfo, forms=dict, rows=TreeWriter, writer=TreeWriter)
+cdef bytes _packed(Table table, aligned_after)
 cpdef bytes pack_table(Table table, aligned_after=*)
 @cython.locals(body=BodyInfo)
+cdef Table _read(data, limits, tree_size)
+@cython.locals(table=Table)
 cpdef Table read_table(data, limits, tree_size)
 cdef BodyInfo _read_body(row, limits)
 @cython.locals(start=Py_ssize_t, adjacent=bint, has_views=bint, info=BodyInfo, spec=ArraySpec, ends=list, entries=list)

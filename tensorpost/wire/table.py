@@ -16,7 +16,7 @@ from tensorpost.errors import DecodeError, printable
 from tensorpost.wire.encodings import C_ORDER, Encoding, read_encoding
 from tensorpost.wire.limits import Limits, exceeded
 from tensorpost.wire.packing import malformed, pack, unpack_plain
-from tensorpost.wire.specs import ArraySpec, Order, make_spec, read_spec
+from tensorpost.wire.specs import ArraySpec, Order, make_spec, read_spec, remember
 from tensorpost.wire.tree_writer import TreeWriter
 from tensorpost.wire.views import VIEW
 from tensorpost.wire.views import View as View
@@ -27,6 +27,7 @@ TENSORS = ("torch.Tensor", "torch.nn.Parameter")  # as typed nodes, they are not
 ALIGNMENT = 16
 ON_DEVICE = "device"  # in place of a digest's name: the body travels in device memory, with none
 _ROW = 4
+_CACHED_SIZE = 512
 _EMPTY = pack(((), (), (), ()))
 # A form that no entry uses can pad a table, since each of its axes takes one byte.
 _PADDINGS = [pack(make_spec("numpy", "bool", (0,) * n).packed) for n in range(ALIGNMENT)]
@@ -119,6 +120,9 @@ class Table:
 
 
 EMPTY_TABLE = Table((), [], [])
+# A table with no bodies names only types, so a program meets the same few again and again.
+_packed_types: dict[tuple[tuple[str, int], ...], bytes] = {}
+_read_types: dict[bytes, Table] = {}
 
 
 def blank_digests(size: int, chunk_size: int, algorithm: str) -> bytes:
@@ -128,8 +132,19 @@ def blank_digests(size: int, chunk_size: int, algorithm: str) -> bytes:
 
 def pack_table(table: Table, aligned_after: int | None = None) -> bytes:
     """With `aligned_after`, the table's size and that many bytes make a multiple of ALIGNMENT."""
-    if not (table.types or table.bodies):
+    if table.bodies:
+        return _packed(table, aligned_after)
+    if not table.types:
         return _EMPTY
+    found = _packed_types.get(table.types)
+    if found is None:
+        found = _packed(table, None)
+        if len(found) <= _CACHED_SIZE:
+            remember(_packed_types, table.types, found)
+    return found
+
+
+def _packed(table: Table, aligned_after: int | None) -> bytes:
     forms: dict[bytes, int] = {}
     rows = TreeWriter()
     rows.list_head(_ROW * len(table.entries))
@@ -158,13 +173,24 @@ def pack_table(table: Table, aligned_after: int | None = None) -> bytes:
     if aligned_after is not None:
         shortest = writer.tell() + len(_PADDINGS[0]) + rows.tell()
         writer.put_bytes(_PADDINGS[-(shortest + aligned_after) % ALIGNMENT])
-    writer.put_bytes(rows.since(0))
-    return writer.since(0)
+    writer.put_bytes(rows.finish())
+    return writer.finish()
 
 
 def read_table(data: Bytes, limits: Limits, tree_size: int) -> Table:
-    if len(data) == len(_EMPTY) and data == _EMPTY and tree_size <= limits.max_bytes:
-        return EMPTY_TABLE
+    """Check a table against the format and the limits. Raises CorruptError or LimitError."""
+    if len(data) > _CACHED_SIZE:
+        return _read(data, limits, tree_size)
+    key = data if type(data) is bytes else bytes(data)
+    table = _read_types.get(key)
+    if table is None or tree_size > limits.max_bytes:
+        table = _read(key, limits, tree_size)
+        if not table.bodies:
+            remember(_read_types, key, table)
+    return table
+
+
+def _read(data: Bytes, limits: Limits, tree_size: int) -> Table:
     try:
         types, body_rows, packed_specs, rows, *rest = unpack_plain(data, "table")
         if not tuple is type(types) is type(body_rows) is type(packed_specs) is type(rows):
@@ -229,7 +255,9 @@ def _read_entries(
     for start in range(0, len(rows), _ROW):
         spec_index, body = rows[start], rows[start + 1]
         offset, encoding = rows[start + 2], rows[start + 3]
-        if spec_index | body | offset < 0:  # also refuses what is not an int
+        if not type(spec_index) is type(body) is type(offset) is int:
+            raise ValueError
+        if spec_index < 0 or body < 0 or offset < 0:
             raise ValueError
         spec = specs[spec_index]
         size = spec.nbytes

@@ -159,7 +159,7 @@ class TreeReader(Unpacker):
             raise malformed("its tree holds a node that is not valid") from None
         finally:
             if self._budget is not None:
-                self._budget.__exit__(None, None, None)
+                self._budget.leave()
         if self.remaining():
             raise malformed("bytes follow its tree")
         return value
@@ -248,7 +248,7 @@ class TreeReader(Unpacker):
             budget = current_budget()
             if budget is None:
                 budget = self._budget = Budget(DEFAULT_LIMITS, self.position + self.remaining())
-                budget.__enter__()
+                budget.enter()
             budget.shares = True
         self._repeats += 1
 

@@ -4,7 +4,7 @@ from tensorpost.buffers.cursor cimport first_mentions
 from tensorpost.engine.writing.tree.equality cimport Equality
 from tensorpost.engine.writing.tree.kinds cimport Kind
 from tensorpost.engine.writing.tree.runs cimport grouped, has_large, repeats_in, transposed
-from tensorpost.engine.writing.tree.sets cimport sorted_plainly
+from tensorpost.engine.writing.tree.sets cimport add_sorted
 from tensorpost.engine.writing.tree.stack cimport Open, Stack
 from tensorpost.wire.columns cimport Columns, all_are, rows_of
 from tensorpost.wire.tree cimport are_plain_keys

@@ -9,7 +9,7 @@ from tensorpost.buffers.cursor import first_mentions
 from tensorpost.engine.writing.tree.equality import Equality
 from tensorpost.engine.writing.tree.kinds import Kind
 from tensorpost.engine.writing.tree.runs import grouped, has_large, repeats_in, transposed
-from tensorpost.engine.writing.tree.sets import sorted_plainly
+from tensorpost.engine.writing.tree.sets import add_sorted
 from tensorpost.engine.writing.tree.stack import NeedsRows, Open, Stack
 from tensorpost.engine.writing.tree.states import (
     COLUMNS,
@@ -68,7 +68,7 @@ class ContainerWriter(Stack):
         raise NotImplementedError
 
     def sorted_members(self, value: Set[object], depth: int) -> list[object]:
-        """The members of a set that `sorted_plainly` does not take."""
+        """The members of a set that `add_sorted` does not take."""
         raise NotImplementedError
 
     def write_list(self, items: list[object], number: int, parent: Open, depth: int) -> None:
@@ -97,9 +97,9 @@ class ContainerWriter(Stack):
 
     def write_set(self, value: Set[object], number: int, parent: Open, depth: int) -> None:
         self.check_depth(depth)
-        members = sorted_plainly(value)
-        is_plain = members is not None
-        if members is None:
+        members: list[object] = []
+        is_plain = add_sorted(members, value)
+        if not is_plain:
             members = self.sorted_members(value, depth)
         if self._suits_a_column(members):
             self._write_whole(value, [members], number, parent, depth)

@@ -20,6 +20,7 @@ class Kind:
     Attributes:
         index: Its position in the table, or -1 until a node of it has been written.
         is_exact: Nothing may round or cut the arrays in its data.
+        has_exact_items: The same for a container.
         is_sealed: Its `recompose` is the user's, and must not get lists that are not filled yet.
     """
 
@@ -27,9 +28,11 @@ class Kind:
         "binding",
         "by_value",
         "frees_recursively",
+        "has_exact_items",
         "index",
         "is_array",
         "is_exact",
+        "is_pickle",
         "is_sealed",
         "name",
         "two_phase",
@@ -38,6 +41,7 @@ class Kind:
 
     def __init__(self, name: str, version: int, binding: Binding | None) -> None:
         self.name, self.version, self.binding, self.index = name, version, binding, -1
+        self.is_pickle, self.has_exact_items = name == PICKLE, False
         if binding is None:
             self.by_value = self.is_array = self.is_sealed = self.frees_recursively = False
             self.two_phase, self.is_exact = False, True
@@ -45,7 +49,8 @@ class Kind:
         decomposer = binding.decomposer
         self.by_value, self.is_array = decomposer._by_value, decomposer._is_array
         self.two_phase, self.is_exact = binding.two_phase, decomposer.exact
-        self.is_sealed = not (binding.built_in or binding.two_phase or name == PICKLE)
+        self.is_sealed = not (binding.built_in or binding.two_phase or self.is_pickle)
+        self.has_exact_items = binding.container and decomposer._exact_items
         self.frees_recursively = frees_recursively(binding.cls)
 
     def decompose(self, value: object) -> object:

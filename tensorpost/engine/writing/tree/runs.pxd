@@ -2,7 +2,7 @@ cimport cython
 
 from tensorpost.buffers.cursor cimport first_mentions, picked
 from tensorpost.engine.writing.tree.equality cimport Equality, is_large
-from tensorpost.engine.writing.tree.sets cimport sorted_plainly
+from tensorpost.engine.writing.tree.sets cimport add_sorted
 from tensorpost.wire.columns cimport Columns
 from tensorpost.wire.tree cimport are_plain_keys
 
@@ -20,7 +20,7 @@ cdef Columns _transposed_dicts(list rows)
 cpdef list grouped(list groups, kind)
 cpdef bint has_large(list values) except -1
 @cython.locals(
-    count=Py_ssize_t, size=Py_ssize_t, step=Py_ssize_t, row=cython.longlong, objects=list,
+    count=Py_ssize_t, size=Py_ssize_t, step=Py_ssize_t, row=cython.longlong, objects=list, sample=list,
     firsts=list, position=Py_ssize_t,
 )
 cpdef tuple repeats_in(list items, Equality equality)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorpost.buffers.cursor import first_mentions, picked
 from tensorpost.engine.writing.tree.equality import Equality, is_large
-from tensorpost.engine.writing.tree.sets import sorted_plainly
+from tensorpost.engine.writing.tree.sets import add_sorted
 from tensorpost.wire.columns import Columns
 from tensorpost.wire.tree import are_plain_keys
 
@@ -72,11 +72,10 @@ def grouped(groups: list[Any], kind: type) -> list[Any] | None:
                 values.append(item)
         return [lengths, members, values] if are_plain_keys(members) else None
     for group in groups:
-        if kind is set or kind is frozenset:
-            group = sorted_plainly(group)
-            if group is None:
-                return None
-        members += group
+        if kind is list or kind is tuple:
+            members += group
+        elif not add_sorted(members, group):
+            return None
     return [lengths, members]
 
 
@@ -96,10 +95,12 @@ def repeats_in(items: list[object], equality: Equality) -> tuple[list[object], b
     # Among 2 * sqrt(n) of the items, about 4 occur twice if half of all n are distinct.
     size = 2 * math.isqrt(count)
     step = count // size
-    sample = [
-        equality.representative(items[row * step + (row * row * _SCATTER >> 7) % step])
-        for row in range(size)
-    ]
+    sample = []
+    for row in range(size):
+        item = items[row * step + (row * row * _SCATTER >> 7) % step]
+        if type(item) is int or type(item) is float:  # a number is as cheap to write as an index
+            return None
+        sample.append(equality.representative(item))
     if first_mentions(sample, len(sample) - 4) is None:
         return None
     # Objects are told apart much faster than values, so only the distinct ones are compared.

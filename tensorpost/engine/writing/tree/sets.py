@@ -10,38 +10,55 @@ from xxhash import xxh3_64_intdigest
 
 from tensorpost.arrays.deferred import ProducedLeaf
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.arrays.numpy_memory import Array
 from tensorpost.buffers.body import CHUNK_SIZE, JoinedBody, chunk_digests
 from tensorpost.buffers.cursor import fits_word, packed_numbers
 from tensorpost.buffers.digests import XXH3
 from tensorpost.engine.writing.tree.equality import is_large
 from tensorpost.wire.tree_writer import TreeWriter
 
-_MANY = 256
+_FEW, _MANY = 8, 256
 
 # The start of a member's tree, its type names and its leaves, given the member and its depth.
 Sketcher = Callable[[object, int], tuple[bytes, list[tuple[str, int]], list[Leaf]]]
 
 
-def sorted_plainly(value: Any) -> list[object] | None:
-    """The members in their order, if all are text or all are small ints. Else None."""
+def add_sorted(members: list[Any], value: Any) -> bool:
+    """Append a set's members in their order, if all are text or all are small ints.
+
+    Return False otherwise, in which case the list is of no more use.
+    """
+    start = len(members)
     if type(value) is set:
         mutable = value
-        members = [member for member in mutable]  # noqa: C416 - compiled, it needs no iterator
+        for member in mutable:  # compiled, this needs no iterator
+            members.append(member)
     else:
-        members = list(value)
-    are_texts = bool(members) and type(members[0]) is str
-    for member in members:
+        members += value
+    stop = len(members)
+    are_texts = stop > start and type(members[start]) is str
+    for position in range(start, stop):
+        member = members[position]
         if not (type(member) is str if are_texts else type(member) is int and fits_word(member)):
-            return None
+            return False
+        # A few members are sorted as they are checked, by insertion.
+        at = position
+        while stop - start <= _FEW and at > start and member < members[at - 1]:
+            members[at], members[at - 1] = members[at - 1], member
+            at -= 1
+    if stop - start > _FEW:
+        members[start:] = _sorted(members[start:], are_texts)
+    return True
+
+
+def _sorted(members: list[Any], are_texts: bool) -> list[object]:
     if len(members) < _MANY:
-        members.sort()
-        return members
+        return sorted(members)
     if are_texts:
         return _by_hashes(members, [text.encode("utf-8", "surrogatepass") for text in members])
     packed = packed_numbers(members)
     assert packed is not None
-    return _in_order(members, np.frombuffer(packed, chr(packed[0]), offset=1))
+    in_order: list[object] = np.sort(np.frombuffer(packed, chr(packed[0]), offset=1)).tolist()
+    return in_order
 
 
 def _by_hashes(members: list[object], keys: list[bytes]) -> list[object]:
@@ -49,11 +66,7 @@ def _by_hashes(members: list[object], keys: list[bytes]) -> list[object]:
     hashes = np.array([xxh3_64_intdigest(key) for key in keys], np.uint64)
     if (np.diff(np.sort(hashes)) == 0).any():
         return _by_keys(members, keys)
-    return _in_order(members, hashes)
-
-
-def _in_order(members: list[object], numbers: Array) -> list[object]:
-    return [members[at] for at in numbers.argsort().tolist()]
+    return [members[at] for at in hashes.argsort().tolist()]
 
 
 def _by_keys(members: list[object], keys: Sequence[Any]) -> list[object]:

@@ -224,7 +224,7 @@ class Stack(TreeWriter):
         """All that has been written, with its anchors."""
         if self._marks is not None and self._member_anchors is not None:
             self.insert_anchors(self._marks, self._member_anchors)
-        return self.since(0)
+        return self.finish()
 
     def path(self) -> list[object]:
         """The steps to the node that is being written, as `wire.paths` has them, with live keys."""

@@ -152,7 +152,7 @@ class Walker(ContainerWriter):
             raise
         finally:
             if self.budget is not None:
-                self.budget.__exit__(None, None, None)
+                self.budget.leave()
 
     def _loop(self) -> None:
         while self.level:
@@ -210,7 +210,7 @@ class Walker(ContainerWriter):
     def _budget(self) -> Budget:
         if self.budget is None:
             self.budget = Budget()
-            self.budget.__enter__()
+            self.budget.enter()
         return self.budget
 
     def _node(self, value: Any, parent: Open) -> None:
@@ -295,11 +295,10 @@ class Walker(ContainerWriter):
         self._budget()
         if kind.frees_recursively:
             node.repeats = self.repeats
-        if is_data:
-            if kind.is_exact:
-                node.inside |= IN_EXACT
-            if kind.is_sealed:
-                node.sealed = start
+        if kind.is_exact if is_data else kind.has_exact_items:
+            node.inside |= IN_EXACT
+        if is_data and kind.is_sealed:
+            node.sealed = start
 
     def equality(self) -> Equality:
         if self._equality is None:
@@ -365,7 +364,7 @@ class Walker(ContainerWriter):
         self.open_typed(node, kind, start, count == 1)
         if kind.two_phase and count < 3:
             self.set_state(number, READY)
-        if kind.name == PICKLE:
+        if kind.is_pickle:
             node.inside |= IN_PICKLE
 
     def _bound_kind(self, binding: Binding) -> Kind:
