@@ -159,11 +159,16 @@ class ArrayBackend(ABC, Generic[T]):
 
     def _mentioned(self, array: T, flags: int, alias: int) -> T:
         """Another object over the memory of a finished array, which has these flags."""
+        is_known_by_id = self._defines("read") or not self.writable
+        if flags and alias and is_known_by_id:
+            raise ValueError  # no writer gives such an array aliases, and each could cost a copy
         if flags:
             return self.with_flags(array, flags)
-        if self._defines("read") or not self.writable:  # there is no way to share such memory
+        if is_known_by_id:
             return array
-        return self.from_numpy(self.to_numpy(array).view(), None)
+        elements = self.to_numpy(array)
+        other = self.from_numpy(elements.view(), None)
+        return other if np.may_share_memory(self.to_numpy(other), elements) else array
 
     def _view(self, parent: Any, spec: ArraySpec, view: View) -> Any:
         """An unfinished array over a part of an unfinished one, or None if there can be none."""

@@ -1,14 +1,17 @@
 """JAX's arrays. They run in this process, on the CPU."""
 
 import ast
+import struct
 
 import ml_dtypes
+import msgpack
 import numpy as np
 import pytest
 import torch
 
 import tensorpost as tp
 from tensorpost.testing import assert_backend, assert_roundtrip, assert_same
+from tests.support.forge import forge, form
 from tests.support.frameworks import only_in_ci
 from tests.support.network import Shelf
 from tests.support.processes import ROOT, python
@@ -156,3 +159,13 @@ def test_devices_and_shardings():
             for got in tp.decode(message, arrays="jax", device=device):
                 assert got.devices() == {jax.devices()[1]}
     """)
+
+
+def test_a_message_cannot_have_one_array_copied_for_many_aliases():
+    def mention(alias):
+        return msgpack.ExtType(2, struct.pack("<II", 0, alias))
+
+    forms = [form("float32", [1], "jax")]
+    assert tp.decode(forge(mention(0), forms=forms, body=bytes(4), version=3)).weak_type
+    with pytest.raises(tp.CorruptError):
+        tp.decode(forge(mention(1), forms=forms, body=bytes(4), version=3))

@@ -32,6 +32,8 @@ WRAPPERS = [
     lambda value: Pair(value, [value, value]),
     lambda value: {1: Plain(value), (2,): value},
     lambda value: [value, print],
+    lambda value: [Pair({"n": -n, "x": n / 3}, (value, {n, 300 * n})) for n in range(9)],
+    lambda value: [[value, None] * 20, {n << 30: f"{n % 300}" for n in range(700)}],
 ]
 
 

@@ -77,6 +77,7 @@ def test_round_trips_leave_memory_and_reference_counts_flat(registry):
     registry.register([Point, build_outcomes.Plain])
     parts = ["text" * 9, 10**30, 2.5, np.ones(3), torch.ones(2), np.float32(1), Point, b"\0" * 5000]
     good = {"a": parts, 2: (Point(parts[0]), {1, 2}, frozenset([(1,)]))}
+    good[3] = [[Point(n), {n}, parts[0]] for n in range(70_000, 70_040)]  # a run of each kind
     graph = build_outcomes.Plain(parts)
     graph.itself = graph
     message = tp.encode(good, registry=registry)
