@@ -194,8 +194,8 @@ class ReducedExceptionDecomposer(ReduceDecomposer):
 
 
 def _is_bare(error: BaseException) -> bool:
-    has_history = _CAUSE.__get__(error) is not None or _CONTEXT.__get__(error) is not None
-    return not (has_history or _SUPPRESS.__get__(error) or error.__dict__)
+    has_history = error.__cause__ is not None or error.__context__ is not None
+    return not (has_history or error.__suppress_context__ or error.__dict__)
 
 
 def _without_notes(state: Any) -> Any:
@@ -205,11 +205,7 @@ def _without_notes(state: Any) -> Any:
 
 
 def _history(error: BaseException) -> Items:
-    cause, context, suppress = (
-        _CAUSE.__get__(error),
-        _CONTEXT.__get__(error),
-        _SUPPRESS.__get__(error),
-    )
+    cause, context, suppress = error.__cause__, error.__context__, error.__suppress_context__
     notes = error.__dict__.get("__notes__")
     return {
         "notes": None if notes is None else list(notes),

@@ -61,7 +61,7 @@ class Registry:
 
     def _install(self, bindings: dict[type | str, Binding]) -> None:
         # One attribute, so that a reader never pairs new bindings with an old cache.
-        self._state: tuple[dict[type | str, Binding], dict[type, Binding]] = bindings, {}
+        self._state: tuple[dict[type | str, Binding], dict[type | str, Binding]] = bindings, {}
 
     def copy(self) -> Registry:
         """Return an independent registry with the same registrations."""
@@ -258,7 +258,10 @@ class Registry:
 
     def _for_name(self, name: str) -> Binding | None:
         """Return the binding of that name. Raises ImportError if its library is missing."""
-        found = self._state[0].get(name) or builtin.find(name)
+        bindings, cache = self._state
+        found = cache.get(name) or bindings.get(name)
+        if found is None and (found := builtin.find(name)) is not None:
+            cache[name] = found
         if found is None and name in (METHOD, REDUCTION):
             return self._own_bindings()[name]
         if found is None and isinstance(cls := self._spellings.get(name), type):
