@@ -151,7 +151,7 @@ class ArrayBackend(ABC, Generic[T]):
         return None, 0
 
     def _written(self, arrays: list[T]) -> None:
-        """Note that these arrays have been written through their leaves' addresses."""
+        """Note that these arrays are about to be written through their leaves' addresses."""
 
     def _adopt(self, spec: ArraySpec, memory: memoryview, device: object) -> Any:
         """An unfinished array over `memory` itself, or None if there can be none."""
@@ -175,6 +175,7 @@ class ArrayBackend(ABC, Generic[T]):
         return None if self._defines("empty") else numpy_memory.view_of(parent, spec, view)
 
     def _holder(self, unfinished: Any) -> Leaf:
+        """The leaf through which an unfinished array is filled."""
         return PiecewiseLeaf(self, unfinished) if self._defines("empty") else ArrayLeaf(unfinished)
 
     def _finish(self, unfinished: Any, device: object) -> Any:

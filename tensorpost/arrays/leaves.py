@@ -13,7 +13,7 @@ from tensorpost.errors import EncodeError, show_error, show_type
 from tensorpost.wire.boxes import Box
 from tensorpost.wire.specs import ArraySpec, Order, make_spec, remember
 
-_ANY_START = 1  # the same for all, so nothing is ruled out
+_ANY_START = 1
 _specs: dict[tuple[str, int], ArraySpec] = {}  # of runs of bytes
 
 Extent = tuple[Hashable, int, tuple[int, ...]]  # an address space, an address, strides in bytes
@@ -39,7 +39,8 @@ class Leaf(ByteReader):
     def start(self) -> int:
         """The address of the first element that `extent` gives, negated unless the array is dense.
 
-        It is a quick way to rule out views. A leaf that has no extent gives 0.
+        It is a quick way to rule out views. A leaf that has no extent gives 0. One that does not
+        know its address gives 1, which rules nothing out.
         """
         extent = self.extent()
         return 0 if extent is None else _ANY_START
@@ -47,7 +48,8 @@ class Leaf(ByteReader):
     def address(self) -> int:
         """Where new bytes can simply be copied to, or 0 if the array needs its `writer`.
 
-        Afterwards, its backend's `_written` must be called.
+        Whoever writes there must also call the backend's `_written`, and does so first, so that a
+        read which fails halfway counts too.
         """
         return 0
 

@@ -81,14 +81,17 @@ def _paired(
 
 
 class TensorLeaf(Leaf):
-    """A dense tensor, read with its axes in this `order`: by default, as its memory lies."""
+    """A strided tensor, read with its axes in some `order`.
+
+    With `order=True` the axes are taken as they lie in memory, and with None in C order.
+    """
 
     __slots__ = ("_end", "_first", "_ready", "_staged", "_start", "_storage")
 
     def __init__(self, tensor: torch.Tensor, order: Order | bool = True) -> None:
         strides = tensor.stride()
         key = tensor.dtype, tensor.shape, strides
-        spec, direct, reach = _layouts.get(key) or remember(_layouts, key, _layout(*key))
+        spec, is_dense, reach = _layouts.get(key) or remember(_layouts, key, _layout(*key))
         self.spec = spec
         self.size = spec.nbytes
         if type(tensor) is _PARAMETER_CLASS:
@@ -99,7 +102,7 @@ class TensorLeaf(Leaf):
         if not reach:
             self.key = None
             return
-        # The storage is held, not looked up later: `tensor.data = other` must not redirect us.
+        # The storage is held, not looked up later: `tensor.data = other` must not reis_dense us.
         storage = self._storage = tensor.untyped_storage()
         self._start = int(tensor.storage_offset()) * spec.itemsize
         self._end = self._start + reach
@@ -107,8 +110,9 @@ class TensorLeaf(Leaf):
         if not address or storage.nbytes() < self._end:
             raise _freed()
         conj, neg = tensor.is_conj(), tensor.is_neg()
-        self._staged, self._first = None, (address + self._start) * (1 if direct else -1)
-        if direct and tensor.is_cpu and not (conj or neg):
+        # `_staged` is set if the bytes must be gathered by a copy, as on a device.
+        self._staged, self._first = None, (address + self._start) * (1 if is_dense else -1)
+        if is_dense and tensor.is_cpu and not (conj or neg):
             self.key = address + self._start, spec.packed
             if order is True or order == spec.order:
                 return
@@ -116,7 +120,7 @@ class TensorLeaf(Leaf):
             self.key = (
                 address + self._start,
                 spec.packed,
-                direct or strides,
+                is_dense or strides,
                 tensor.device,
                 conj,
                 neg,

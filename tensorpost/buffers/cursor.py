@@ -220,6 +220,26 @@ def picked(choices: list[object], indices: bytes) -> list[object]:
     return list(map(choices.__getitem__, typed_array(_index_code(len(choices)), indices)))
 
 
+def fields_by_position(rows: list[Any]) -> list[list[object]] | None:
+    """For each position, the items of these lists or tuples. None unless they have one length."""
+    if len(set(map(len, rows))) > 1:
+        return None
+    return list(map(list, zip(*rows, strict=True)))
+
+
+def fields_by_key(rows: list[Any], keys: tuple[str, ...]) -> list[list[object]] | None:
+    """For each key, the values of these dicts. None unless all have just those keys, in order."""
+    for row in rows:
+        if len(row) != len(keys) or not are_all(list(row), str) or tuple(row) != keys:
+            return None
+    return [[row[key] for row in rows] for key in keys]
+
+
+def attribute_column(values: list[Any], name: str) -> list[Any]:
+    """This attribute of each value."""
+    return [getattr(value, name) for value in values]
+
+
 def pause_collector() -> bool:
     """Hold off the garbage collector for a loop that makes many objects and runs no Python code.
 

@@ -3,12 +3,15 @@
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.float cimport PyFloat_AS_DOUBLE
-from cpython.list cimport PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
+from cpython.list cimport PyList_Check, PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyObject_GenericSetAttr
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.object cimport PyObject_GenericGetAttr, PyObject_GenericSetAttr
+from cpython.ref cimport Py_INCREF, Py_XDECREF, Py_XINCREF
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
+from cpython.tuple cimport PyTuple_Check, PyTuple_GET_ITEM
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
@@ -22,13 +25,20 @@ cdef extern from "Python.h":
     unsigned char* _block_data "(unsigned char*)PyBytes_AS_STRING"(PyObject*)
     int _PyBytes_Resize(PyObject**, Py_ssize_t) except -1
     Py_buffer* PyMemoryView_GET_BUFFER(object)
+    void _set_item "PyList_SET_ITEM"(PyObject*, Py_ssize_t, PyObject*)
+    ctypedef struct TypeSlots "PyTypeObject":
+        void* tp_getattro
+        object (*tp_descr_get)(object, object, object)
     bint PyGC_Disable()
     bint PyGC_Enable()
+
+from types import GetSetDescriptorType, MemberDescriptorType
 
 import numpy as np
 
 COMPILED = True
 
+cdef tuple _FIELD_TYPES = (GetSetDescriptorType, MemberDescriptorType)
 cdef object _ndarray = np.ndarray
 
 cdef enum:
@@ -505,6 +515,67 @@ cpdef list picked(list choices, bytes indices):
             raise IndexError
         _place(items, index, <object>PyList_GET_ITEM(choices, number))
     return items
+
+
+def fields_by_position(list rows):
+    cdef Py_ssize_t index, position, count = len(rows), size = len(rows[0])
+    cdef list fields = [[None] * count for _ in range(size)]
+    cdef PyObject* row
+    for index in range(min(count, len(rows))):
+        row = PyList_GET_ITEM(rows, index)
+        if not (PyTuple_Check(<object>row) or PyList_Check(<object>row)):
+            raise TypeError
+        if PySequence_Fast_GET_SIZE(<object>row) != size:
+            return None
+        for position in range(size):
+            _replace_none(fields, position, index, PySequence_Fast_GET_ITEM(<object>row, position))
+    return fields
+
+
+def fields_by_key(list rows, tuple keys):
+    cdef Py_ssize_t index, position, at, count = len(rows)
+    cdef list fields = [[None] * count for _ in keys]
+    cdef PyObject *row
+    cdef PyObject *key
+    cdef PyObject *item
+    for index in range(min(count, len(rows))):
+        row = PyList_GET_ITEM(rows, index)
+        if PyDict_Size(<object>row) != len(keys):
+            return None
+        at = 0
+        for position in range(len(keys)):
+            PyDict_Next(<object>row, &at, &key, &item)
+            if key != PyTuple_GET_ITEM(keys, position):
+                if type(<object>key) is not str or <str>key != <str>keys[position]:
+                    return None
+            _replace_none(fields, position, index, item)
+    return fields
+
+
+cdef inline void _replace_none(
+    list fields, Py_ssize_t position, Py_ssize_t index, PyObject* item
+) noexcept:
+    Py_XINCREF(item)
+    _set_item(PyList_GET_ITEM(fields, position), index, item)
+    Py_XDECREF(<PyObject*>None)
+
+
+def attribute_column(list values, str name):
+    if not values:
+        return []
+    # A slot or a compiled field is found once for all values, and not once for each.
+    cls = type(values[0])
+    field = getattr(cls, name, None)
+    is_direct = (
+        type(field) in _FIELD_TYPES
+        and (<TypeSlots*>cls).tp_getattro == <void*>PyObject_GenericGetAttr
+        and any([vars(base).get(name) is field for base in cls.__mro__])
+    )
+    if not (is_direct and are_all(values, cls)):
+        return [getattr(value, name) for value in values]
+    cdef object (*get)(object, object, object)
+    get = (<TypeSlots*>(<PyObject*>field).ob_type).tp_descr_get
+    return [get(field, value, cls) for value in values]
 
 
 cpdef bint pause_collector() noexcept:

@@ -118,6 +118,10 @@ class Budget:
             )
         self.spend(nbytes)
 
+    def allow(self, tree_bytes: float, array_bytes: float) -> None:
+        """Set the allowance for a message of this size, as more of it becomes known."""
+        self._allowance = _allowance(tree_bytes, array_bytes)
+
     def settle(self, tree_bytes: float, array_bytes: float) -> None:
         """Raise OverBudgetError unless a reader with default limits allows what has been spent."""
         if self._spent > _allowance(tree_bytes, array_bytes):

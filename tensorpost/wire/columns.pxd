@@ -28,7 +28,6 @@ cpdef list fields_of(column, kind, form)
 cpdef bint all_are(column, cls) except -1
 @cython.locals(items=list, is_sized=bint)
 cpdef bint has_large_atom(list columns) except -1
-cpdef list attribute_column(list values, name)
 @cython.locals(items=list, position=Py_ssize_t)
 cpdef object set_attribute_column(list values, name, column)
 @cython.locals(_=Py_ssize_t, paused=bint)

@@ -20,6 +20,7 @@ from tensorpost.buffers.cursor import (
     resume_collector,
     set_attribute,
 )
+from tensorpost.buffers.cursor import attribute_column as attribute_column
 from tensorpost.wire.budget import is_large
 
 T = TypeVar("T")
@@ -121,11 +122,6 @@ def has_large_atom(columns: list[Column]) -> bool:
             if is_sized and is_large(item):
                 return True
     return False
-
-
-def attribute_column(values: list[T], name: str) -> list[Any]:
-    """This attribute of each value."""
-    return [getattr(value, name) for value in values]
 
 
 def set_attribute_column(values: list[T], name: str, column: Column) -> None:

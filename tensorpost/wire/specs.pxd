@@ -8,7 +8,6 @@ cdef Py_ssize_t _CACHED_SIZE, _CACHED_SPECS
 
 
 @cython.final
-@cython.no_gc
 cdef class ArraySpec:
     cdef readonly object kind, dtype, shape, order, itemsize, nbytes, box
     cdef readonly bytes packed

@@ -10,13 +10,11 @@ cdef list _PADDINGS
 cdef dict DIGEST_SIZES, _packed_types, _read_types
 
 
-@cython.no_gc
 cdef class BodyInfo:
     cdef readonly object ref, size, chunk_size, algorithm
     cdef public object digests
 
 
-@cython.no_gc
 cdef class Entry:
     cdef readonly ArraySpec spec
     cdef readonly object body, offset, size, encoding, view

@@ -25,7 +25,8 @@ from tensorpost.wire.boxes import Box
 from tensorpost.wire.budget import OverBudgetError
 from tensorpost.wire.limits import DEFAULT_LIMITS, MAX_CHAIN
 from tensorpost.wire.node_type import NodeType
-from tensorpost.wire.outline import Node, outline_of_tree
+from tensorpost.wire.nodes import Node
+from tensorpost.wire.outline import outline_of_tree
 from tensorpost.wire.specs import Shape
 from tensorpost.wire.tree import VERSION
 from tensorpost.wire.views import View
@@ -182,7 +183,9 @@ def _check_as_a_reader(walker: Walker, flat: Flattened) -> None:
     for leaf in flat.leaves:
         array_bytes += leaf.size
     if len(flat.leaves) > _MAX_ARRAYS:
-        raise LimitError(f"it has over {_MAX_ARRAYS:,} arrays; stack small ones, or send it in parts")
+        raise LimitError(
+            f"it has over {_MAX_ARRAYS:,} arrays; stack small ones, or send it in parts"
+        )
     if array_bytes + len(flat.tree) > _MAX_BYTES:
         raise LimitError(f"it has over {_MAX_BYTES >> 40} TiB; send it in parts")
     if walker.budget is not None:

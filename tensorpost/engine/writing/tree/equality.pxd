@@ -5,6 +5,7 @@ from tensorpost.wire.tree_writer cimport TreeWriter
 cdef Py_ssize_t _LARGE, _HASHED_SIZE, _SAMPLE
 
 cpdef bint is_large(value) except -1
+@cython.locals(parts=tuple)
 cdef Py_ssize_t _room_after(value, Py_ssize_t room) except? -1
 
 

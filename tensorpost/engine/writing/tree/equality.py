@@ -16,7 +16,7 @@ from tensorpost.wire.tree_writer import TreeWriter
 
 _LARGE = 64  # a tuple or frozen set with this many parts, at all levels, is written only once
 _HASHED_SIZE = 2048  # longer text is hashed only if it looks like another
-_SAMPLE = 32
+_SAMPLE = 64
 
 
 def is_large(value: Any) -> bool:
@@ -27,7 +27,8 @@ def is_large(value: Any) -> bool:
 def _room_after(value: Any, room: int) -> int:
     room -= len(value)
     if room > 0:
-        for part in value:
+        parts = value if type(value) is tuple else tuple(value)
+        for part in parts:
             if type(part) is tuple or type(part) is frozenset:
                 room = _room_after(part, room)
                 if room <= 0:
@@ -105,8 +106,8 @@ class Equality(TreeWriter):
         size = len(value)
         if size > _HASHED_SIZE:
             middle = size // 2
-            look = type(value), size, value[:_SAMPLE], value[middle : middle + _SAMPLE]
-            first = self._looks.setdefault((look, value[-_SAMPLE:]), value)
+            look = type(value), size, value[middle : middle + _SAMPLE]
+            first = self._looks.setdefault(look, value)
             if first is value:
                 return value
             self._table(value).setdefault(first, first)

@@ -1,6 +1,6 @@
 cimport cython
 
-from tensorpost.buffers.cursor cimport first_mentions, picked
+from tensorpost.buffers.cursor cimport are_all, first_mentions, picked
 from tensorpost.engine.writing.tree.equality cimport Equality, is_large
 from tensorpost.engine.writing.tree.sets cimport add_sorted
 from tensorpost.wire.columns cimport Columns
@@ -10,10 +10,8 @@ cdef Py_ssize_t _MIN_SAMPLED, _MAX_LIST_FIELDS, _MAX_MEAN_LENGTH
 cdef long long _SCATTER
 
 
-@cython.locals(size=Py_ssize_t, position=Py_ssize_t)
+@cython.locals(size=Py_ssize_t)
 cpdef Columns transposed(list rows, kind)
-@cython.locals(keys=tuple, columns=list, column=list, mapping=dict, position=Py_ssize_t)
-cdef Columns _transposed_dicts(list rows)
 @cython.locals(
     lengths=list, total=Py_ssize_t, size=Py_ssize_t, members=list, values=list, mapping=dict
 )

@@ -10,7 +10,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tensorpost.buffers.cursor import first_mentions, picked
+from tensorpost.buffers.cursor import (
+    are_all,
+    fields_by_key,
+    fields_by_position,
+    first_mentions,
+    picked,
+)
 from tensorpost.engine.writing.tree.equality import Equality, is_large
 from tensorpost.engine.writing.tree.sets import add_sorted
 from tensorpost.wire.columns import Columns
@@ -25,33 +31,13 @@ _SCATTER = 40503  # an odd number that spreads the sample, so that it falls in s
 def transposed(rows: list[Any], kind: type) -> Columns | None:
     """The fields of lists or tuples of one length, or of dicts with the same keys. Else None."""
     size = len(rows[0])
-    if not size or not (
-        kind is tuple or kind is dict or (kind is list and size <= _MAX_LIST_FIELDS)
-    ):
-        return None
-    for row in rows:
-        if len(row) != size:
-            return None
-    if kind is dict:
-        return _transposed_dicts(rows)
-    return Columns(kind, [[row[position] for row in rows] for position in range(size)])
-
-
-def _transposed_dicts(rows: list[Any]) -> Columns | None:
-    keys = tuple(rows[0])
-    for key in keys:
-        if type(key) is not str:
-            return None
-    columns: list[Any] = [[] for _ in keys]
-    for mapping in rows:
-        position = 0
-        for key, item in mapping.items():
-            if key is not keys[position] and (type(key) is not str or key != keys[position]):
-                return None
-            column = columns[position]
-            column.append(item)
-            position += 1  # noqa: SIM113 - with enumerate, the compiled loop would be slow
-    return Columns(dict, columns, keys)
+    keys = fields = None
+    if size and kind is dict:
+        keys = tuple(rows[0])
+        fields = fields_by_key(rows, keys) if are_all(list(keys), str) else None
+    elif size and (kind is tuple or (kind is list and size <= _MAX_LIST_FIELDS)):
+        fields = fields_by_position(rows)
+    return None if fields is None else Columns(kind, [*fields], keys)
 
 
 def grouped(groups: list[Any], kind: type) -> list[Any] | None:
@@ -94,6 +80,8 @@ def repeats_in(items: list[object], equality: Equality) -> tuple[list[object], b
         return None
     # Among 2 * sqrt(n) of the items, about 4 occur twice if half of all n are distinct.
     size = 2 * math.isqrt(count)
+    if type(items[0]) is tuple:  # comparing those costs much more
+        size = min(size, _MIN_SAMPLED)
     step = count // size
     sample = []
     for row in range(size):

@@ -70,7 +70,7 @@ cdef class Walker(ContainerWriter):
     cdef Leaf _leaf_of(self, array)
     @cython.locals(node=Open)
     cdef object _array(self, Leaf leaf, owner, Open parent)
-    cdef object _converted(self, Leaf leaf, owner, shard, Open parent)
+    cdef object _write_converted(self, Leaf leaf, owner, shard, Open parent)
     @cython.locals(entries=Entries, index=Py_ssize_t)
     cdef Py_ssize_t _entry(self, Leaf leaf, owner, Open parent) except -1
     @cython.locals(steps=list, position=Py_ssize_t)

@@ -329,6 +329,7 @@ class Walker(ContainerWriter):
     # Typed values.
 
     def _typed(self, kind: Kind, value: object, parent: Open) -> None:
+        """Write a value that has a decomposer. That of a dense array or tensor gives a `Leaf`."""
         data = None
         if kind.is_array and (self._not_dense is None or id(value) not in self._not_dense):
             data = kind.decompose(value)
@@ -467,7 +468,7 @@ class Walker(ContainerWriter):
         elif shard is None:
             self._entry(leaf, value, parent)
         else:
-            self._converted(leaf, shard.local if shard is value else value, shard, parent)
+            self._write_converted(leaf, shard.local if shard is value else value, shard, parent)
         return True
 
     def _leaf_of(self, array: object) -> Leaf:
@@ -490,17 +491,20 @@ class Walker(ContainerWriter):
             except EncodeError as error:
                 raise Refusal(str(error)) from None
         if attributes is None or self.memo.meet(owner, DONE) >= 0:
-            self._converted(leaf, owner, None, parent)
+            self._write_converted(leaf, owner, None, parent)
             return
         self.check_depth(parent.depth + 1 + _SHARD_DEPTH)
         self.list_head(3)
         self.marker(ATTRIBUTES)
-        self._converted(leaf, owner, None, parent)
+        self._write_converted(leaf, owner, None, parent)
         node = self.push(TENSOR, owner, UNNUMBERED, [attributes], parent, parent.depth + 1)
         node.own = 1
         node.inside &= ~IN_EXACT
 
-    def _converted(self, leaf: Leaf, owner: object, shard: Shard | None, parent: Open) -> None:
+    def _write_converted(
+        self, leaf: Leaf, owner: object, shard: Shard | None, parent: Open
+    ) -> None:
+        """Apply `dtype=` and `split=`, and write the array or its tiles."""
         conversion = None if parent.inside & IN_EXACT else self.conversion
         if conversion is None and shard is None:
             self._entry(leaf, owner, parent)
@@ -527,6 +531,7 @@ class Walker(ContainerWriter):
             self.entries.add_tile(index)
 
     def _entry(self, leaf: Leaf, owner: object, parent: Open) -> int:
+        """Give the leaf an entry in the table, unless it has one, and write a mention of that."""
         if self.entries is None:
             self.entries = Entries()
         entries = self.entries
