@@ -10,8 +10,9 @@ changed meanwhile, and only then replaces the old checkpoint, in one step. A sav
 first copies the arrays, and then does the same on a thread (`background.py`).
 
 To load (`loading.py`), `locating.py` finds the file at which the checkpoint starts, and
-`opening.py` tells its kind by its first bytes. Every kind becomes a `Checkpoint` (`container.py`),
-which the engine reads like any message. Another tool's safetensors get a made-up head with a flat
+`opening.py` tells its kind by its first bytes. Safetensors and messages become a `Checkpoint`
+(`container.py`), and pickled files a `Pickled`. The engine reads both like any message.
+Another tool's safetensors get a made-up head with a flat
 dict and no digests (`safetensors_files.py`). Folders of ranks are joined in `ranks/`, and pickled
 files are translated in `foreign/`. `verifying.py` and `comparing.py` read the same containers for
 the commands `verify` and `diff`.

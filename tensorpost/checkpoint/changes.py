@@ -1,8 +1,8 @@
 """Stream a checkpoint's files, and make sure that no array changes meanwhile.
 
-Every array is read in two passes, and the first pass ends before the second begins. If both find
-the same bytes, all arrays had those bytes at the moment between the passes, so the checkpoint holds
-one step of training.
+Every array that the caller could change is read in two passes, and the first pass ends before the
+second begins. If both find the same bytes, all arrays had those bytes at the moment between the
+passes, so the checkpoint holds one step of training.
 
 Where a file's header can be filled in afterwards, the first pass writes and the second only hashes.
 A tensor on a device is then summed there, before and after, so its bytes cross the bus only once.
@@ -94,7 +94,8 @@ class Passes:
     def _hash_again(self) -> None:
         _compare(list(self._on_device), self._sums, self._device_sums())
         for shard in self._contents.shards:
-            # A leaf that is its own value reads a stored array, and no memory of the caller's.
+            # Skip the leaves that read from a stored checkpoint, which the caller cannot change.
+            # Such a leaf is its own `value`.
             names, at = shard.names, [i for i, x in enumerate(shard.leaves) if x.value is not x]
             if shard.produced or self._on_device:
                 at = [i for i in at if i not in shard.produced and names[i] not in self._on_device]

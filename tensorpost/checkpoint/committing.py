@@ -35,7 +35,7 @@ from tensorpost.checkpoint.naming import (
     shard_pattern,
 )
 from tensorpost.checkpoint.options import SaveConfig
-from tensorpost.checkpoint.parts import Parts
+from tensorpost.checkpoint.parts import RankParts
 from tensorpost.checkpoint.safetensors_header import MAX_HEADER_SIZE
 from tensorpost.errors import ConflictError, DecodeError, MissingFileError, UsageError
 from tensorpost.storage.commit import Commit
@@ -115,11 +115,11 @@ class _Save:
         self._contents, self._folder = contents, folder
         self._name, self._index = name, name + INDEX_SUFFIX
         self._is_shard = shard_pattern(name).fullmatch
-        self._parts = Parts(contents.flat)
+        self._parts = RankParts(contents.flat)
         contents.metadata |= self._parts.metadata
         # The old version is read before the checks, so the swap fails if they are out of date.
         self._commit = _ShardCommit(folder, self._index) if len(contents.shards) > 1 else None
-        self._old_header = self._read_header() if self._parts else None
+        self._old_header = self._read_header() if self._parts.is_partial else None
         self._old_files = self._look()
         self._permissions = folder.permissions([name, *self._old_files])
 
@@ -133,7 +133,7 @@ class _Save:
         """Check that this save may go on, and return the index and all shards that are there."""
         names = self._listing()
         refuse_other_checkpoint(self._folder, self._name, names)
-        if self._parts:
+        if self._parts.is_partial:
             self._parts.check(self._folder, self._name)
         return {name for name in names if name == self._index or self._is_shard(name)}
 
@@ -156,7 +156,7 @@ class _Save:
 
     def _write_single(self, passes: Passes) -> None:
         file, old = self._content(passes, self._contents.shards[0]), self._old_header
-        if not self._parts:
+        if not self._parts.is_partial:
             self._write(self._name, file, exclusive=False)
         else:  # ranks that save together have all seen the same old file, and only one may win
             try:
@@ -196,7 +196,7 @@ class _Save:
                 raise self._lost()
         except BaseException as error:
             commit.abandon(written)
-            if isinstance(error, ConflictError) and not self._parts:
+            if isinstance(error, ConflictError) and not self._parts.is_partial:
                 raise self._lost() from None
             raise
         try:
@@ -237,6 +237,7 @@ class _Save:
             if shard is contents.shards[-1]:  # a save may take minutes, so check once more
                 self._old_files = self._look()
 
+        # The header is given again once its digests are known, to be written over the first one.
         final_start = partial(contents.header, shard) if self._folder.can_rewrite_start else None
         return Content(pieces, len(header) + shard.body.size, final_start)
 

@@ -31,7 +31,11 @@ class Checkpoint(ReadContainer):
     unchecked_views: bool = False
 
     def readable(self) -> Message:
-        """Return the message, with these files as its bodies."""
+        """Return the message, with these files as its bodies.
+
+        A message file's data is its attached body. Safetensors data are referenced bodies, so
+        there the files are also the source.
+        """
         files = _Files(self.folder, self.spans, self.unchecked_views)
         return self.message.with_bodies(files, files if self.headers else None)
 

@@ -44,7 +44,10 @@ def _produced(leaves: list[Leaf]) -> dict[int, ProducedLeaf]:
 
 
 class ShardContents:
-    """The tensors of one file. Its lists all have the order in which the tensors lie there."""
+    """The tensors of one file. Its lists all have the order in which the tensors lie there.
+
+    A shard here is one file of a checkpoint, and not a `Shard`, which is a rank's part of an array.
+    """
 
     def __init__(
         self, names: list[str], leaves: list[Leaf], parts: list[ByteReader], body: BodyInfo
@@ -218,6 +221,7 @@ class InSafetensors(WriteContainer[Contents]):
         return self._bodies
 
     def store(self, layout: Layout) -> Contents:
+        """Return the files that are still to be written. It is `commit` that streams them out."""
         # A view's bytes stay in the body for other tools, and its entry points at its parent.
         entries = layout.table.entries
         for index, view in layout.flat.views.items():

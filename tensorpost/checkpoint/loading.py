@@ -21,7 +21,8 @@ _RACES = 5
 def load(path: Location | IO[bytes], **options: Unpack[LoadOptions]) -> Any:
     """Read a checkpoint, and check its digests.
 
-    What `save` wrote comes back as it was. Another tool's safetensors come as a flat dict.
+    What `save` wrote comes back as it was. Another tool's safetensors come as a flat dict, and
+    have no digests that could show damage to their data.
     A folder of torch.distributed.checkpoint comes as one state dict, with whole tensors. Pickles,
     joblib's files and torch's are read too, and none of their code runs.
 
@@ -32,7 +33,12 @@ def load(path: Location | IO[bytes], **options: Unpack[LoadOptions]) -> Any:
             `mmap=True` gives copy-on-write views of the file, whose digests go unchecked.
             `storage_options` is for fsspec's file system, and may hold credentials.
 
+    Returns:
+        The saved value. With `into=` its arrays are the target's, so a module gives a state dict.
+        If the read fails after it has begun, the target may be partly written.
+
     Raises:
+        DecodeError: `into=` does not match the checkpoint.
         FileNotFoundError: There is no checkpoint at `path`.
         EOFError: An open file has no more values.
         UnknownTypeError: It holds classes that are not registered. The error lists them all.

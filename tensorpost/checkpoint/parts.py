@@ -31,17 +31,18 @@ def _rank() -> str | None:
     return None
 
 
-class Parts:
-    """The boxes that a value holds of its Shards and DTensors. It is false if it has none."""
+class RankParts:
+    """The boxes that a value holds of its Shards and DTensors."""
 
     def __init__(self, flat: Flattened) -> None:
         has_shards = any(name == SHARD for name, _ in flat.types)
         self._boxes = _boxes(flat.outline()) if has_shards else {}
         self._first = next((name for name, box in self._boxes.items() if box is not None), None)
-        self._rank = _rank() if self else None
+        self._rank = _rank() if self.is_partial else None
         self.metadata = {} if self._rank is None else {RANK: self._rank}
 
-    def __bool__(self) -> bool:
+    @property
+    def is_partial(self) -> bool:
         return self._first is not None
 
     def check(self, folder: Folder, name: str) -> None:

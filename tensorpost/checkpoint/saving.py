@@ -36,6 +36,8 @@ def save(obj: object, path: Location | IO[bytes], **options: Unpack[SaveOptions]
         obj: Any value that `encode` takes. Its arrays must not change during the call. Its
             `Deferred`s and `Lazy`s are held one at a time.
         path: A file, or a folder in which to write `model.safetensors`, as a path or an fsspec URL.
+            A path that does not end in `.safetensors` is a folder if it is one already, if it ends
+            in a slash, or if `max_shard_size` is given.
             It may also be an open binary file, to which the value is added, and which is flushed.
         **options: `max_shard_size`, such as `"5GB"`, writes shards and their index. `metadata` is
             text for other tools, in the safetensors header. `storage_options` is for fsspec's file
@@ -139,6 +141,10 @@ def in_background(
 
 
 def _contents_of(obj: object, config: SaveConfig) -> Contents:
+    """Lay the value out as files, without writing them.
+
+    It is flattened here because `write` does not record the paths that name the tensors.
+    """
     flat = obj if isinstance(obj, Flattened) else flatten(obj, config, named=True)
     if flat is not obj and may_hold_meta(flat.types):
         refuse_meta(obj, config.registry)

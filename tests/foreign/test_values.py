@@ -90,11 +90,21 @@ def test_sharing_cycles_and_depth(through):
     config, ring, deep = {"rate": 0.1}, [], []
     ring.append((ring, config, config, array := np.ones(2), array, np.ones(2)))
     for _ in range(250):
-        deep = [deep]
+        deep = [deep] if _ < 10 else (deep,)
     found, found_deep = through([ring, deep])
     ((inner, first, second, a, b, c),) = found
     assert inner is found and first is second and a is b and not np.shares_memory(a, c)
     assert found_deep == deep
+
+
+def test_the_budget_grows_with_an_honest_pickle(through):
+    rows = [{"id": n, "name": "row", "loss": None} for n in range(30_000)]
+    assert through(rows) == rows
+
+
+def test_a_text_pickle_with_the_line_ends_of_windows():
+    value = {"a": [1, 2.5, "x"], "b": collections.OrderedDict(c=None)}
+    assert tp.load(io.BytesIO(pickle.dumps(value, 0).replace(b"\n", b"\r\n"))) == value
 
 
 def test_views_of_one_storage(through):

@@ -215,6 +215,7 @@ class Cursor:
         self, stream: IO[bytes] | io.RawIOBase, origin: Extent | Spool, count: Callable[[int], None]
     ) -> None:
         self._stream, self._origin, self._count = stream, origin, count
+        self._has_crlf: bool | None = None
 
     def read(self, n: int) -> bytes:
         """Exactly `n` bytes."""
@@ -234,7 +235,11 @@ class Cursor:
             if not pieces[-1]:
                 raise cut_off()
             self._count(len(pieces[-1]))
-        return b"".join(pieces)
+        line = b"".join(pieces)
+        # On Windows, Python 2 wrote protocol 0 to text files, which end each line with CR LF.
+        if self._has_crlf is None:
+            self._has_crlf = line.endswith(b"\r\n")
+        return line.removesuffix(b"\r\n") + b"\n" if self._has_crlf else line
 
     def skip(self, n: int) -> Extent:
         """Step over `n` bytes, and return where they can be read later."""

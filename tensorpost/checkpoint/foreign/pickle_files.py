@@ -31,7 +31,7 @@ _MOST_INFLATION = 200  # the opcodes of honest pickles shrink by a few times, ra
 
 # Protocols 0 and 1 have no mark of their own. These are the ways in which their pickles start.
 _OLD_START = re.compile(
-    rb"[(\]})]+[(\]}dlqpcKMJGIFLSVXUTN.]|[ci][\w.]+\n|[IFL]-?[\d.eEinfaL+-]+\n|S['\"]|V[^\n]*\np\d|"
+    rb"[(\]})]+[(\]}dlqpcKMJGIFLSVXUTN.]|[ci][\w.]+\r?\n|[IFL]-?[\d.eEinfaL+-]+\r?\n|S['\"]|V[^\n]*\np\d|"
     rb"N\.$|X....(?:.*q\x00|.{50})|K.\.$|M..\.$|J....\.$|G........\.$",
     re.DOTALL,
 )
@@ -83,13 +83,13 @@ class PickleReader:
         if self._held < self._next_check:
             return
         if self._held > self._limits.max_tree_bytes:
-            raise exceeded(self._limits, "max_tree_bytes", self._held)
+            raise exceeded(self._limits, "max_tree_bytes", max(self._held, self.size))
         if self._held > _FREE_BYTES + _MOST_INFLATION * self.size:
             raise LimitError(
                 f"its pickle is over {_MOST_INFLATION} times the size of the compressed file; "
                 "if you trust it, decompress it first"
             )
-        self._budget.settle(self._held, self.size + self._spool.size)
+        self._budget.allow(self._held, self.size + self._spool.size)
         self._next_check = min(self._held + LONG_RUN, self._limits.max_tree_bytes + 1)
 
     def read(self, extent: Extent) -> object:

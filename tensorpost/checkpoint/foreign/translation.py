@@ -67,7 +67,7 @@ class _Translation:
                 self._later(part, items.extend)
                 return items
             case tuple():
-                return tuple(self._values(list(part)))
+                return self._tuple(part)
             case dict():
                 return self._make(Pairs([half for pair in part.items() for half in pair]))
             case Pairs():
@@ -95,6 +95,18 @@ class _Translation:
             case Storage():
                 return self._value(storage_node(part))
         return part  # a short bytearray, or an object that a reduction has made itself
+
+    def _tuple(self, outer: tuple[object, ...]) -> object:
+        """A tuple cannot be filled later, so those inside it are made first, without recursion."""
+        pending = [outer]
+        while pending:
+            inner = [p for p in pending[-1] if type(p) is tuple and id(p) not in self._done]
+            spend(len(pending[-1]))
+            if inner:
+                pending += inner
+            elif id(part := pending.pop()) not in self._done:
+                self._done[id(part)] = part, tuple(self._values(list(part)))
+        return self._done[id(outer)][1]
 
     def _node(self, part: Typed) -> TypedNode:
         kind = part.name, part.version
