@@ -18,9 +18,6 @@ DIRECTIVES = {
     "annotation_typing": False,  # annotations are for mypy, and C types are in the .pxd files
     "auto_pickle": False,
 }
-# A message can have millions of these modules' objects, and none is ever part of a cycle. So they
-# are kept from the garbage collector, which a decorator in a .pxd file cannot ask for.
-ACYCLIC = {"tensorpost.wire.specs", "tensorpost.wire.table"}
 
 
 def extensions():
@@ -34,14 +31,7 @@ def extensions():
         modules.append(Extension(name, [source.as_posix()], extra_compile_args=flags))
     if WANTED == "0":
         return modules
-    compiled = []
-    for is_acyclic in (True, False):
-        group = [module for module in modules if (module.name in ACYCLIC) == is_acyclic]
-        directives = {**DIRECTIVES, "no_gc": is_acyclic}
-        compiled += cythonize(
-            group, build_dir="build/c", compiler_directives=directives, quiet=True
-        )
-    return compiled
+    return cythonize(modules, build_dir="build/c", compiler_directives=DIRECTIVES, quiet=True)
 
 
 class AllOrNothing(build_ext):

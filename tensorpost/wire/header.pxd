@@ -14,7 +14,6 @@ cpdef bytes pack_head(bytes table, bytes tree, key, version=*)
 
 
 @cython.final
-@cython.no_gc
 cdef class Header(Input):
     cdef readonly unsigned long long checksum, flags
     cdef readonly Py_ssize_t size, tree_end, tree_start

@@ -15,8 +15,6 @@ cdef object SET_TYPES
 
 
 @cython.final
-@cython.no_gc
-@cython.freelist(16)
 cdef class _Open:
     cdef int code, depth, stacked
     cdef long long anchor, index

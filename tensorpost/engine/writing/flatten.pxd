@@ -10,7 +10,6 @@ cdef Py_ssize_t MAX_CHAIN, _MAX_ARRAYS
 
 
 @cython.final
-@cython.no_gc
 cdef class Flattened:
     cdef readonly bytes tree
     cdef readonly object version, types, exact, tile_order, views, paths

@@ -10,8 +10,6 @@ cdef object _NO_STEP
 
 
 @cython.final
-@cython.no_gc
-@cython.freelist(16)
 cdef class Open:
     cdef int role, depth, inside, stacked
     cdef Py_ssize_t number, count, next, own, first, stop, repeats
