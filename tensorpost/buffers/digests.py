@@ -1,4 +1,4 @@
-"""Chunk digests and the header's MAC."""
+"""The digests of chunks, which are pieces of a body, and the header's MAC."""
 
 from __future__ import annotations
 

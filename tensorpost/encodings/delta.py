@@ -2,6 +2,9 @@
 
 A block is read as unsigned words. Its delta is the number of changed words, the gaps between
 their positions, and each one's step from its old value, with the sign in the lowest bit.
+
+A block that did not change is stored as no bytes. One whose delta would be no smaller is stored as
+it is, and is recognised by its length.
 """
 
 from __future__ import annotations

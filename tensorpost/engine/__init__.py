@@ -12,6 +12,11 @@ lays the leaves out in bodies. On the way in (`reader.py`, with its stages in `r
 the tree into an outline, edits that, plans where each array's bytes go, runs the plan as one
 download, and builds the value.
 
+A *tree* is a value without its arrays, and a *leaf* is an array that is on its way out or is to be
+filled. A *body* is a run of arrays' bytes, and an *entry* is the row of the *table* that says where
+one array lies in a body. The table and the tree are a message's *head*. An *outline* is a parsed
+tree, with nodes in place of arrays and objects.
+
 Features import only the names below, and nothing of `reading/` or `writing/`.
 """
 

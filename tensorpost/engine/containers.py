@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.engine.reading.blocks import Base
 from tensorpost.engine.reading.joining import merged
-from tensorpost.engine.reading.plan import Read, ReadPlan, run
+from tensorpost.engine.reading.plan import Read, ReadPlan
 from tensorpost.engine.reading.sums import have_same_bytes
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.layout import Layout
@@ -42,7 +42,7 @@ class ReadContainer(ABC):
     """A stored value, as one or more messages whose bodies can be read."""
 
     holds_entries = True
-    """Each entry's bytes lie where its message says. If they do not, override `deliver`."""
+    """Each entry's bytes lie where its message says. If they do not, define `deliver`."""
 
     sets_items = False
     """A strict read also makes the containers of `into=` follow the value's other items."""
@@ -67,7 +67,7 @@ class ReadContainer(ABC):
 
     def deliver(self, plan: Plan, controls: Controls) -> None:
         """Carry out the plan's reads. It is called only if `holds_entries` is false."""
-        run(plan.reads, controls, plan.bases)
+        raise NotImplementedError
 
 
 class WriteContainer(ABC, Generic[T]):
@@ -84,4 +84,7 @@ class WriteContainer(ABC, Generic[T]):
 
     @abstractmethod
     def store(self, layout: Layout) -> T:
-        """Store the layout's head and bodies. No array has been read for them yet."""
+        """Store the layout's head and bodies, or return an object that stores them later.
+
+        No array has been read for them yet.
+        """

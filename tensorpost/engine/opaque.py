@@ -16,7 +16,7 @@ from tensorpost.buffers.access import ByteReader
 from tensorpost.buffers.memory import Bytes
 from tensorpost.engine.containers import ReadContainer
 from tensorpost.engine.options import DEFAULT_ENCODE, DecodeConfig
-from tensorpost.engine.reader import Messages, check_joined_size, is_plain, outline_of
+from tensorpost.engine.reader import Messages, check_joined_size, needs_no_outline, outline_of
 from tensorpost.engine.reading.editing import edited
 from tensorpost.engine.reading.plan import Spares
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
@@ -112,7 +112,11 @@ def read_flat(container: ReadContainer | Message, config: DecodeConfig) -> Flatt
     if any(has_delta(message.table) for message in messages):
         raise BaseMismatchError("this message is a delta; decode it in Python, with base=")
     root = outline_of(container)  # a tree that is not valid is not passed on
-    if len(messages) == 1 and is_plain(container) and config.select is config.rename is None:
+    if (
+        len(messages) == 1
+        and needs_no_outline(container)
+        and config.select is config.rename is None
+    ):
         message, entries = messages[0], messages[0].table.entries
         nodes = (mention(message, index, 0, 0) for index in range(len(entries)))
         leaves: list[Leaf] = [_StoredLeaf(node, reader, node.spec.order) for node in nodes]

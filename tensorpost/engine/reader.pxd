@@ -1,5 +1,6 @@
 cimport cython
 
+from tensorpost.buffers.collector cimport pause, resume
 from tensorpost.engine.reading.into cimport Placement, place
 from tensorpost.engine.reading.receiver cimport NewArrays, Receiver
 from tensorpost.engine.reading.values cimport has_delta, read_whole
@@ -19,6 +20,7 @@ cdef class _Reading:
     cdef object _config, _container
     cdef list _messages
     cdef Receiver _receiver
+    cdef Py_ssize_t _count
     cdef bint _has_unusable_types
 
     cdef object value(self, lease)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tensorpost.buffers.collector import pause, resume
 from tensorpost.engine.containers import Plan, ReadContainer
 from tensorpost.engine.options import DEFAULT_DECODE, DecodeConfig
 from tensorpost.engine.reading.bases import match_base, set_aside
@@ -77,10 +78,10 @@ def read(container: ReadContainer | Message, config: DecodeConfig) -> object:
     """
     receiver = _DEFAULT_RECEIVER if config is DEFAULT_DECODE else Receiver(config)
     if not isinstance(container, Message):
-        return _read_leased(container, receiver)
+        return _read_container(container, receiver)
     message = container
     if message.signed or message.table.has_refs():
-        return _read_leased(Messages([message]), receiver)
+        return _read_container(Messages([message]), receiver)
     value = read_whole(message, receiver)
     if value is NEEDS_OUTLINE:
         return _Reading(_ONE_MESSAGE, [message], receiver).value(None)
@@ -112,8 +113,11 @@ def _opened(container: ReadContainer, config: DecodeConfig) -> list[Message]:
     return messages
 
 
-def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
-    """A source is told that we are done only if all went well, so that the caller can try again."""
+def _read_container(container: ReadContainer, receiver: Receiver) -> object:
+    """Read a container. Its referenced bodies are leased meanwhile.
+
+    They are released only on success, so that the caller can try again.
+    """
     config = receiver.config
     messages = _opened(container, config)
     leases: list[Lease] = []
@@ -128,7 +132,7 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
         is_single = len(messages) == 1
         value = (
             read_whole(messages[0], receiver)
-            if is_single and is_plain(container)
+            if is_single and needs_no_outline(container)
             else NEEDS_OUTLINE
         )
         if value is NEEDS_OUTLINE:
@@ -143,7 +147,7 @@ def _read_leased(container: ReadContainer, receiver: Receiver) -> object:
     return value
 
 
-def is_plain(container: ReadContainer) -> bool:
+def needs_no_outline(container: ReadContainer) -> bool:
     """Whether it has no use for an outline, so that its tree can be parsed into the value."""
     cls, base = type(container), ReadContainer
     return (
@@ -154,14 +158,16 @@ def is_plain(container: ReadContainer) -> bool:
 class _Reading:
     """One read that goes through an outline."""
 
-    __slots__ = ("_config", "_container", "_has_unusable_types", "_messages", "_receiver")
+    __slots__ = ("_config", "_container", "_count", "_has_unusable_types", "_messages", "_receiver")
 
     def __init__(
         self, container: ReadContainer, messages: list[Message], receiver: Receiver
     ) -> None:
         self._container, self._messages = container, messages
         self._receiver, self._config = receiver, receiver.config
-        self._has_unusable_types = False
+        self._has_unusable_types, self._count = False, 0
+        for message in messages:
+            self._count += len(message.table.entries)
 
     def value(self, lease: Lease | None) -> object:
         try:
@@ -178,18 +184,22 @@ class _Reading:
     def _destinations(self, root: Node) -> tuple[Placement | None, NewArrays]:
         """Give each array a destination: its place in `into=`, or else a new array."""
         config, container, placement = self._config, self._container, None
-        arrays = NewArrays(self._receiver)
-        placed: dict[int, object] = {}
-        if config.into is not None:
-            placement = place(
-                root, config.into, self._receiver, container.are_equal, container.sets_items
-            )
-            arrays.plan += placement.plan
-            placed = placement.values
-        for node in array_nodes(root):
-            if id(node) not in placed:
-                arrays.add(node)
-        arrays.settle()
+        is_paused = pause(self._count)
+        try:
+            arrays = NewArrays(self._receiver)
+            placed: dict[int, object] = {}
+            if config.into is not None:
+                placement = place(
+                    root, config.into, self._receiver, container.are_equal, container.sets_items
+                )
+                arrays.plan += placement.plan
+                placed = placement.values
+            for node in array_nodes(root):
+                if id(node) not in placed:
+                    arrays.add(node)
+            arrays.settle()
+        finally:
+            resume(is_paused)
         return placement, arrays
 
     def _as_plan(self, root: Node, placement: Placement | None, arrays: NewArrays) -> Plan:
@@ -218,7 +228,7 @@ class _Reading:
         bases = self._bases(root, placement, arrays) if container.holds_entries else None
         try:
             if container.holds_entries:
-                arrays.run(config.controls, bases)
+                arrays.run(config.controls, bases)  # one download for new arrays and for into=
             else:
                 container.deliver(self._as_plan(root, placement, arrays), config.controls)
                 arrays.finish()
@@ -237,14 +247,22 @@ class _Reading:
         root = self._wanted()
         for message in self._messages:
             check_source(message)
-        return read_lazily(root, self._base_roots(root), self._messages, self._receiver, lease)
+        is_paused = pause(self._count)
+        try:
+            return read_lazily(root, self._base_roots(root), self._messages, self._receiver, lease)
+        finally:
+            resume(is_paused)
 
     def _as_sent(self) -> Node:
         outlines = []
         for message in self._messages:
             types = resolve_types(message, self._receiver) if message.table.types else []
             self._has_unusable_types |= UnusableType in map(type, types)
-            outlines.append(read_outline(message, types))
+            is_paused = pause(len(message.table.entries))
+            try:
+                outlines.append(read_outline(message, types))
+            finally:
+                resume(is_paused)
         return self._container.join(outlines)
 
     def _wanted(self) -> Node:

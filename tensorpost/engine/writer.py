@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def write(value: object, config: EncodeConfig, container: WriteContainer[T]) -> T:
-    """Take a value apart, lay it out, and have the container store it.
+    """Take a value apart, lay it out, and hand it to the container's `store`.
 
     The bodies that belong to the config's provider are offered to it first. They are withdrawn if
     the container fails, since the caller then has no message with which to release them.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tensorpost.buffers.collector import pause, resume
 from tensorpost.errors import Path, printable, show_path
 from tensorpost.wire.boxes import show_box
 from tensorpost.wire.dtypes import show_dtype
@@ -33,8 +34,12 @@ def inspect(data: object, *, limits: Limits | None = None) -> dict[str, Any]:
         CorruptError: The message is damaged.
     """
     message = data if type(data) is Message else open_message(data, limits or DEFAULT_LIMITS)
-    with budget_for([message], limits or DEFAULT_LIMITS):
-        return summarize([message], read_outline(message))
+    is_paused = pause(len(message.table.entries))
+    try:
+        with budget_for([message], limits or DEFAULT_LIMITS):
+            return summarize([message], read_outline(message))
+    finally:
+        resume(is_paused)
 
 
 def summarize(messages: list[Message], root: Node) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import enum
+import gc
 
 import numpy as np
 import pytest
@@ -189,3 +190,17 @@ def test_a_key_whose_type_was_renamed_is_still_the_same_path():
     target = {new.X: np.zeros(99)}
     tp.decode(message, base=target, into=target, registry=receiver)
     assert target[new.X].all()
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(is_enabled):
+    many = [np.zeros(1) for _ in range(1000)]
+    message = tp.encode(many, base=many)
+    try:
+        (gc.enable if is_enabled else gc.disable)()
+        with pytest.raises(tp.DecodeError, match="nothing was written"):
+            tp.decode(message, base=many, into=many[1:])
+        tp.decode(message, base=many, into=many)
+        assert gc.isenabled() is is_enabled
+    finally:
+        gc.enable()

@@ -183,13 +183,14 @@ def test_only_what_follows_the_first_hook_is_not_filled_in_place():
     assert_same(sent.state_dict(), own)
 
 
-def test_a_module_with_its_own_load_state_dict_is_called_as_a_user_would_call_it():
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_module_with_its_own_load_state_dict_is_called_as_a_user_would_call_it(strict):
     class Prefixed(nn.Linear):
         def load_state_dict(self, state):
             super().load_state_dict({key.removeprefix("net."): t for key, t in state.items()})
 
     sent, target = nn.ModuleDict({"net": nn.Linear(2, 2)}), Prefixed(2, 2)
-    tp.decode(tp.encode(sent.state_dict()), into=target)
+    tp.decode(tp.encode(sent.state_dict()), into=target, strict=strict)
     assert torch.equal(target.weight, sent["net"].weight)
 
 

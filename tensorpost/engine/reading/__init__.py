@@ -6,7 +6,8 @@
 3. Each array gets a destination: its place in the target (`into.py`, with `targets/`), or a new
    array (`receiver.py`). The result is a list of reads, each of which says "this box of that entry
    goes there". `tiling.py` picks the tiles for a box, and `views.py` reads a view from its parent.
-4. `bases.py` checks the base of each delta. Up to here, nothing has been written.
+4. `bases.py` checks the base of each delta. Up to here, nothing has been written. A topic skips
+   this step, since `chains/` finds its bases by their checksums.
 5. `plan.py` runs the reads as one download. Plain bytes go straight to an address (`direct.py`),
    and any others through `blocks.py`, which decodes, casts and scatters them. `on_device.py` reads
    device memory, and `chains/` reads a version of a topic.

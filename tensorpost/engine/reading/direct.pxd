@@ -23,7 +23,7 @@ cdef class Read:
     cdef readonly size_t address
 
     @cython.locals(entry=Entry, writer=AtAddress, leaf=Leaf, ours=ArraySpec, theirs=ArraySpec)
-    cpdef bint locate(self) except -1
+    cpdef bint find_address(self) except -1
 
 
 @cython.final

@@ -39,9 +39,9 @@ class Read:
         self.entry: Final = entry
         self.box: Final = box
         self.destination: Final = destination
-        self.address = 0  # `locate` sets it
+        self.address = 0  # `find_address` sets it
 
-    def locate(self) -> bool:
+    def find_address(self) -> bool:
         """Find the address to which the stored bytes can be copied. Return whether there is one."""
         entry, destination = self.entry, self.destination
         self.address = 0
@@ -94,7 +94,7 @@ class _Neighbours(ByteWriter):
 
 
 def targets_of(reads: list[Read]) -> list[Target]:
-    """Return the download loop's targets for located reads of different entries of one body."""
+    """Return the download loop's targets for reads by address, of different entries of a body."""
     targets: list[Target] = []
     run: list[Read] = []
     end = 0
@@ -127,7 +127,7 @@ def _add_run(targets: list[Target], run: list[Read], end: int) -> None:
 
 
 def copy_at_once(reads: list[Read], body: BodyInfo, data: memoryview) -> bool:
-    """Carry out located reads from a body of one chunk that is at hand. Return False if not."""
+    """Carry out reads by address from a body of one chunk. Return False if that cannot be."""
     if body.size > body.chunk_size or len(data) != body.size:
         return False
     if digest(data, body.algorithm) != body.digests:  # the download finds that too, and says where

@@ -42,6 +42,10 @@ _UNFILLABLE = (
 class Placement:
     """How a target is filled. Making one writes nothing.
 
+    A *filler* is the one pair through which an array of the target is written. A *whole* is a part
+    of the target that takes a finished value, because it cannot be filled in place. `as_new` lists
+    the nodes that come back as new values, and `unsent` the target's arrays that the message lacks.
+
     Attributes:
         plan: The reads that fill it.
         values: What then stands for a node in the result, by the node's id.

@@ -25,7 +25,8 @@ from tensorpost.transfer.download import QUIET, Controls, download
 from tensorpost.transfer.source import FrameSource, LocalSource, Source
 from tensorpost.wire.boxes import Box, within
 from tensorpost.wire.message import Message
-from tensorpost.wire.outline import Piece, read_outline
+from tensorpost.wire.nodes import Piece
+from tensorpost.wire.outline import read_outline
 from tensorpost.wire.paths import pieces
 from tensorpost.wire.table import ON_DEVICE, BodyInfo, Entry
 
@@ -78,17 +79,17 @@ def run(
     mapped: Mapping[BodyInfo, memoryview | None] | None = None,
 ) -> None:
     """Carry out every read, in one download. A body that is `mapped` is read from that memory."""
-    is_located, tensors = True, []
+    have_addresses, tensors = True, []
     for read in plan:
-        if not read.locate():
-            is_located = False
+        if not read.find_address():
+            have_addresses = False
         elif isinstance(read.destination, Leaf):
             leaf = read.destination
             if leaf.spec.kind == "torch":
                 tensors.append(leaf.value)
-    if tensors:
+    if tensors:  # first, so that autograd also notices a read that fails halfway
         backend_for("torch", default_registry)._written(tensors)
-    if not (is_located and controls is QUIET and _copied_at_once(plan)):
+    if not (have_addresses and controls is QUIET and _copied_at_once(plan)):
         _download(plan, controls, bases, spares, mapped)
 
 
@@ -124,8 +125,11 @@ def _sort_out(
     spares: Spares | None,
     mapped: Mapping[BodyInfo, memoryview | None] | None,
 ) -> None:
-    """Give each read a target in its body's job if its bytes go straight there, or else a sink."""
-    located: dict[BodyInfo, ReadPlan] = {}
+    """Give each read a target in its body's job if its bytes go straight there, or else a sink.
+
+    A sink takes bytes that must be decoded, cast or scattered before they reach the destination.
+    """
+    by_address: dict[BodyInfo, ReadPlan] = {}
     repeated = _repeated_entries(plan)  # a job's targets must not overlap, so these share theirs
     for read in plan:
         entry, destination = read.entry, read.destination
@@ -134,10 +138,10 @@ def _sort_out(
         if job is None:
             origin = (mapped and mapped.get(body)) or origin_of(read.message, body)
             job = jobs[body] = Job(body, origin, [], spares.of(body) if spares else None)
-            located[body] = []
+            by_address[body] = []
         is_plain = entry.encoding is None and body.algorithm != ON_DEVICE and entry not in repeated
         if is_plain and read.address:
-            located[body].append(read)
+            by_address[body].append(read)
         elif (
             is_plain
             and read.box is None
@@ -148,7 +152,7 @@ def _sort_out(
         elif entry.spec.nbytes:
             base = bases.get(entry) if bases else None
             sinks.setdefault(entry, (job, []))[1].append(_sink(read, base))
-    for body, reads in located.items():
+    for body, reads in by_address.items():
         jobs[body].targets += targets_of(reads)
 
 

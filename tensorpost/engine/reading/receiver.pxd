@@ -9,6 +9,9 @@ from tensorpost.wire.specs cimport ArraySpec
 from tensorpost.wire.table cimport Entry
 
 
+cdef dict _BUILT_IN
+
+
 cdef class Receiver:
     cdef readonly object arrays, config, controls, registry
     cdef readonly bint copies, wants_all_as_sent

@@ -44,6 +44,8 @@ from tensorpost.wire.packing import malformed
 from tensorpost.wire.specs import ArraySpec, make_spec
 from tensorpost.wire.table import BodyInfo, Entry
 
+_BUILT_IN: dict[str, ArrayBackend[Any]] = {}  # these two are the same in every registry
+
 
 class Receiver:
     """What kind of array each entry becomes under a config, and on which device."""
@@ -74,7 +76,12 @@ class Receiver:
         return make_spec(self.arrays, sent.dtype, sent.shape, sent.order)
 
     def backend(self, spec: ArraySpec) -> ArrayBackend[Any]:
-        return backend_for(spec.kind, self.registry)
+        backend = _BUILT_IN.get(spec.kind)
+        if backend is None:
+            backend = backend_for(spec.kind, self.registry)
+            if spec.kind in ("numpy", "torch"):
+                _BUILT_IN[spec.kind] = backend
+        return backend
 
     def device(self, kind: str) -> object:
         return self.config.device if kind == (self.arrays or "torch") else None
@@ -230,7 +237,7 @@ class NewArrays:
         spares: Spares | None = None,
     ) -> None:
         """Carry out the plan, and finish the arrays."""
-        self.settle()
+        self.settle()  # a caller that needs the final reads has done so already
         run(self.plan, controls, bases, spares, self._mapped)
         self.finish()
 

@@ -1,5 +1,6 @@
 cimport cython
 
+from tensorpost.buffers.collector cimport pause, resume
 from tensorpost.engine.reading.receiver cimport NewArrays, Receiver
 from tensorpost.wire.budget cimport Budget
 from tensorpost.wire.message cimport Message

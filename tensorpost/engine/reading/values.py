@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from tensorpost.arrays.attributes import set_attributes
 from tensorpost.arrays.shards import Shard
+from tensorpost.buffers.collector import pause, resume
 from tensorpost.engine.reading.plan import no_source
 from tensorpost.engine.reading.receiver import NewArrays, Receiver
 from tensorpost.engine.reading.types import UnusableType, resolve_types
@@ -21,7 +22,7 @@ from tensorpost.wire.outline import read_outline
 from tensorpost.wire.table import Table
 from tensorpost.wire.tree_reader import TreeReader
 
-PARTLY_WRITTEN = "into= may be partly written: discard it, or decode into it again to complete it"
+PARTLY_WRITTEN = "into= may be partly written, so do not use it until a read into it succeeds"
 NEEDS_OUTLINE = object()
 _NO_TYPES: list[NodeType] = []
 
@@ -63,7 +64,11 @@ def read_whole(message: Message, receiver: Receiver) -> object:
     arrays = None
     if table.entries or receiver.controls is not QUIET:
         arrays = NewArrays(receiver)
-        arrays.add_all(message)
+        is_paused = pause(len(table.entries))
+        try:
+            arrays.add_all(message)
+        finally:
+            resume(is_paused)
         arrays.run(receiver.controls)
     if not types:  # the reader opens a budget itself if it meets a repeat
         return _ValueReader(message, types, arrays).read()

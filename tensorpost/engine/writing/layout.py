@@ -34,7 +34,8 @@ def new_ref() -> str:
 class Layout:
     """The table of a message, and what each body is made of.
 
-    Only the bodies' digests are still to come. They are taken as each body is first read.
+    Only the bodies' digests are still to come. They are taken as each body is first read. The
+    methods are for containers, and forward to functions that compiled modules call directly.
     """
 
     __slots__ = ("flat", "key", "offers", "parts", "table")

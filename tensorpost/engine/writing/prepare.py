@@ -1,4 +1,7 @@
-"""From a value and the options of `encode` to a layout: which leaves go in which body, and how."""
+"""From a flattened value to a layout: which leaves go in which body, and how they are stored.
+
+`prepare_flat` chooses the bodies of a message. `prepare_bodies` takes those of a container.
+"""
 
 from __future__ import annotations
 
@@ -145,7 +148,7 @@ def _on_device(
 
 
 def _stored_size(flat: Flattened, stored: Mapping[int, Stored], index: int) -> int:
-    part = stored[index][0] if index in stored else flat.leaves[index]
+    part = stored[index][0] if stored and index in stored else flat.leaves[index]
     return part.size
 
 
@@ -170,7 +173,9 @@ def _ordered(
     if flat.tile_order:
         return _sorted_by(indices, [flat.tile_order.get(flat.leaves[i].key, ()) for i in indices])
     offset = 0
-    for index in indices if aligned else ():
+    if not aligned:
+        return indices
+    for index in indices:
         size = _stored_size(flat, stored, index)
         if (
             size >= ALIGNED_FROM

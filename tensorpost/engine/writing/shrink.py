@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tensorpost.arrays.casting import CastLeaf, is_float
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteReader, MemoryReader
+from tensorpost.buffers.collector import pause, resume
 from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings import ENCODINGS
@@ -31,6 +32,15 @@ class KnownBases(dict[int, ByteReader]):
 
 def shrink(flat: Flattened, indices: Sequence[int], config: EncodeConfig) -> dict[int, Stored]:
     """Return the bytes and the encoding of each of these leaves that gains from one."""
+    is_brief = sum([leaf.size for leaf in flat.leaves]) < _BATCH
+    is_paused = is_brief and pause(len(indices))
+    try:
+        return _shrunk(flat, indices, config)
+    finally:
+        resume(is_paused)
+
+
+def _shrunk(flat: Flattened, indices: Sequence[int], config: EncodeConfig) -> dict[int, Stored]:
     encodings = [encoding for encoding in ENCODINGS if encoding.is_asked_for(config)]
     bases = {} if config.base is None else _find_bases(flat, config.base, config.registry)
     arrays = {}

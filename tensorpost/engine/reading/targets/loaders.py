@@ -68,20 +68,20 @@ class Loaders:
     def has_any(self) -> bool:
         return bool(self._seeing) or self.has_post_hooks
 
-    def see(self, key: str) -> bool:
+    def are_given(self, key: str) -> bool:
         """Whether a loader is given this key."""
         steps = key.split(".") if self._seeing else []
         return any(".".join(steps[:depth]) in self._seeing for depth in range(len(steps)))
 
-    def judge(self, key: str) -> bool:
+    def may_excuse(self, key: str) -> bool:
         """Whether only the module can tell if this key may be missing or left over."""
-        return self.has_post_hooks or self.see(key)
+        return self.has_post_hooks or self.are_given(key)
 
-    def precede(self, key: str) -> bool:
+    def run_before(self, key: str) -> bool:
         """Whether some of the module's own code runs before torch loads this key, or as it does."""
         if key in self._self_copying:
             return True
-        return bool(self._late) and (key.rpartition(".")[0] in self._late or self.see(key))
+        return bool(self._late) and (key.rpartition(".")[0] in self._late or self.are_given(key))
 
 
 def _is_foreign(functions: Iterable[Callable[..., object]]) -> bool:

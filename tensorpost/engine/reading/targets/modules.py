@@ -1,7 +1,8 @@
 """A torch module as a target: it ends as its `load_state_dict` would leave it.
 
 A dense tensor is filled in place if torch would simply copy to it. All else is *handed over*:
-it comes as a new value, and the module's real `load_state_dict` is called with it at the end.
+it comes as a new value, and the module's real `load_state_dict` is called with it at the end. If
+nothing is handed over and the module has no hooks of its own, that call is left out.
 
 We differ from torch only where it loses data in silence. Unequal values for tensors that share
 memory are refused, and so is another dtype without `cast=True`. Meta tensors are given memory.
@@ -10,6 +11,7 @@ memory are refused, and so is another dtype without `cast=True`. Meta tensors ar
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain
@@ -117,7 +119,7 @@ class ModuleTarget:
         key = self._keys[name]
         if key not in self._sent:
             return False
-        takes_anything = not isinstance(self._own[name], Tensor) or self._loaders.see(name)
+        takes_anything = not isinstance(self._own[name], Tensor) or self._loaders.are_given(name)
         return self._sent[key] is not None or takes_anything or _is_extra(name)
 
     def _refuse_meta(self) -> bool:
@@ -146,7 +148,7 @@ class ModuleTarget:
                 self._keys[name] = twins[place_of(own)]
             elif self._is_optional_counter(name):
                 self._counters.append(name)
-            elif self._loaders.judge(name):
+            elif self._loaders.may_excuse(name):
                 self._is_doubtful = True
             else:
                 self.mismatches.missing.append(self._path(key))
@@ -166,10 +168,11 @@ class ModuleTarget:
         return path if beside is None else beside.rpartition(".")[0]
 
     def _settle_foreign(self) -> None:
+        """Decide what happens to the keys of the message that the module lacks."""
         known = set(self._keys.values())
         for key in [key for key in self._sent if type(key) is str and key not in known]:
             name, has_arrays = _name_in(self._module, key), bool(array_nodes(self._sent[key]))
-            if self._loaders.see(name) or (self._loaders.judge(name) and has_arrays):
+            if self._loaders.are_given(name) or (self._loaders.may_excuse(name) and has_arrays):
                 self._keys[name], self._is_doubtful = key, True
             elif _is_extra(key) and not has_arrays:
                 self.mismatches.unexpected.append(self._path(key))
@@ -181,7 +184,7 @@ class ModuleTarget:
             own, sent = self._own.get(name), self._array(key)
             if _is_dense(own):
                 groups.setdefault(own.untyped_storage()._cdata, []).append(name)
-            if sent is not None and isinstance(own, Tensor) and self._loaders.see(name):
+            if sent is not None and isinstance(own, Tensor) and self._loaders.are_given(name):
                 self._is_doubtful |= (
                     not self._config.cast and DTYPES.get(sent.spec.dtype) != own.dtype
                 )
@@ -200,7 +203,7 @@ class ModuleTarget:
             return False
         if not _is_dense(own) and (nn.parameter.is_lazy(own) or not _is_distributed(own)):
             return False
-        if self._loaders.precede(name) or own.is_conj() or own.is_neg():
+        if self._loaders.run_before(name) or own.is_conj() or own.is_neg():
             return False
         if sent.shape == own.shape:
             return True
@@ -234,7 +237,7 @@ class ModuleTarget:
             return ...
         # A loader gets the dtype that was sent. For any other, it is checked or cast as usual.
         dtype = DTYPES[str(sent.spec.dtype)]
-        if isinstance(own, Tensor) and not (self._loaders.see(name) or own.is_quantized):
+        if isinstance(own, Tensor) and not (self._loaders.are_given(name) or own.is_quantized):
             dtype = own.dtype
         if (sent.key, dtype) not in self._staged:
             strides = (
@@ -302,7 +305,8 @@ class ModuleTarget:
         ):
             self.is_restored = snapshot is not None and snapshot.restore()
             raise found.error(has_match, self._config.strict, is_alone and self.is_restored)
-        found.missing = [path for path in found.missing if path not in set(self.mismatches.missing)]
+        reported = set(self.mismatches.missing)
+        found.missing = [path for path in found.missing if path not in reported]
         if found.missing or found.unexpected:
             warn(found.warning())
 
@@ -310,7 +314,9 @@ class ModuleTarget:
         found, module = Mismatches(), self._module
         try:
             with self._watching(state, found.problems):
-                if self._loaders.is_overridden and self._config.strict:
+                if self._loaders.is_overridden and (
+                    self._config.strict or not _takes_strict(module)
+                ):
                     module.load_state_dict(state)  # it may take no `strict`, or return nothing
                     return found
                 outcome = module.load_state_dict(state, strict=False)
@@ -355,6 +361,11 @@ class ModuleTarget:
                 handle = nn.Module.register_load_state_dict_pre_hook(part, watch)  # type: ignore[no-untyped-call]
                 hooks.enter_context(handle)
             yield
+
+
+def _takes_strict(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.load_state_dict).parameters.values()
+    return any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _is_extra(key: object) -> bool:
