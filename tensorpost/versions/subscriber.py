@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, SupportsIndex
 
 from tensorpost.engine import (
     Chains,
-    Contents,
     DecodeConfig,
     Follower,
     PullOptions,
@@ -40,10 +39,10 @@ _LEAST_TRIES = 4
 
 
 class _Prefetched(NamedTuple):
-    """A version that `apply` can reach without the network, and the number that pinned it."""
+    """A version that `apply` can reach without the network, and the `version=` that was given."""
 
     release: Release
-    pin: int | None
+    wanted_version: int | None
 
 
 class Subscriber:
@@ -95,7 +94,7 @@ class Subscriber:
         self._prefetched: _Prefetched | None = None
         self._identity: object = None  # of the release that `value` holds
         self._made_value = False  # whether `value` has none of the caller's arrays
-        self._contents: Contents = {}
+        self._contents: dict[str, Hashable] = {}  # what each array of `value` holds, by its name
         self._written: set[str] = set()  # the arrays that were written since the last success
         self.version, self.value, self.changed = None, None, []
 
@@ -106,7 +105,7 @@ class Subscriber:
         timeout: float | None = None,
         **options: Unpack[PullOptions],
     ) -> int:
-        """Bring `into` to the newest version, by whichever way moves the fewest bytes.
+        """Bring `into` to the newest version, by deltas unless they are larger than a full copy.
 
         Its arrays are filled in place, and checked against the version's sums. Unless
         `strict=False`, its other items and its objects' attributes follow the version too. Without
@@ -157,10 +156,16 @@ class Subscriber:
         `pull` does, whose arguments, result and errors it has.
         """
         with self._lock:
-            pin, release = version_number(version), None
-            if (found := self._prefetched) and pin in (None, found.release.position.version):
-                pin, release = found.pin if pin is None else pin, found.release
-            return self._follow(pin, timeout, options, release, applies=True)
+            wanted_version, release = version_number(version), None
+            if (found := self._prefetched) and wanted_version in (
+                None,
+                found.release.position.version,
+            ):
+                wanted_version, release = (
+                    found.wanted_version if wanted_version is None else wanted_version,
+                    found.release,
+                )
+            return self._follow(wanted_version, timeout, options, release, applies=True)
 
     def wait(
         self,
@@ -208,7 +213,7 @@ class Subscriber:
 
     def _follow(
         self,
-        pin: int | None,
+        wanted_version: int | None,
         timeout: float | None,
         options: Mapping[str, object],
         release: Release | None,
@@ -222,12 +227,13 @@ class Subscriber:
         """
         (timeout, config), self._prefetched = self._configured(timeout, options), None
         failed = self._follower.files.failed
-        is_own = config.into is None or (config.into is self.value and self._made_value)
+        # This is true if `into` is absent, or is a value that this subscriber made itself.
+        fills_own_value = config.into is None or (config.into is self.value and self._made_value)
 
         def find() -> Release:
-            if pin is None:
+            if wanted_version is None:
                 return self._watcher.newest(timeout, config.controls)
-            return self._watcher.pinned(pin, timeout, config.controls)
+            return self._watcher.pinned(wanted_version, timeout, config.controls)
 
         if release is None:  # else `apply` goes around the same files as `prefetch` did
             failed.clear()
@@ -236,7 +242,7 @@ class Subscriber:
         while True:
             known, tries = len(failed), tries + 1
             try:
-                self._reach(release, config, applies, is_own)
+                self._reach(release, config, applies, fills_own_value)
                 break
             except TransferCancelledError:
                 raise
@@ -252,17 +258,21 @@ class Subscriber:
                     restate(error, f"{text}; {advice}" if has_moved else text)
                     raise
                 log().info("%s: trying again: %s", self._topic, error)
-        self._prefetched = None if applies else _Prefetched(release, pin)
+        self._prefetched = None if applies else _Prefetched(release, wanted_version)
         return release.position.version
 
-    def _reach(self, release: Release, config: DecodeConfig, applies: bool, is_own: bool) -> None:
+    def _reach(
+        self, release: Release, config: DecodeConfig, applies: bool, fills_own_value: bool
+    ) -> None:
+        """Make one attempt to read this release."""
         container = Chains(self._follower, release.chains(), config.controls)
         try:
             self._read(container, config, applies)
         except DecodeError as error:
+            # Only a plain DecodeError means that `into` does not fit. Its subclasses mean more.
             if type(error) is not DecodeError or config.into is None:
                 raise
-            if container.has_begun or not is_own:
+            if container.has_begun or not fills_own_value:
                 raise
             # The subscriber's own value is no model that a version must fit, so it gives way.
             self._read(container, config.replace(into=None), applies)
@@ -271,7 +281,7 @@ class Subscriber:
                 set_items(config.into, self.value, config.registry, ())
         if applies:
             self.version, self._identity = release.position.version, release.identity
-            self._made_value = is_own
+            self._made_value = fills_own_value
 
     def _read(self, container: Chains, config: DecodeConfig, applies: bool) -> None:
         if not applies:

@@ -12,4 +12,7 @@ it wrote against the sum before the read may return. `container.py` presents all
 An entry is patched in its destination if that is an array of the entry's shape and dtype. Such an
 array is also the base of the next read, so the reader holds no copy of its own. Only an entry that
 is cast, or wanted in part, follows the versions in a private `Copy`.
+
+A chunk is a piece of a body, and a block is a piece of one array. A sum is the digest of the
+digests of an array's blocks. A fingerprint takes its place on a device. A checksum is either.
 """

@@ -19,17 +19,22 @@ from tensorpost.wire.nodes import ArrayNode
 from tensorpost.wire.paths import children, nodes
 from tensorpost.wire.table import Entry
 
-Contents = dict[str, Hashable]  # what each array of a value holds, by its dotted name
+Contents = dict[str, Hashable]
 
 
 class Chains(ReadContainer):
-    """One version of a value. Making it downloads the head of each rank's newest message."""
+    """One version of a value.
+
+    Making it downloads the head of each rank's newest message. That begins a new attempt, so it
+    resets what the follower noted of the last one.
+    """
 
     holds_entries = False
     sets_items = True
 
     def __init__(self, follower: Follower, chains: Sequence[Chain], controls: Controls) -> None:
-        self._follower, self._plan = follower, Plan(None, [], [], {}, lambda read: None)
+        self._follower = follower
+        self._plan: Plan | None = None  # the one that was delivered
         self._heads: list[Message] = []
         self._places: dict[Entry, tuple[Chain, int]] = {}
         files = follower.files
@@ -76,15 +81,18 @@ class Chains(ReadContainer):
 
     def written(self) -> list[str]:
         """Return the names of the arrays of `into=` that `deliver` changed, even if it failed."""
+        if self._plan is None:
+            return []
         written = self._follower.written & {read.entry for read in self._plan.in_place}
         named = _named_arrays(self._plan.root) if written else ()
         return [name for name, node in named if not written.isdisjoint(_stored_entries(node))]
 
-    def contents(self) -> tuple[Contents, set[str]]:
+    def contents(self) -> tuple[dict[str, Hashable], set[str]]:
         """Return what `deliver` left in each array, and the names of the arrays that are new."""
+        assert self._plan is not None
         in_place = {read.entry for read in self._plan.in_place}
         read = {read.entry for read in self._plan.reads}
-        contents: Contents = {}
+        contents: dict[str, Hashable] = {}
         new = set()
         for name, node in _named_arrays(self._plan.root):
             entries = _stored_entries(node)
@@ -150,7 +158,10 @@ def _window(entry: Entry) -> Hashable:
 
 
 def _named_arrays(root: object) -> Iterator[tuple[str, ArrayNode]]:
-    """Yield the arrays of an outline with their dotted names. A tied array has several."""
+    """Yield the arrays of an outline with their dotted names.
+
+    A tied array comes under each of its names, where `paths.arrays` gives only the first.
+    """
     for path, node in nodes(root):
         if type(node) is ArrayNode and node.spec.is_array:
             yield dotted(tuple(path)), node

@@ -1,4 +1,4 @@
-"""Bringing arrays to a version by the fewest bytes, and checking that they have arrived there."""
+"""Bringing arrays to a version, and checking that they have arrived there."""
 
 from __future__ import annotations
 
@@ -42,6 +42,16 @@ class Route:
     steps: list[Step] = field(default_factory=list)  # newest first
 
     @property
+    def leaf(self) -> Leaf:
+        """The target, once the route has one: its own, or the private copy that `_start` gave."""
+        assert self.target is not None
+        return self.target
+
+    @property
+    def array(self) -> Ordered:
+        return self.leaf, self.entry.spec.order
+
+    @property
     def goal(self) -> tuple[bytes, bytes]:
         return self.chain[0].checksums(self.position)
 
@@ -68,7 +78,7 @@ class Follower:
     def choose(self, routes: list[Route], controls: Controls) -> None:
         """Give each route its source and its steps. This reads arrays, and writes none."""
         in_place = [route for route in routes if route.is_in_place]
-        found = checksums_of(_targets(in_place), on_devices=_have_fingerprints(routes))
+        found = checksums_of([r.array for r in in_place], on_devices=_have_fingerprints(routes))
         own = dict(zip(in_place, found, strict=True))
         at_hand = self._at_hand([route for route in routes if not route.is_in_place])
         for route in routes:
@@ -115,7 +125,7 @@ class Follower:
     def prefetch(self, routes: list[Route], controls: Controls) -> None:
         """Download all that `carry_out` will need, and write to no destination."""
         steps = [step for route in routes for step in route.steps]
-        self._download(self._jobs(steps, self._prefetch_spill), [], controls)
+        self._download_and_start(self._jobs(steps, self._prefetch_spill), [], controls)
 
     def carry_out(self, routes: list[Route], controls: Controls) -> None:
         """Bring every destination to the version, or raise.
@@ -127,15 +137,12 @@ class Follower:
         budget = min(max(nbytes // _SPOOLED_SHARE, _LEAST_SPOOLED), DEFAULT_MEMORY_BUDGET)
         steps = [step for route in routes for step in route.steps]
         spooled = [s for s in steps if not s.is_full or self.files[s.file].spool is not None]
-        self._download(self._jobs(spooled, SpillPolicy(budget)), routes, controls)
+        self._download_and_start(self._jobs(spooled, SpillPolicy(budget)), routes, controls)
         changed = [route for route in routes if route.steps or route.source is not route.target]
         on_devices = _have_fingerprints(routes)
         self._verify(changed, self._patch(changed, controls, on_devices), on_devices)
-        self._held = [
-            _Held(route.entry.spec, route.kept or leaf)
-            for route, (leaf, _) in zip(routes, _targets(routes), strict=True)
-        ]
-        self.has_begun = True
+        self._held = [_Held(route.entry.spec, route.kept or route.leaf) for route in routes]
+        self.has_begun = True  # with no routes, the engine goes on to set the other items
         self._fill_others(routes)
         self.files.drop_bodies()
 
@@ -145,18 +152,18 @@ class Follower:
             wanted.setdefault(step.file, []).append(self._entry(step))
         return {file: self.files[file].jobs_for(found, spill) for file, found in wanted.items()}
 
-    def _download(
+    def _download_and_start(
         self, jobs: dict[File, list[Job]], routes: list[Route], controls: Controls
     ) -> None:
-        """Run the jobs, and then fill the routes' targets with what their deltas apply to."""
-        firsts: dict[File, list[Route]] = {}
+        """Run the jobs, and then begin to write: each target gets what its deltas apply to."""
+        needs_no_base: dict[File, list[Route]] = {}
         for route in routes:
             if route.source is None:
-                firsts.setdefault(route.steps[-1].file, []).append(route)
+                needs_no_base.setdefault(route.steps[-1].file, []).append(route)
         sizes = {f: sum(t[1] - t[0] for job in jobs[f] for t in job.targets) for f in jobs}
         streamed = {
             file: sum(self._entry(route.steps[-1]).size for route in group)
-            for file, group in firsts.items()
+            for file, group in needs_no_base.items()
             if file not in jobs
         }
         with reporter(controls.progress, sum(sizes.values()) + sum(streamed.values())) as report:
@@ -170,12 +177,9 @@ class Follower:
             controls.check_cancel()
             if routes:
                 self._start(routes)
-            for file, group in firsts.items():
+            for file, group in needs_no_base.items():
                 message = self.files[file].message
-                plan = [
-                    Read(message, self._entry(route.steps[-1]), None, leaf)
-                    for route, (leaf, _) in zip(group, _targets(group), strict=True)
-                ]
+                plan = [Read(message, self._entry(r.steps[-1]), None, r.leaf) for r in group]
                 with self.files.reading(file):
                     run(plan, counted if file in streamed else replace(controls, progress=None))
                 done += streamed.get(file, 0)
@@ -204,9 +208,9 @@ class Follower:
                 self.written.add(route.entry)
         copy_all(
             [
-                (route.source, leaf, order)
-                for route, (leaf, order) in zip(routes, _targets(routes), strict=True)
-                if route.source is not None and route.source is not leaf
+                (route.source, *route.array)
+                for route in routes
+                if route.source is not None and route.source is not route.leaf
             ]
         )
 
@@ -215,18 +219,18 @@ class Follower:
     ) -> dict[Route, bytes]:
         """Apply the routes' deltas, and return the sums of those results that have been hashed."""
         work: dict[Route, tuple[Leaf, Sequence[StoredDelta]]] = {}
-        for route, (leaf, _) in zip(routes, _targets(routes), strict=True):
+        for route in routes:
             found = [(step.file, self._entry(step)) for step in reversed(route.steps)]
             deltas = [StoredDelta(f, e, e.encoding) for f, e in found if type(e.encoding) is Delta]
             if deltas:
-                work[route] = leaf, deltas
+                work[route] = route.leaf, deltas
         sums = patch_all(list(work.values()), self.files, controls, on_devices)
         return {route: found for route, found in zip(work, sums, strict=True) if found}
 
     def _verify(self, routes: list[Route], sums: dict[Route, bytes], on_devices: bool) -> None:
         """Check each array that was written. The others were checked when they were chosen."""
         rest = [route for route in routes if route not in sums]
-        found = checksums_of(_targets(rest), on_devices=on_devices)
+        found = checksums_of([route.array for route in rest], on_devices=on_devices)
         for route, checksum in (*sums.items(), *zip(rest, found, strict=True)):
             if checksum not in route.goal:
                 with self.files.reading(*(step.file for step in route.steps[:1])):
@@ -238,8 +242,8 @@ class Follower:
     def _fill_others(self, routes: list[Route]) -> None:
         """Carry out the remaining reads, from the routes' targets."""
         others = [
-            (route, leaf.in_order(order), read)
-            for route, (leaf, order) in zip(routes, _targets(routes), strict=True)
+            (route, route.leaf.in_order(route.entry.spec.order), read)
+            for route in routes
             for read in route.others
         ]
         reads = from_memory([reader for _, reader, _ in others], [read for *_, read in others])
@@ -264,6 +268,7 @@ class Follower:
             else:
                 stale.append((entry, leaf, content, checksum))
                 plan.append(read)
+        # Until the checksums tell which have changed, a failure must count them all as written.
         certain, self.written = self.written, self.written | {entry for entry, *_ in stale}
         run(plan, QUIET)
         after = checksums_of([(leaf, leaf.spec.order) for _, leaf, _, _ in stale])
@@ -272,10 +277,6 @@ class Follower:
             if new != old:
                 certain.add(entry)
         self.written = certain
-
-
-def _targets(routes: list[Route]) -> list[Ordered]:
-    return [(route.target, route.entry.spec.order) for route in routes if route.target is not None]
 
 
 def _have_fingerprints(routes: list[Route]) -> bool:

@@ -53,7 +53,11 @@ class Step(NamedTuple):
 
 
 class Way(NamedTuple):
-    """The steps to an entry, newest first. They start from the array with the checksum `start`."""
+    """The result of `cheapest`: the steps to an entry, newest first.
+
+    They start from the array with the checksum `start`, or with None from nothing. A `Route` adds
+    the arrays that a way starts from and ends in.
+    """
 
     start: bytes | None
     steps: list[Step]
@@ -68,7 +72,7 @@ def cheapest(
     """
     steps: list[Step] = []
     from_full: Way | None = None
-    allowance = 0
+    allowance = 0  # the size of the nearest full copy, less the deltas that would replace it
     for depth, link in enumerate(chain, 1):
         if held := next(filter(holds, link.checksums(position)), None):
             return Way(held, steps)
@@ -81,6 +85,7 @@ def cheapest(
         allowance -= link.delta.size
         if from_full is not None and allowance < 0:
             break
+        # A delta that leaves this entry as it was is skipped.
         if before == NO_BASE or chain[depth].sum(before) != link.sum(position):
             if link.delta in avoided:
                 break
