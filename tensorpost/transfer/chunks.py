@@ -108,15 +108,13 @@ class Chunks:
         if self._spare is not None and taken < len(data):
             self._spare.append((chunk, bytes(data)))
 
-    def memory_for(self, chunk: int) -> list[memoryview]:
-        """Return the targets' memory, in order, if the chunk should be read straight into it."""
+    def in_place(self, chunk: int) -> list[Target]:
+        """Return a chunk's targets, in order, if it should be read straight into their memory.
+
+        Some of them may have none, since a few small arrays must not cost a copy of the others.
+        """
         start, stop = self.bounds(chunk)
         targets, taken = self._touched(start, stop)
         if taken != stop - start or len(targets) > 2 + taken // _READ_IN_PLACE:
             return []
-        views = [
-            writer.memory[max(0, start - first) : stop - first]
-            for first, _, writer in targets
-            if writer.memory is not None
-        ]
-        return views if len(views) == len(targets) else []
+        return targets if any(writer.memory is not None for _, _, writer in targets) else []

@@ -21,7 +21,7 @@ from tensorpost.buffers.digests import digest, new_hasher
 from tensorpost.buffers.memory import copy_into, scratch
 from tensorpost.buffers.threads import Fence
 from tensorpost.errors import CorruptError, EncodeError
-from tensorpost.transfer.chunks import Chunks, DamagedChunkError, verify
+from tensorpost.transfer.chunks import Chunks, DamagedChunkError, Target, verify
 from tensorpost.transfer.retry import Retry
 from tensorpost.transfer.source import Source
 
@@ -122,13 +122,8 @@ class Worker:
         """Take the stream's next chunk. Return how many bytes the targets took."""
         chunks = self._chunks
         start, stop = chunks.bounds(chunk)
-        if views := chunks.memory_for(chunk):
-            hasher = new_hasher(chunks.body.algorithm)
-            for view in views:
-                self._fill_target(view)
-                with self._fence:
-                    hasher.update(view)
-            verify(chunks.body, chunk, hasher.digest())
+        if targets := chunks.in_place(chunk):
+            self._take_in_place(chunk, targets)
             return stop - start
         data = rest = self._own(stop - start)
         while len(rest):
@@ -140,6 +135,26 @@ class Worker:
             taken = chunks.place_verified(chunk, data)
         chunks.keep_if_unfinished(chunk, data, taken)
         return taken
+
+    def _take_in_place(self, chunk: int, targets: list[Target]) -> None:
+        """Read into the targets' memory. A target without any gets its bytes once verified."""
+        body, (start, stop) = self._chunks.body, self._chunks.bounds(chunk)
+        hasher, waiting = new_hasher(body.algorithm), []
+        for first, last, writer in targets:
+            offset, end = max(start, first) - first, min(stop, last) - first
+            if writer.memory is None:
+                view = scratch(end - offset)
+                waiting.append((writer, offset, view))
+            else:
+                view = writer.memory[offset:end]
+            self._fill_target(view)
+            with self._fence:
+                hasher.update(view)
+        verify(body, chunk, hasher.digest())
+        self._placing = bool(waiting)
+        for writer, offset, view in waiting:
+            with self._fence:
+                writer.write(offset, view)
 
     def _fill_target(self, view: memoryview) -> None:
         while len(view):

@@ -1,9 +1,10 @@
 import io
 
+import numpy as np
 import pytest
 
 import tensorpost as tp
-from tensorpost.testing import assert_transport
+from tensorpost.testing import assert_same, assert_transport
 from tests.support.network import Shelf
 from tests.support.services import nginx_server
 
@@ -54,3 +55,19 @@ def test_the_contract_finds_a_broken_transport(method, broken, said):
     shelf = type("Broken", (Shelf,), {method: broken})()
     with pytest.raises(AssertionError, match=said):
         assert_transport(shelf, shelf)
+
+
+def test_small_arrays_cost_no_copy_of_their_large_neighbours():
+    sizes = [300_000, 10, 20, 30, 400_000, 5, 5, 200_000]
+    value = [np.arange(size, dtype=np.float32) for size in sizes]
+    targets, filled = [np.zeros_like(array) for array in value], []
+
+    class Watched(io.BytesIO):
+        def readinto(self, buffer):
+            filled.append(np.frombuffer(buffer, np.uint8))
+            return super().readinto(buffer)
+
+    tp.read(Watched(tp.encode(value)), into=targets)
+    direct = sum(len(f) for f in filled if any(np.shares_memory(f, t) for t in targets))
+    assert direct >= 4 * 900_000
+    assert_same(value, targets)
