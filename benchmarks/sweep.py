@@ -221,6 +221,8 @@ def _option_rows(state: State) -> Iterator[Row]:
         "key": {"data": tp.encode(state, key=key), "key": key},
         "source": {"data": referenced, "source": provider},
         "into": {"into": target},
+        "progress": {"progress": lambda done, total: None},
+        "timeout": {"timeout": 60},
         "select": {"select": next(iter(state))},
     }
     for public, call, given in ((tp.encode, encode, sending), (tp.decode, decode, receiving)):
