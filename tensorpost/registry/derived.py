@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorpost.buffers.cursor import fields_by_key
 from tensorpost.errors import DecodeError
 from tensorpost.registry.attributes import Items
 from tensorpost.registry.decomposer import Decomposer
 from tensorpost.registry.restorer import Restorer
-from tensorpost.wire.columns import Column, all_are, rows_of
+from tensorpost.wire.columns import Column, Columns, all_are, rows_of
 
 Data = tuple[Any, Any]  # a container's items and extra, which the sender chose
 
@@ -84,6 +85,12 @@ def have_only(rows: list[Any], names: set[str]) -> bool:
             if type(name) is not str or name not in names:
                 return False
     return True
+
+
+def transposed(rows: list[object], keys: tuple[str, ...]) -> Columns | None:
+    """Return the columns of dicts that all have just these keys, in this order. Else None."""
+    fields = fields_by_key(rows, keys) if keys and all_are(rows, dict) else None
+    return None if fields is None else Columns(dict, list(fields), keys)
 
 
 def are_empty(column: Column) -> bool:

@@ -16,6 +16,7 @@ from tensorpost.registry.derived import (
     have_only,
     pack,
     state_in,
+    transposed,
 )
 from tensorpost.registry.hooks import COLLECTIONS, IMMUTABLES, MAPPINGS, hook_owner
 from tensorpost.wire.budget import copied
@@ -85,6 +86,11 @@ class InstanceDecomposer(Derived):
             restorer.checked_state(values[0], rows[0])  # this learns which names are harmless
             if rows is not stored and any(map(_holds, stored, rows)):
                 return None
+            items = (
+                transposed(rows, tuple(rows[0])) if have_only(rows[:1], self._safe_names) else None
+            )
+            if items is not None:
+                return [items, extras]
             return [rows, extras] if have_only(rows, self._safe_names) else None
         if attributes.has_dict or restorer.sets_state or hasattr(self.cls, "__getattr__"):
             return None

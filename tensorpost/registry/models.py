@@ -11,14 +11,13 @@ from functools import partial
 from typing import Any
 
 from tensorpost.errors import DecodeError
-from tensorpost.registry.derived import Data, Derived
+from tensorpost.registry.derived import Data, Derived, transposed
 from tensorpost.registry.hooks import NEW_ARGUMENTS, REDUCE, STATE, compiled_base, has_own_hooks
 from tensorpost.registry.names import library_of
 from tensorpost.registry.records import (
     Field,
     HookedRecordDecomposer,
     RecordDecomposer,
-    all_have_keys,
     check_fields,
     missing_field,
 )
@@ -122,8 +121,9 @@ class PydanticDecomposer(Derived):
         )
 
     def _decompose_many(self, values: list[object]) -> list[Column] | None:
-        rows, count = attribute_column(values, "__dict__"), len(values)
-        if not (self._is_plain and all_have_keys(rows, list(self.cls.model_fields))):
+        count = len(values)
+        rows = transposed(attribute_column(values, "__dict__"), tuple(self.cls.model_fields))
+        if rows is None or not self._is_plain:
             return None
         sets = attribute_column(values, "__pydantic_fields_set__")
         names: Column

@@ -10,15 +10,16 @@ import copyreg
 import dataclasses
 import enum
 from collections.abc import Callable, Collection
-from itertools import chain, repeat
+from itertools import repeat
 from typing import Any, NamedTuple
 
+from tensorpost.buffers.cursor import fields_by_position
 from tensorpost.errors import DecodeError, EncodeError, brief, show_type
 from tensorpost.registry import reduced
 from tensorpost.registry.attributes import Items, owner_of
 from tensorpost.registry.decomposer import Constructed
-from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras
-from tensorpost.registry.hooks import NEW_ARGUMENTS, REDUCE, STATE, has_own_hooks
+from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras, transposed
+from tensorpost.registry.hooks import NEW_ARGUMENTS, REDUCE, STATE, has_own_hooks, hook_owner
 from tensorpost.wire.columns import (
     Column,
     Columns,
@@ -112,8 +113,8 @@ class RecordDecomposer(Derived):
     def _decompose_many(self, values: list[object]) -> list[Column] | None:
         attributes, names = self.restorer.attributes, self.names
         if self._is_its_dict:
-            rows = [value.__dict__ for value in values]
-            return [rows, [None] * len(values)] if all_have_keys(rows, names) else None
+            items = transposed(attribute_column(values, "__dict__"), tuple(names))
+            return None if items is None else [items, [None] * len(values)]
         if attributes.has_dict or not names or attributes.slots.keys() - {*names, *self.ignored}:
             return None
         fields: list[Column] = [attribute_column(values, name) for name in names]
@@ -173,14 +174,6 @@ def _has_keys(items: object, names: list[str]) -> bool:
         if key is not names[position] and (type(key) is not str or key != names[position]):
             return False
         position += 1  # noqa: SIM113 - with enumerate, the compiled loop would make an iterator
-    return True
-
-
-def all_have_keys(rows: list[Items], names: list[str]) -> bool:
-    """Whether each dict has just these keys, in this order."""
-    for row in rows:  # noqa: SIM110 - a generator would be slow in the compiled build
-        if not _has_keys(row, names):
-            return False
     return True
 
 
@@ -251,8 +244,10 @@ class NamedTupleDecomposer(Derived):
             return None
         if self.restorer.attributes.has_dict and any(attribute_column(values, "__dict__")):
             return None
-        fields = _transposed(values, len(self.names))
-        return [Columns(dict, fields, tuple(self.names)), [None] * len(values)]
+        fields = None if hook_owner(self.cls, "__iter__", "__len__") else fields_by_position(values)
+        if fields is None:
+            return None
+        return [Columns(dict, list(fields), tuple(self.names)), [None] * len(values)]
 
     def _recompose_many(self, columns: list[Column]) -> list[object] | None:
         fields = fields_of(columns[0], dict, tuple(self.names))
@@ -283,13 +278,6 @@ class NamedTupleDecomposer(Derived):
         if restorer.needs_finish:
             restorer.finish(value)
         return value
-
-
-def _transposed(rows: list[tuple[object, ...]], width: int) -> list[Column]:
-    flat = list(chain.from_iterable(map(tuple.__iter__, rows)))
-    if set(map(tuple.__len__, rows)) != {width}:
-        raise EncodeError("it has another number of items than of fields")
-    return [flat[position::width] for position in range(width)]
 
 
 class EnumDecomposer(Derived):
