@@ -49,7 +49,7 @@ from tensorpost.engine.reader import (
     read,
     refused,
 )
-from tensorpost.engine.reading.chains.container import Chains, Contents
+from tensorpost.engine.reading.chains.container import Chains
 from tensorpost.engine.reading.chains.copies import Copy, checksums_of
 from tensorpost.engine.reading.chains.follower import Follower
 from tensorpost.engine.reading.chains.routes import NO_BASE, SUM_SIZE, File, Link
@@ -72,7 +72,6 @@ __all__ = [
     "Bodies",
     "BoxReader",
     "Chains",
-    "Contents",
     "Copy",
     "DecodeConfig",
     "DecodeOptions",

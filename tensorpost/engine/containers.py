@@ -7,12 +7,11 @@ does all the rest, so every option works alike for messages, files, folders of r
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tensorpost.arrays.leaves import Leaf
-from tensorpost.engine.reading.blocks import Base
 from tensorpost.engine.reading.joining import merged
 from tensorpost.engine.reading.plan import Read, ReadPlan
 from tensorpost.engine.reading.sums import have_same_bytes
@@ -21,7 +20,6 @@ from tensorpost.engine.writing.layout import Layout
 from tensorpost.transfer.download import Controls
 from tensorpost.wire.message import Message
 from tensorpost.wire.nodes import ArrayNode, Node
-from tensorpost.wire.table import Entry
 
 T = TypeVar("T")
 Bodies = Sequence[tuple[str | None, Sequence[int]]]  # each body's reference, and its leaves
@@ -34,7 +32,6 @@ class Plan:
     root: Node  # the outline of the result, after select= and rename=
     reads: ReadPlan  # every read, of new arrays and of those in into=
     in_place: ReadPlan  # those of `reads` that fill arrays which the caller already had
-    bases: Mapping[Entry, Base]  # what base= holds for the entries that are deltas
     leaf_of: Callable[[Read], Leaf | None]  # a read's destination, to read back; None for bytes
 
 

@@ -204,7 +204,7 @@ class _Reading:
 
     def _as_plan(self, root: Node, placement: Placement | None, arrays: NewArrays) -> Plan:
         in_place = [] if placement is None else placement.in_place()
-        return Plan(root, arrays.plan, in_place, {}, arrays.leaf_of)
+        return Plan(root, arrays.plan, in_place, arrays.leaf_of)
 
     def _bases(
         self, root: Node, placement: Placement | None, arrays: NewArrays

@@ -70,3 +70,12 @@ def test_scattered_tiles_are_joined_and_those_on_no_grid_are_refused():
     cube = [tp.Shard(np.ones((1, 1, 1)), (99,) * 3, (at,) * 3) for at in range(99)]
     with pytest.raises(tp.LimitError, match="too scattered"):
         tp.decode_shards(map(tp.encode, cube))
+
+
+def test_whole_arrays_are_compared_with_no_download_wherever_they_lie():
+    shelf, weights = Shelf(), np.random.default_rng(0).random(8 * SIZE)
+    ranks = [{f"own {n}": np.full(100 + n, n), "w": weights} for n in range(4)]
+    sending = {"provider": shelf, "inline_limit": 0, "chunk_size": 1 << 14}
+    got = tp.decode_shards([tp.encode(state, **sending) for state in ranks], source=shelf)
+    assert np.array_equal(got["w"], weights) and len(got) == 5
+    assert sum(stop - start for start, stop in shelf.requests) < 1.1 * weights.nbytes

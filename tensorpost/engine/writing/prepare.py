@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.buffers.buffer import Buffer
 from tensorpost.buffers.digests import digest
+from tensorpost.buffers.memory import SMALL
 from tensorpost.engine.options import EncodeConfig
 from tensorpost.engine.writing.flatten import Flattened
 from tensorpost.engine.writing.forwarding import Forward, LazyLeaf, settle_lazies
@@ -32,6 +33,8 @@ from tensorpost.wire.table import ALIGNMENT, EMPTY_TABLE, ON_DEVICE, SHARD, Body
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_ALWAYS_SUMMED = 64 << 20
 
 
 def prepare_bodies(
@@ -107,8 +110,10 @@ def _with_provider(
             offers[str(info.ref)] = TensorBody(list(tensors.values()))
         elif info.ref is not None:
             offers[info.ref] = referenced_body(layout, position, config.snapshot)
-    if offers and (SHARD, 1) in flat.types:
-        layout.table.sums = _sums(layout, local)
+    if offers and (
+        summed := local if (SHARD, 1) in flat.types else _cheap_to_sum(flat, referenced)
+    ):
+        layout.table.sums = _sums(layout, summed)
     layout.offers = offers or None
     return layout
 
@@ -118,6 +123,12 @@ def _has_lazies(leaves: list[Leaf]) -> bool:
         if type(leaf) is LazyLeaf:
             return True
     return False
+
+
+def _cheap_to_sum(flat: Flattened, indices: list[int]) -> list[int]:
+    """A message with no shard may be a rank's too, but that is not worth much of a second pass."""
+    arrays = [i for i in indices if flat.leaves[i].size >= SMALL and flat.leaves[i].address()]
+    return arrays if sum([flat.leaves[index].size for index in arrays]) <= _ALWAYS_SUMMED else []
 
 
 def _sums(layout: Layout, indices: Sequence[int]) -> bytes:
