@@ -19,8 +19,6 @@ from tensorpost.wire.nodes import ArrayNode
 from tensorpost.wire.paths import children, nodes
 from tensorpost.wire.table import Entry
 
-Contents = dict[str, Hashable]
-
 
 class Chains(ReadContainer):
     """One version of a value.
