@@ -6,6 +6,7 @@ from uuid import UUID, SafeUUID
 
 from tensorpost.codecs.codec import Codec, check
 from tensorpost.registry.shapes import OneOf
+from tensorpost.wire.columns import Column, all_are, new_instances, rows_of, set_attribute_column
 
 _UNKNOWN = SafeUUID.unknown
 _new, _set, _from_bytes = object.__new__, object.__setattr__, int.from_bytes
@@ -27,4 +28,17 @@ def _recompose(data: bytes | tuple[bytes, bool]) -> UUID:
     return value
 
 
-DECOMPOSERS = [Codec("uuid", UUID, OneOf(bytes, [bytes, bool]), _decompose, _recompose)]
+class _UuidCodec(Codec[UUID]):
+    """A run of UUIDs whose safety is unknown, as is usual, is filled a field at a time."""
+
+    def _recompose_many(self, columns: list[Column]) -> list[UUID] | None:
+        rows = rows_of(columns[0])
+        if not all_are(rows, bytes) or set(map(len, rows)) != {16}:
+            return None
+        values: list[UUID] = new_instances(UUID, len(rows))
+        set_attribute_column(values, "int", [_from_bytes(row, "big") for row in rows])
+        set_attribute_column(values, "is_safe", [_UNKNOWN] * len(rows))
+        return values
+
+
+DECOMPOSERS = [_UuidCodec("uuid", UUID, OneOf(bytes, [bytes, bool]), _decompose, _recompose)]

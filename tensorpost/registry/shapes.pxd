@@ -1,6 +1,6 @@
 cimport cython
 
-from tensorpost.wire.columns cimport fields_of, rows_of
+from tensorpost.wire.columns cimport all_are, fields_of, rows_of
 
 cdef Py_ssize_t _FREE_ITEMS, _FREE_BYTES, _MAX_NESTING
 
@@ -23,6 +23,11 @@ cdef class Int(Shape):
     cdef object _least, _most
 
     cdef str mismatch(self, data)
+    cpdef bint fits_all(self, column) except -1
+
+
+@cython.locals(number=cython.longlong)
+cdef bint _within(list numbers, long long least, long long most) except -1
 
 
 cdef class BigInt(Shape):

@@ -28,12 +28,13 @@ import sys
 
 from tensorpost.errors import DecodeError, printable, show_type
 from tensorpost.wire.budget import OBJECT_COST, charge, reserve, spend
-from tensorpost.wire.columns import Column, fields_of, rows_of
+from tensorpost.wire.columns import Column, all_are, fields_of, rows_of
 
 # Reading a smaller part costs no more than parsing the node that named it, so it is not charged.
 _FREE_ITEMS = 16
 _FREE_BYTES = 1024
 _MAX_NESTING = 128
+_LONG = (1 << 63) - 1
 
 
 class Shape:
@@ -113,6 +114,21 @@ class Int(Shape):
         if self._least <= data <= self._most:
             return None
         return f" is out of range: it must be from {self._least} to {self._most}"
+
+    def fits_all(self, column: Column) -> bool:
+        try:
+            if all_are(column, int) and _within(rows_of(column), self._least, min(self._most, _LONG)):
+                return True
+        except OverflowError:  # compiled, `_within` takes only signed 64-bit numbers
+            pass
+        return Shape.fits_all(self, column)
+
+
+def _within(numbers: list[int], least: int, most: int) -> bool:
+    for number in numbers:  # noqa: SIM110 - a generator is slow in the compiled build
+        if number < least or number > most:
+            return False
+    return True
 
 
 class BigInt(Shape):
