@@ -89,8 +89,7 @@ class ArrayLeaf(Leaf):
         if self.size:
             address = array_address(array)
             self.key = address, spec.packed, dense or array.strides
-            if self._mask is None:
-                self._start = address if dense else -address
+            self._start = address if dense else -address
         self._is_direct = order is True and dense and self._mask is None
         self._ordered: Any = None  # stays so if the bytes are few, and lie as they travel
         if not (self._is_direct and 0 < self.size < SMALL):
@@ -98,10 +97,13 @@ class ArrayLeaf(Leaf):
             self._ordered = array.transpose(axes) if axes else array.view()
 
     def extent(self) -> Extent | None:
-        # Padding travels as zeros, and a view could see it.
-        if self._mask is not None or self.key is None:
+        if self.key is None:
             return None
         return self.spec.kind, array_address(self._array), self._array.strides
+
+    def mask(self) -> Array | None:
+        """A mask over one element that is 0 on padding, or None if there is no padding."""
+        return self._mask
 
     def owns_memory(self) -> bool:
         return self._array.base is None

@@ -6,6 +6,7 @@ the view's. Only the parent's bytes travel, and the reader makes the view over t
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Container, Hashable, Sequence
 
@@ -60,9 +61,25 @@ def find_views(leaves: Sequence[Leaf], apart: Container[int]) -> dict[int, View]
             at = bisect_right(starts, View(0, address, steps).span(spec)[0]) - 1
             if at >= 0 and parents[at] != index:
                 view = View(parents[at], address - starts[at], steps)
-                if view.fits(spec, leaves[parents[at]].spec):
+                parent = leaves[parents[at]]
+                if view.fits(spec, parent.spec) and not _sees_padding(leaves[index], view, parent):
                     views[index] = view
     return dict(sorted(views.items()))
+
+
+def _sees_padding(leaf: Leaf, view: View, parent: Leaf) -> bool:
+    """The padding of a parent's records travels as zeros, so a view must hold no value there."""
+    mask = parent.mask() if isinstance(parent, ArrayLeaf) else None
+    if mask is None:
+        return False
+    own = leaf.mask() if isinstance(leaf, ArrayLeaf) else None
+    width = len(mask)
+    used = np.arange(leaf.spec.itemsize) if own is None else np.flatnonzero(own)
+    places = np.unique((used + view.offset) % width)  # the bytes of a record that the view reads
+    for size, stride in zip(leaf.spec.shape, view.strides, strict=True):
+        steps = np.arange(min(size, width // math.gcd(width, stride))) * stride
+        places = np.unique(np.add.outer(places, steps) % width)
+    return not mask[places].all()
 
 
 def _parents(

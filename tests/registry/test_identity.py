@@ -282,6 +282,14 @@ def test_a_view_costs_a_message_no_bytes_and_counts_in_full_against_the_limits()
         tp.decode(message, limits=tp.Limits(max_bytes=3 * table.nbytes))
 
 
+def test_a_view_of_records_is_kept_unless_it_reads_their_padding():
+    table = np.ones(32, "u1").view(np.dtype("u1,f8", align=True))
+    value = [table, table[1:], table["f1"], table.view("u1")[:4]]
+    got = trip(value)
+    assert_same(value, got)
+    assert [np.shares_memory(got[0], view) for view in got[1:]] == [True, True, False]
+
+
 def test_an_array_that_overlaps_itself_or_has_no_parent_is_an_ordinary_one():
     row, other = torch.arange(4.0), torch.arange(9.0)
     value = [row, row.expand(3, 4), row.unfold(0, 2, 1), other[:5], other[3:]]

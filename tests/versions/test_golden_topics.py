@@ -37,7 +37,8 @@ def check(folder, name):
 
 
 def test_each_kind_of_topic_has_golden_files():
-    assert {"1/plain", "1/deltas", "1/sharded", "1/signed"} <= set(TOPICS)
+    kinds = [f"{layout}/{kind}" for layout in "12" for kind in ("plain", "deltas", "sharded", "signed")]
+    assert {*kinds, "2/rewound"} <= set(TOPICS)
 
 
 @pytest.mark.parametrize("name", TOPICS)
