@@ -28,6 +28,8 @@ def extensions():
         name = ".".join(declarations.with_suffix("").parts)
         # CFLAGS replaces Python's own flags, without which its headers check every access.
         flags = [] if os.name == "nt" else ["-g0", "-DNDEBUG"]
+        if sys.platform == "linux":
+            flags.append("-fno-plt")  # nearly every line calls into Python's own library
         modules.append(Extension(name, [source.as_posix()], extra_compile_args=flags))
     if WANTED == "0":
         return modules

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,14 @@ from tensorpost.arrays.leaves import Leaf, UnreadableError
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.errors import DecodeError, Path, UsageError, brief, show_error
-from tensorpost.wire.dtypes import ML_DTYPES_SIZES, NUMPY_SIZES, WireDtype, describe, to_numpy
+from tensorpost.wire.dtypes import (
+    ML_DTYPES_SIZES,
+    NUMPY_SIZES,
+    WireDtype,
+    describe,
+    item_size,
+    to_numpy,
+)
 from tensorpost.wire.specs import ArraySpec, Order, make_spec
 
 _NUMBERS = NUMPY_SIZES | ML_DTYPES_SIZES
@@ -86,11 +94,18 @@ def why_no_cast(source: ArraySpec, target: ArraySpec) -> str | None:
         return "only numbers can be cast"
     if _is_complex(source.dtype) and not _is_complex(target.dtype):
         return "a cast would drop the imaginary part"
-    try:
-        _cast(bytes(source.itemsize), source.dtype, target)
-    except (TypeError, RuntimeError, DecodeError):
+    if not _has_cast(source.dtype, target.kind, target.dtype):
         return f"{target.kind} has no such cast"
     return None
+
+
+@cache
+def _has_cast(source: WireDtype, kind: str, target: WireDtype) -> bool:
+    try:
+        _cast(bytes(item_size(source)), source, make_spec(kind, target, ()))
+    except (TypeError, RuntimeError, DecodeError):
+        return False
+    return True
 
 
 def _is_number(dtype: WireDtype) -> bool:

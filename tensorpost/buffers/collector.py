@@ -1,8 +1,9 @@
-"""Holding off the garbage collector while we plan for thousands of arrays.
+"""Holding off the garbage collector while we plan for hundreds of arrays.
 
-Each array takes a few short-lived objects. Thousands of them set off a full collection, which finds
+Each array takes a few short-lived objects. Many of them set off a full collection, which finds
 nothing and, once torch is loaded, takes longer than the whole call. So the collector is paused for
-those steps, which only compute. It is never paused while a call waits or downloads.
+the steps that only compute. If a whole call only computes and is brief, one pause spans it, and the
+collector never sees those objects. It is not paused while arrays are downloaded or stored.
 """
 
 from __future__ import annotations
@@ -10,14 +11,15 @@ from __future__ import annotations
 import gc
 import os
 
-_MANY = 1000  # arrays
+BRIEF = 64 << 20  # a call on fewer bytes than this, all in memory, takes only milliseconds
+MANY = 200  # arrays
 
 _pauses: list[None] = []  # one item while it is we who have paused it
 
 
-def pause(count: int) -> bool:
+def pause(count: int = MANY) -> bool:
     """Pause the collector if there are many arrays. Pass the result to `resume` in a `finally`."""
-    if count < _MANY or not gc.isenabled():
+    if count < MANY or not gc.isenabled():
         return False
     _pauses.append(None)
     gc.disable()

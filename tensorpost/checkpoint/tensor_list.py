@@ -157,5 +157,3 @@ def _spec(dtype: str, shape: list[int]) -> ArraySpec | None:
 
 def damaged(name: str, detail: str) -> CorruptError:
     return CorruptError(f"{name} is damaged: {detail}; get it again")
-
-

@@ -34,6 +34,8 @@ class Family(NamedTuple):
 
     def decomposers(self) -> Iterator[Decomposer[object]]:
         """Import the files, which raises ImportError if their library is missing."""
+        # A compiled file's own import would not raise for a library that is None in sys.modules.
+        importlib.import_module(self.modules.split()[0].partition(".")[0])
         for file in self.files.split():
             yield from importlib.import_module(f"{__name__}.{file}").DECOMPOSERS
 

@@ -1,4 +1,4 @@
-"""pandas' indexes. A name can be any object, so it is stored without the setter, which hashes it."""
+"""pandas' indexes. A name can be any object, so it is set without the setter, which hashes it."""
 
 from __future__ import annotations
 

@@ -93,7 +93,10 @@ def _stack(cls: type[TensorDictBase]) -> Codec[TensorDictBase]:
         locked: bool,
     ) -> TensorDictBase:
         check(0 <= stack_dim < len(batch_size), "its stack dimension is out of range")
-        device, inner = _device(items, has_device), batch_size[:stack_dim] + batch_size[stack_dim + 1 :]
+        device, inner = (
+            _device(items, has_device),
+            batch_size[:stack_dim] + batch_size[stack_dim + 1 :],
+        )
         empty = {} if items else {"batch_size": inner, "device": device}
         value = cls(*items, stack_dim=stack_dim, stack_dim_name=names and names[stack_dim], **empty)
         return value.lock_() if locked else value

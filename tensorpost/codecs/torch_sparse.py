@@ -43,7 +43,7 @@ def sparse_tensor(
     coalesced: bool = False,
     **indices: torch.Tensor,
 ) -> torch.Tensor:
-    """Return a tensor over the parts themselves. Indices that are named again are not read again."""
+    """Return a tensor over the parts themselves. Indices that are repeated are read once."""
     check_plain(values, *indices.values())
     check(all(part.dtype in (torch.int32, torch.int64) for part in indices.values()), _INVALID)
     facts, device = (layout, tuple(shape), values.shape, coalesced), values.device
@@ -56,7 +56,9 @@ def sparse_tensor(
             )
         kind, names = _COMPRESSED[layout]
         parts = [indices[name] for name in names]
-        offsets, plain = once(facts, parts, partial(_checked_compressed, parts, values, shape, layout))
+        offsets, plain = once(
+            facts, parts, partial(_checked_compressed, parts, values, shape, layout)
+        )
         return torch.sparse_compressed_tensor(
             offsets, plain, values, shape, layout=kind, check_invariants=False, device=device
         )

@@ -4,7 +4,6 @@ from tensorpost.wire.specs cimport ArraySpec
 
 
 @cython.final
-@cython.no_gc
 cdef class Candidate:
     cdef readonly ArraySpec spec
     cdef readonly object data, base

@@ -70,6 +70,9 @@ class ReadContainer(ABC):
 class WriteContainer(ABC, Generic[T]):
     """A place for a value. `write` returns what `store` returns."""
 
+    is_in_memory = False
+    """`store` only computes, and waits for nothing."""
+
     def bodies(self, flat: Flattened) -> Bodies | None:
         """Say which leaves lie in which body, if the container keeps all bodies itself.
 

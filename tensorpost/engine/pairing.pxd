@@ -5,7 +5,6 @@ from tensorpost.wire.nodes cimport ArrayNode
 
 
 @cython.final
-@cython.no_gc
 cdef class LiveArray:
     cdef public size_t address
     cdef readonly object value, shape, box
@@ -13,7 +12,6 @@ cdef class LiveArray:
 
 
 @cython.final
-@cython.no_gc
 cdef class Pair:
     cdef readonly object parent, step, own
     cdef readonly ArrayNode sent

@@ -6,11 +6,13 @@ import contextlib
 from typing import TypeVar
 
 from tensorpost.arrays.leaves import UnreadableError
+from tensorpost.buffers.collector import MANY, pause, resume
 from tensorpost.engine.containers import WriteContainer
 from tensorpost.engine.options import EncodeConfig
 from tensorpost.engine.writing.flatten import Flattened, flatten
 from tensorpost.engine.writing.layout import Layout
 from tensorpost.engine.writing.prepare import prepare_bodies, prepare_flat
+from tensorpost.engine.writing.shrink import is_brief
 from tensorpost.transfer.provider import offer_all
 
 T = TypeVar("T")
@@ -31,6 +33,15 @@ def write(value: object, config: EncodeConfig, container: WriteContainer[T]) -> 
         EncodeError: A part of the value cannot travel. The error gives its path.
     """
     flat = value if type(value) is Flattened else flatten(value, config)
+    only_computes = len(flat.leaves) >= MANY and container.is_in_memory and config.provider is None
+    is_paused = only_computes and is_brief(flat) and pause()
+    try:
+        return _stored(flat, config, container)
+    finally:
+        resume(is_paused)
+
+
+def _stored(flat: Flattened, config: EncodeConfig, container: WriteContainer[T]) -> T:
     bodies = container.bodies(flat)
     layout = prepare_flat(flat, config) if bodies is None else prepare_bodies(flat, bodies, config)
     if layout.offers is not None and config.provider is not None:

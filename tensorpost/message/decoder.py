@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from tensorpost.buffers.collector import BRIEF, pause, resume
 from tensorpost.engine import (
     DEFAULT_DECODE,
     DecodeConfig,
@@ -17,6 +18,7 @@ from tensorpost.engine import (
 from tensorpost.errors import UsageError
 from tensorpost.options import Unpack
 from tensorpost.transfer.source import Source
+from tensorpost.wire.header import most_entries
 from tensorpost.wire.message import Message, open_message
 
 
@@ -45,9 +47,14 @@ def decode_with(data: object, config: DecodeConfig) -> Any:
     """Do what `decode` does, for a caller that has checked its options."""
     if type(data) is list and len(data) == 1:  # a small message is a single frame
         data = data[0] if not isinstance(data[0], (list, tuple)) else data
-    return read(
-        data if type(data) is Message else open_message(data, config.limits, config.key), config
-    )
+    if type(data) is Message:
+        return read(data, config)
+    is_brief = type(data) is bytes and len(data) < BRIEF and config.source is None
+    is_paused = is_brief and pause(most_entries(data))
+    try:
+        return read(open_message(data, config.limits, config.key), config)
+    finally:
+        resume(is_paused)
 
 
 @lists_options(DecodeOptions)

@@ -20,12 +20,16 @@ from tensorpost.options import Unpack
 class InBytes(WriteContainer[bytes]):
     """The container of a message that is one `bytes` object."""
 
+    is_in_memory = True
+
     def store(self, layout: Layout) -> bytes:
         return layout.to_bytes()
 
 
 class InFrames(WriteContainer[list[Bytes]]):
     """The container of a message that is a list of buffers."""
+
+    is_in_memory = True
 
     def __init__(self, snapshot: bool) -> None:
         self._snapshot = snapshot
@@ -51,7 +55,7 @@ def encode(obj: object, **options: Unpack[EncodeOptions]) -> bytes:
     Example: `message = encode({"step": 7, "weights": model.state_dict()})`
 
     Args:
-        obj: object value whose types are built in or registered.
+        obj: Any value whose types are built in or registered.
         **options: See `EncodeOptions`.
 
     Raises:

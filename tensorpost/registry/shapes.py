@@ -117,7 +117,9 @@ class Int(Shape):
 
     def fits_all(self, column: Column) -> bool:
         try:
-            if all_are(column, int) and _within(rows_of(column), self._least, min(self._most, _LONG)):
+            if all_are(column, int) and _within(
+                rows_of(column), self._least, min(self._most, _LONG)
+            ):
                 return True
         except OverflowError:  # compiled, `_within` takes only signed 64-bit numbers
             pass

@@ -67,7 +67,9 @@ def read_index(data: bytes, topic: str, rank: int, key: bytes | None, limits: Li
     fields = decode(data, key=key, limits=limits)
     match fields:
         case {"layout": int(layout)} if layout > _LAYOUT:
-            raise DecodeError(f"the topic is stored in the layout {brief(layout)}; upgrade tensorpost")
+            raise DecodeError(
+                f"the topic is stored in the layout {brief(layout)}; upgrade tensorpost"
+            )
         case {"topic": str(found), "rank": int(whose)} if (found, whose) != (topic, rank):
             raise CorruptError(
                 f"the index of rank {brief(whose)} of {brief(found)} was put in the place of "

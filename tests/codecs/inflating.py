@@ -5,6 +5,7 @@ It runs in a process of its own, so that the cap and the peak of its memory are 
 
 import array
 import collections
+import contextlib
 import datetime as dt
 import decimal
 import fractions
@@ -70,7 +71,9 @@ def large_parts():
 
 def status(field):
     """A size in bytes, from the kernel's account of this process."""
-    return int(re.search(rf"{field}:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
+    return (
+        int(re.search(rf"{field}:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
+    )
 
 
 def excess(value, count):
@@ -86,10 +89,8 @@ def excess(value, count):
     allowance = FREE + PER_TREE_BYTE * (len(message) - array_bytes) + PER_ARRAY_BYTE * array_bytes
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     memory, start = status("VmRSS"), time.process_time()
-    try:
+    with contextlib.suppress(tp.LimitError):
         assert len(tp.decode(message, limits=LIMITS)) == count
-    except tp.LimitError:
-        pass
     memory, seconds = status("VmHWM") - memory, time.process_time() - start
     if memory > MOST_MEMORY or seconds > allowance * SECONDS_PER_UNIT:
         return f"{binding.name}: {len(message)} bytes took {memory >> 20} MB and {seconds:.1f} s"

@@ -137,7 +137,10 @@ def test_sparse_indices_are_validated_on_the_host_whatever_the_device():
                 devices.update(a.device.type for a in arguments if isinstance(a, torch.Tensor))
             return function(*arguments, **keywords or {})
 
-    devices, values = set(), torch.ones(2, device="meta")  # the one other device that is always here
+    devices, values = (
+        set(),
+        torch.ones(2, device="meta"),
+    )  # the one other device that is always here
     rows = [torch.tensor([0, 1, 2]), torch.tensor([0, 1])]
     with Checks():
         torch_sparse._check_coordinates(torch.tensor([[0, 1]]), values, [2], True)

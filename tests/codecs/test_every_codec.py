@@ -37,7 +37,9 @@ def test_every_built_in_type_has_a_sample_and_a_shape():
     missing = {kin_of(decomposer.supported_type()) for decomposer in decomposers} - sampled
     assert missing == {Nested}, "add a value to ORDINARY in values.py"  # which is a tensor's data
     # An array backend has only leaves, and no data.
-    assert [d.name for d in decomposers if d._shape is None and type(d) is not ArrayDecomposer] == []
+    assert [
+        d.name for d in decomposers if d._shape is None and type(d) is not ArrayDecomposer
+    ] == []
 
 
 @pytest.mark.parametrize("group", ORDINARY)
@@ -53,7 +55,7 @@ def test_each_sample_comes_back_alone_and_in_a_run(group):
 RAN = []
 WATCHING = []
 METHODS = """init call getattr getitem setitem iter len contains bool int float complex index str
-repr bytes fspath array eq ne lt le gt ge hash add mul neg abs and copy deepcopy""".split()
+repr bytes fspath array eq ne lt le gt ge hash add mul neg abs and copy deepcopy""".split()  # noqa: SIM905
 
 
 def spy_of(base):
@@ -63,7 +65,11 @@ def spy_of(base):
         def method(self, *arguments, **keywords):
             RAN.extend([name] * len(WATCHING))
             if hasattr(base, name) and name != "__call__":
-                return None if name == "__init__" else getattr(base, name)(self, *arguments, **keywords)
+                return (
+                    None
+                    if name == "__init__"
+                    else getattr(base, name)(self, *arguments, **keywords)
+                )
             raise AttributeError(name) if name == "__getattr__" else TypeError(name)
 
         return method
@@ -90,7 +96,13 @@ def planted():
     instances = [cls() for cls in spies.values()]
     return registry, [
         *(None, True, -1, 1 << 70, 1.5, "text", b"raw", bytearray(1), [], (), {}, {1}, {1: 2}),
-        *(range(1 << 40), np.ones(2), torch.ones(2), np.fromiter(instances, object, 1), tp.Buffer(1, lambda offset, n: b'x')),
+        *(
+            range(1 << 40),
+            np.ones(2),
+            torch.ones(2),
+            np.fromiter(instances, object, 1),
+            tp.Buffer(1, lambda offset, n: b"x"),
+        ),
         *(*instances, np.ones(2).view(array_spy), torch.ones(2).as_subclass(tensor_spy)),
         *([instances[0]], {"args": instances[0]}, spies[object], planted_function),
         *(collections.defaultdict(f) for f in (spies[object], instances[0], planted_function)),

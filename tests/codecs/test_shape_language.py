@@ -68,7 +68,12 @@ def test_checking_shared_parts_is_charged():
 
 @pytest.mark.parametrize(
     ("value", "bad"),
-    [(dt.date(2024, 1, 1), [2024, 1, True]), (dt.date.min, [2024, 13, 1]), (np.int16(1), b"abc"), (uuid.UUID(int=7), b"abc")],
+    [
+        (dt.date(2024, 1, 1), [2024, 1, True]),
+        (dt.date.min, [2024, 13, 1]),
+        (np.int16(1), b"abc"),
+        (uuid.UUID(int=7), b"abc"),
+    ],
 )
 def test_one_bad_value_in_a_run_is_refused(value, bad):
     binding, data = data_of(value)

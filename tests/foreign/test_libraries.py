@@ -1,5 +1,7 @@
 """The corpus's objects of third-party libraries, from the files that their users write."""
 
+import sys
+
 import pytest
 import torch
 
@@ -25,9 +27,13 @@ def test_it_opens_with_the_presets_and_what_the_error_lists(name, presets, tmp_p
     import joblib
 
     (build, behaves_alike), registry, path = CASES[name], presets.copy(), tmp_path / "file"
-    (torch.save if name.startswith(("torch", "transformers")) else joblib.dump)(
-        value := build(), path
-    )
+    dump = torch.save if name.startswith(("torch", "transformers")) else joblib.dump
+    value, limit = build(), sys.getrecursionlimit()
+    sys.setrecursionlimit(10_000)  # joblib's pickler needs several frames for each level
+    try:
+        dump(value, path)
+    finally:
+        sys.setrecursionlimit(limit)
     # A bound method's function is known only once its object's class is.
     for _ in range(2 if name == "scipy.poisson" else 1):
         try:

@@ -94,7 +94,8 @@ def test_a_reader_that_freezes_or_hangs_up_blocks_nobody():
         with raw(server, f"GET /{ref}") as frozen:
             frozen.recv(1)
             assert isinstance(delivery.wait(timeout=0.3)["anonymous"], tp.TransferTimeoutError)
-            frozen.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):  # the server may have hung up first
+                frozen.shutdown(socket.SHUT_WR)
             eventually(lambda: not server._listener._clients)
 
 

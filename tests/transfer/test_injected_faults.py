@@ -30,6 +30,7 @@ from tests.support.network import Shelf
 PACKAGE = os.path.dirname(tp.__file__)
 ERRORS = [MemoryError, OSError, KeyboardInterrupt]
 OLD = np.random.default_rng(0).standard_normal((3, 500), np.float32).astype(np.float16)
+OLD[0, :100] = 0  # a small array of nothing but noise would not be compressed
 NEW = OLD.copy()
 NEW[:, ::3] *= 2
 

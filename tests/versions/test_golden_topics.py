@@ -37,7 +37,9 @@ def check(folder, name):
 
 
 def test_each_kind_of_topic_has_golden_files():
-    kinds = [f"{layout}/{kind}" for layout in "12" for kind in ("plain", "deltas", "sharded", "signed")]
+    kinds = [
+        f"{layout}/{kind}" for layout in "12" for kind in ("plain", "deltas", "sharded", "signed")
+    ]
     assert {*kinds, "2/rewound"} <= set(TOPICS)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import IO
 
+from tensorpost.buffers.collector import pause, resume
 from tensorpost.buffers.digests import UNCHECKED
 from tensorpost.checkpoint.foreign.dcp_folders import METADATA, read_folder
 from tensorpost.checkpoint.foreign.files import STEP, Extent, File, whole
@@ -67,8 +68,9 @@ class Pickled(ReadContainer):
             for path, node in nodes(root):
                 if type(node) is TypedNode and node.name == UNREADABLE:
                     raise DecodeError(
-                        f"at {show_path(path)}, {node.children[0]!s}; pass select= for another part, "
-                        "or if you trust the file, load it with its own library and save it again"
+                        f"at {show_path(path)}, {node.children[0]!s}; pass select= for another "
+                        "part, or if you trust the file, load it with its own library and save it "
+                        "again"
                     )
 
 
@@ -136,6 +138,8 @@ def open_dcp_folder(folder: Folder, name: str, limits: Limits) -> Pickled:
 def _translated(
     read: Callable[[PickleReader], object], name: str, folder: Folder | None, limits: Limits
 ) -> Pickled:
+    # A record has several objects for each array, and all of them live until the tree is written.
+    is_paused = pause()
     try:
         with Budget(limits, tree_bytes=0) as budget:
             reader = PickleReader(limits, budget)
@@ -147,6 +151,8 @@ def _translated(
         raise restate(error, f"cannot read {name}: {error}") from error.__cause__
     except EncodeError as error:
         raise DecodeError(f"cannot read {name}: {error}") from error
+    finally:
+        resume(is_paused)
     return Pickled(message, reader)
 
 

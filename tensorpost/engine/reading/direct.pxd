@@ -15,7 +15,6 @@ cdef class AtAddress(ByteWriter):
 
 
 @cython.final
-@cython.no_gc
 cdef class Read:
     cdef readonly Message message
     cdef readonly Entry entry

@@ -343,15 +343,16 @@ def _is_copy(pair: Pair, repeated: list[Pair]) -> bool:
 
 def _why_different(sent: ArrayNode, own: LiveArray, may_cast: bool) -> str | None:
     theirs, ours = sent.spec.dtype, own.leaf.spec.dtype
+    reason = why_no_cast(sent.spec, own.leaf.spec)
+    if may_cast and reason is None and sent.shape == own.shape:
+        return None
     both = (
         f"the message has {show_dtype(theirs)}{list(sent.shape)}, "
         f"and the target {show_dtype(ours)}{list(own.shape)}"
     )
     if sent.shape != own.shape:
         return both
-    if reason := why_no_cast(sent.spec, own.leaf.spec):
-        return f"{both}, but {reason}"
-    return None if may_cast else f"{both}; {dtype_advice(theirs, ours)}"
+    return f"{both}, but {reason}" if reason else f"{both}; {dtype_advice(theirs, ours)}"
 
 
 def _without_covered_views(fillers: list[Pair]) -> list[Pair]:

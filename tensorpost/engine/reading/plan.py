@@ -14,6 +14,7 @@ from tensorpost.arrays.leaves import Leaf
 from tensorpost.arrays.libraries import backend_for
 from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
+from tensorpost.buffers.collector import pause, resume
 from tensorpost.buffers.threads import map_threads, thread_count
 from tensorpost.engine.pairing import LiveArray
 from tensorpost.engine.reading.blocks import Base, Sink, Task, targets_for
@@ -156,17 +157,15 @@ def _sort_out(
         jobs[body].targets += targets_of(reads)
 
 
-def _download(
-    plan: ReadPlan,
-    controls: Controls,
+def _connect(
+    sinks: dict[Entry, tuple[Job, list[Sink]]],
     bases: Mapping[Entry, Base] | None,
-    spares: Spares | None,
-    mapped: Mapping[BodyInfo, memoryview | None] | None,
-) -> None:
-    jobs: dict[BodyInfo, Job] = {}
-    sinks: dict[Entry, tuple[Job, list[Sink]]] = {}
-    _sort_out(plan, jobs, sinks, bases, spares, mapped)
-    tasks: list[Task] = []
+    tasks: list[Task],
+) -> dict[Job, dict[Entry, list[Sink]]]:
+    """Give the jobs the targets that feed these sinks, and add the work that follows to `tasks`.
+
+    Return the sinks of the bodies that travel in device memory, which take no targets.
+    """
     later = tasks if bases and _is_worth_postponing([e for e in sinks if e in bases]) else None
     on_device: dict[Job, dict[Entry, list[Sink]]] = {}
     for entry, (job, wanted) in sinks.items():
@@ -178,6 +177,25 @@ def _download(
         )
         job.targets += targets
         tasks += more
+    return on_device
+
+
+def _download(
+    plan: ReadPlan,
+    controls: Controls,
+    bases: Mapping[Entry, Base] | None,
+    spares: Spares | None,
+    mapped: Mapping[BodyInfo, memoryview | None] | None,
+) -> None:
+    jobs: dict[BodyInfo, Job] = {}
+    sinks: dict[Entry, tuple[Job, list[Sink]]] = {}
+    tasks: list[Task] = []
+    is_paused = pause(len(plan))
+    try:
+        _sort_out(plan, jobs, sinks, bases, spares, mapped)
+        on_device = _connect(sinks, bases, tasks)
+    finally:
+        resume(is_paused)
     try:
         on_host = [job for job in jobs.values() if job.targets]
         if on_device:

@@ -13,7 +13,7 @@ from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.body import Body
 from tensorpost.buffers.buffer import buffer_of
 from tensorpost.buffers.cursor import new_bytes
-from tensorpost.buffers.memory import HUGE_PAGE, SMALL, Bytes, address_of, unfilled
+from tensorpost.buffers.memory import HUGE_PAGE, Bytes, address_of, unfilled
 from tensorpost.engine.options import DecodeConfig
 from tensorpost.engine.pairing import LiveArray
 from tensorpost.engine.reading.blocks import Base
@@ -162,7 +162,7 @@ class NewArrays:
 
     def _on_host(self, spec: ArraySpec) -> ByteWriter | None:
         """Make an array that is filled by its address, if it can be. That is the cheapest way."""
-        if spec.kind == "bytes" and 0 < spec.nbytes < 4 * SMALL:
+        if spec.kind == "bytes" and 0 < spec.nbytes < HUGE_PAGE:
             array, address = new_bytes(spec.nbytes)
             return AtAddress(array, address)
         try:

@@ -8,6 +8,8 @@ from tensorpost.wire.nodes cimport ArrayNode
 from tensorpost.wire.specs cimport ArraySpec
 
 
+@cython.locals(leaf=Leaf)
+cpdef bint is_brief(flat) except -1
 @cython.locals(pair=Pair, sent=ArrayNode, readers=dict, tried=set)
 cdef object _find_bases(flat, base, registry)
 cdef object _as_base(Leaf old, Leaf new)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorpost.arrays.casting import CastLeaf, is_float
+from tensorpost.arrays.deferred import ProducedLeaf
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteReader, MemoryReader
-from tensorpost.buffers.collector import pause, resume
+from tensorpost.buffers.collector import BRIEF, pause, resume
 from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.buffers.threads import map_threads
 from tensorpost.encodings import ENCODINGS
@@ -30,10 +31,19 @@ class KnownBases(dict[int, ByteReader]):
     """As `base=`, the bases of the leaves by their indices, from a caller that has paired them."""
 
 
+def is_brief(flat: Flattened) -> bool:
+    """Whether the leaves are all at hand, and so small that reading them takes milliseconds."""
+    size = 0
+    for leaf in flat.leaves:
+        if isinstance(leaf, ProducedLeaf) or leaf.spec.kind == "buffer":
+            return False
+        size += leaf.size
+    return size < BRIEF
+
+
 def shrink(flat: Flattened, indices: Sequence[int], config: EncodeConfig) -> dict[int, Stored]:
     """Return the bytes and the encoding of each of these leaves that gains from one."""
-    is_brief = sum([leaf.size for leaf in flat.leaves]) < _BATCH
-    is_paused = is_brief and pause(len(indices))
+    is_paused = is_brief(flat) and pause(len(indices))
     try:
         return _shrunk(flat, indices, config)
     finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import lru_cache
 from itertools import pairwise, product
 
 from tensorpost.arrays.casting import CastLeaf, dtype_for
@@ -25,11 +26,13 @@ class Conversion:
     def convert(self, leaf: Leaf, shard: Shard | None, path: Path = ()) -> Leaf | dict[str, object]:
         """Return the leaf to write for the array at `path`, or the data of its shard node."""
         dtype = dtype_for(self._dtype, path, leaf.spec)
+        if shard is None and not self._split:
+            return _cast(leaf, dtype)
         size = leaf.spec.shape
         shape, box = (
             (size, whole(size)) if shard is None else (shard.shape, box_at(shard.offset, size))
         )
-        boxes = self._tiles(shape, box) if leaf.size else [box]
+        boxes = _tiles(shape, box, self._split) if leaf.size else (box,)
         if shard is None and len(boxes) == 1:
             return _cast(leaf, dtype)
         tiles = []
@@ -47,12 +50,14 @@ class Conversion:
             "tiles": tiles,
         }
 
-    def _tiles(self, shape: tuple[int, ...], box: Box) -> list[Box]:
-        spans = [[bounds] for bounds in box]
-        for axis, (start, stop) in enumerate(box[:2] if self._split else ()):
-            cuts = (cut for cut in _cuts(shape[axis], self._split or 1) if start < cut < stop)
-            spans[axis] = list(pairwise([start, *sorted(cuts), stop]))
-        return list(product(*spans))
+
+@lru_cache(64)  # a model has many arrays of few shapes
+def _tiles(shape: Shape, box: Box, split: int | None) -> tuple[Box, ...]:
+    spans = [[bounds] for bounds in box]
+    for axis, (start, stop) in enumerate(box[:2] if split else ()):
+        cuts = (cut for cut in _cuts(shape[axis], split or 1) if start < cut < stop)
+        spans[axis] = list(pairwise([start, *sorted(cuts), stop]))
+    return tuple(product(*spans))
 
 
 def _cast(leaf: Leaf, dtype: WireDtype) -> Leaf:

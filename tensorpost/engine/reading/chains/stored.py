@@ -10,7 +10,13 @@ from tensorpost.buffers.access import ByteWriter
 from tensorpost.buffers.digests import BLAKE3, XXH3
 from tensorpost.buffers.memory import Bytes, scratch
 from tensorpost.engine.reading.chains.routes import File
-from tensorpost.errors import CorruptError, ExpiredError, TransferCancelledError, TransferError, restate
+from tensorpost.errors import (
+    CorruptError,
+    ExpiredError,
+    TransferCancelledError,
+    TransferError,
+    restate,
+)
 from tensorpost.transfer.chunks import Job, Target
 from tensorpost.transfer.download import Controls, download
 from tensorpost.transfer.source import Source, Stream

@@ -1,6 +1,7 @@
 cimport cython
 
 from tensorpost.arrays.leaves cimport BytesLeaf, Leaf
+from tensorpost.buffers.collector cimport pause, resume
 from tensorpost.engine.writing.tree.containers cimport ContainerWriter
 from tensorpost.engine.writing.tree.entries cimport Entries
 from tensorpost.engine.writing.tree.equality cimport Equality, is_large
@@ -12,7 +13,7 @@ from tensorpost.wire.tree cimport are_plain_keys
 cdef int BUILT, COLUMNS, DATA, DONE, IN_EXACT, IN_PICKLE, ITEMS, KEYS_AND_VALUES, MAP, MEMBERS
 cdef int READY, REPEATED, TENSOR, UNNUMBERED, UNREADY
 cdef int ATTRIBUTES, CLASS, CONSTRUCTED, FROZENSET, MAX_CHAIN, MAX_DEPTH, SET, TYPED
-cdef int _LONG_BYTES, _SHARD_DEPTH, _SKETCH_BYTES, _SKETCH_DEPTH, _SKETCH_ITEMS
+cdef int MANY, _LONG_BYTES, _SHARD_DEPTH, _SKETCH_BYTES, _SKETCH_DEPTH, _SKETCH_ITEMS
 cdef str PICKLE
 
 
@@ -25,7 +26,7 @@ cdef class Walker(ContainerWriter):
     cdef dict _kinds, joint, types
     cdef set _not_dense
     cdef list unknown
-    cdef bint _is_sketch, for_digest, names_leaves
+    cdef bint _has_paused, _is_sketch, for_digest, names_leaves
     cdef Py_ssize_t links
 
     @cython.locals(walker=Walker)

@@ -13,6 +13,7 @@ from tensorpost.arrays.lazy import PendingArray, PendingValue
 from tensorpost.arrays.leaves import BytesLeaf, Leaf
 from tensorpost.arrays.shards import Shard, as_shard
 from tensorpost.buffers.buffer import Buffer
+from tensorpost.buffers.collector import MANY, pause, resume
 from tensorpost.engine.options import EncodeConfig
 from tensorpost.engine.writing.forwarding import LazyLeaf
 from tensorpost.engine.writing.refusals import Refusal
@@ -85,6 +86,7 @@ class Walker(ContainerWriter):
     __slots__ = (
         "_config",
         "_equality",
+        "_has_paused",
         "_is_sketch",
         "_kinds",
         "_last_class",
@@ -113,7 +115,7 @@ class Walker(ContainerWriter):
     ) -> None:
         self._config, self.uses_runs, self.substitution = config, uses_runs, substitution
         self.names_leaves, self.for_digest, self._is_sketch = names_leaves, for_digest, False
-        self.links, self.copies_values = 0, False
+        self.links, self.copies_values, self._has_paused = 0, False, False
         self._last_class: type | None = None  # values of one type tend to come in a row
         self._last_kind: Kind | None = None
         # Each of these is made when it is first needed, since a small value needs none.
@@ -151,6 +153,8 @@ class Walker(ContainerWriter):
                     refusal.way_out = WAY_OUT
             raise
         finally:
+            if self._has_paused:
+                resume(True)
             if self.budget is not None:
                 self.budget.leave()
 
@@ -536,6 +540,8 @@ class Walker(ContainerWriter):
             self.entries = Entries()
         entries = self.entries
         index = entries.index_of(leaf, owner, parent.inside & IN_EXACT != 0)
+        if index == MANY and not (self._has_paused or self._is_sketch):
+            self._has_paused = pause()  # until the end of the walk
         if self.names_leaves and index == len(entries.paths):
             entries.paths.append(self._path())
         self.mention(index, leaf.flags, entries.alias_of(index, owner))
