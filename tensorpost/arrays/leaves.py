@@ -7,7 +7,6 @@ from typing import Any
 
 from tensorpost.buffers.access import ByteReader, ByteWriter
 from tensorpost.buffers.buffer import Buffer
-from tensorpost.buffers.cursor import copy_to
 from tensorpost.buffers.memory import Bytes, flat_view
 from tensorpost.errors import EncodeError, show_error, show_type
 from tensorpost.wire.boxes import Box
@@ -52,10 +51,6 @@ class Leaf(ByteReader):
         read which fails halfway counts too.
         """
         return 0
-
-    def copy_all(self, address: int) -> None:
-        """Copy all of its bytes to this address. It holds the GIL, so it is for small leaves."""
-        copy_to(address, self.view(0, self.size), 0, self.size)
 
     def attributes(self) -> dict[str, object] | None:
         """The attributes that were set on the array, and that travel with it."""

@@ -31,8 +31,7 @@ class NumpyBackend(ArrayBackend[Array]):
     def _allocate(self, spec: ArraySpec, device: object) -> ByteWriter:
         return allocate(spec)
 
-    def _empty(self, spec: ArraySpec) -> tuple[Array, int]:
-        return empty(spec)
+    _empty = staticmethod(empty)  # it runs for each array, and this spares a call in Python
 
 
 BACKEND = NumpyBackend()

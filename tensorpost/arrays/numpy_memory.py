@@ -80,20 +80,19 @@ class ArrayLeaf(Leaf):
     __slots__ = ("_array", "_is_direct", "_mask", "_ordered", "_start")
 
     def __init__(self, array: Array, order: Order | bool = True, kind: str = "numpy") -> None:
-        spec, dense, self._mask, _ = _layout(kind, array)
-        self.spec = spec
-        self.size = spec.nbytes
+        self.spec, dense, self._mask, _ = _layout(kind, array)
+        self.size = self.spec.nbytes
         self.flags = 0
         self.value = self._array = array
         self.key, self._start = None, 0
         if self.size:
             address = array_address(array)
-            self.key = address, spec.packed, dense or array.strides
+            self.key = address, self.spec.packed, dense or array.strides
             self._start = address if dense else -address
         self._is_direct = order is True and dense and self._mask is None
         self._ordered: Any = None  # stays so if the bytes are few, and lie as they travel
         if not (self._is_direct and 0 < self.size < SMALL):
-            axes = spec.order if isinstance(order, bool) else order
+            axes = self.spec.order if isinstance(order, bool) else order
             self._ordered = array.transpose(axes) if axes else array.view()
 
     def extent(self) -> Extent | None:

@@ -102,7 +102,7 @@ class TensorLeaf(Leaf):
         if not reach:
             self.key = None
             return
-        # The storage is held, not looked up later: `tensor.data = other` must not reis_dense us.
+        # The storage is held, not looked up later: `tensor.data = other` must not redirect us.
         storage = self._storage = tensor.untyped_storage()
         self._start = int(tensor.storage_offset()) * spec.itemsize
         self._end = self._start + reach

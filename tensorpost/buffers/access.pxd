@@ -1,7 +1,11 @@
+from tensorpost.buffers.cursor cimport copy_to
+
+
 cdef class ByteReader:
     cdef public object size
 
     cpdef object view(self, offset, n)
+    cpdef object copy_all(self, size_t address)
 
 
 cdef class MemoryReader(ByteReader):

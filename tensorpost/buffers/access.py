@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorpost.buffers.cursor import copy_to
 from tensorpost.buffers.memory import Bytes, copy_into
 
 
@@ -19,6 +20,10 @@ class ByteReader:
         The result keeps them alive.
         """
         raise NotImplementedError
+
+    def copy_all(self, address: int) -> None:
+        """Copy all of its bytes to this address. It holds the GIL, so it is for small parts."""
+        copy_to(address, self.view(0, self.size), 0, self.size)
 
 
 class MemoryReader(ByteReader):

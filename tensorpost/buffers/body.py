@@ -106,7 +106,7 @@ def _copy_range(
         if n >= _GATHERED:  # this copy lets other threads run
             n = min(n, getattr(part, "most_at_once", CHUNK_SIZE))
             copy_into(ADDRESS_SPACE[address : address + n], 0, part.view(start - first, n))
-        elif n and n == end - first and hasattr(part, "copy_all"):  # a whole array needs no view
+        elif n and n == end - first:  # a whole array needs no view
             part.copy_all(address)
         elif n:
             copy_to(address, part.view(start - first, n), 0, n)

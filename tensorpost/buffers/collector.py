@@ -1,9 +1,9 @@
-"""Holding off the garbage collector while we plan for hundreds of arrays.
+"""Holding off the garbage collector while a call makes many objects.
 
-Each array takes a few short-lived objects. Many of them set off a full collection, which finds
-nothing and, once torch is loaded, takes longer than the whole call. So the collector is paused for
-the steps that only compute. If a whole call only computes and is brief, one pause spans it, and the
-collector never sees those objects. It is not paused while arrays are downloaded or stored.
+Each array takes a few short-lived objects, and each decoded value is one more. Many of them set off
+a full collection, which finds nothing and, once torch is loaded, takes longer than the whole call.
+So the collector is paused for the steps that only compute. If a whole call only computes and is
+brief, one pause spans it. It is not paused while arrays are downloaded or stored.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from array import array as typed_array
+from datetime import datetime
 from typing import Any
 
 from tensorpost.buffers.memory import ADDRESS_SPACE, Bytes, address_of, unfilled
@@ -238,6 +239,11 @@ def fields_by_key(rows: list[Any], keys: tuple[str, ...]) -> list[list[object]] 
 def attribute_column(values: list[Any], name: str) -> list[Any]:
     """This attribute of each value."""
     return [getattr(value, name) for value in values]
+
+
+def datetimes_of(fields: list[list[int]], zones: list[Any]) -> list[datetime]:
+    """Datetimes from seven columns, which go from the years to the microseconds, and the zones."""
+    return list(map(datetime, *fields, zones))
 
 
 def pause_collector() -> bool:

@@ -3,6 +3,7 @@
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.datetime cimport datetime_new, import_datetime
 from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.list cimport PyList_Check, PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
@@ -37,6 +38,8 @@ from types import GetSetDescriptorType, MemberDescriptorType
 import numpy as np
 
 COMPILED = True
+
+import_datetime()
 
 cdef tuple _FIELD_TYPES = (GetSetDescriptorType, MemberDescriptorType)
 cdef object _ndarray = np.ndarray
@@ -576,6 +579,19 @@ def attribute_column(list values, str name):
     cdef object (*get)(object, object, object)
     get = (<TypeSlots*>(<PyObject*>field).ob_type).tp_descr_get
     return [get(field, value, cls) for value in values]
+
+
+def datetimes_of(list fields, list zones):
+    cdef list years, months, days, hours, minutes, seconds, micros
+    cdef Py_ssize_t at
+    years, months, days, hours, minutes, seconds, micros = fields
+    return [
+        datetime_new(
+            years[at], months[at], days[at], hours[at], minutes[at], seconds[at], micros[at],
+            zones[at],
+        )
+        for at in range(len(zones))
+    ]
 
 
 cpdef bint pause_collector() noexcept:

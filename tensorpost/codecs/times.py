@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
 
+from tensorpost.buffers.cursor import datetimes_of
 from tensorpost.codecs.codec import Codec, Fields
 from tensorpost.errors import DecodeError, EncodeError, printable
 from tensorpost.registry.shapes import Instance, Int, OneOf
@@ -46,7 +47,10 @@ class _Clock(Codec[T]):
         fields, zones, folds = column.columns
         if not isinstance(fields, Columns) or any(rows_of(folds)):
             return None
-        return list(map(self._cls, *map(rows_of, fields.columns), rows_of(zones)))
+        numbers = [*map(rows_of, fields.columns)]
+        if self._cls is dt.datetime:  # its constructor spends most of its time on its arguments
+            return datetimes_of(numbers, rows_of(zones))  # type: ignore[return-value]
+        return list(map(self._cls, *numbers, rows_of(zones)))
 
 
 def _zone_key(zone: zoneinfo.ZoneInfo) -> str:

@@ -18,8 +18,9 @@ from tensorpost.engine import (
 from tensorpost.errors import UsageError
 from tensorpost.options import Unpack
 from tensorpost.transfer.source import Source
-from tensorpost.wire.header import most_entries
 from tensorpost.wire.message import Message, open_message
+
+_FEW_BYTES = 2048  # a shorter message has too few objects to set off the garbage collector
 
 
 @lists_options(DecodeOptions)
@@ -49,8 +50,8 @@ def decode_with(data: object, config: DecodeConfig) -> Any:
         data = data[0] if not isinstance(data[0], (list, tuple)) else data
     if type(data) is Message:
         return read(data, config)
-    is_brief = type(data) is bytes and len(data) < BRIEF and config.source is None
-    is_paused = is_brief and pause(most_entries(data))
+    is_brief = type(data) is bytes and _FEW_BYTES < len(data) < BRIEF and config.source is None
+    is_paused = is_brief and pause()
     try:
         return read(open_message(data, config.limits, config.key), config)
     finally:

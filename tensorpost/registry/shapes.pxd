@@ -17,6 +17,7 @@ cdef class _Exact(Shape):
     cdef bint _is_text
 
     cdef str mismatch(self, data)
+    cpdef bint fits_all(self, column) except -1
 
 
 cdef class Int(Shape):
@@ -62,6 +63,8 @@ cdef class OneOf(Shape):
 
     @cython.locals(shape=Shape)
     cdef str mismatch(self, data)
+    @cython.locals(shape=Shape)
+    cpdef bint fits_all(self, column) except -1
 
 
 cdef class _Items(Shape):

@@ -99,6 +99,11 @@ class _Exact(Shape):
             reserve(len(data))  # type: ignore[arg-type]
         return None
 
+    def fits_all(self, column: Column) -> bool:
+        if self.outer is not None and not self._is_text and all_are(column, self.outer):
+            return True
+        return Shape.fits_all(self, column)
+
 
 class Int(Shape):
     """An int from `least` to `most`, both included."""
@@ -225,6 +230,14 @@ class OneOf(Shape):
             if shape.mismatch(data) is None:
                 return None
         return first or f" cannot be of the type {show_type(type(data))}"
+
+    def fits_all(self, column: Column) -> bool:
+        """The values of a run mostly take the same alternative, which may check them at once."""
+        if type(column) is list and column and all_are(column, type(column[0])):
+            for shape in self._by_type.get(type(column[0])) or ():
+                if shape.fits_all(column):
+                    return True
+        return Shape.fits_all(self, column)
 
 
 class _Items(Shape):

@@ -11,7 +11,6 @@ cdef unsigned long long _ENDLESS
 
 @cython.locals(output=Output, head=bytes)
 cpdef bytes pack_head(bytes table, bytes tree, key, version=*)
-cpdef Py_ssize_t most_entries(message) except -1
 
 
 @cython.final

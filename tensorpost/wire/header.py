@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from xxhash import xxh3_64_intdigest
 
 from tensorpost.buffers.cursor import Input, Output, array_address, copy_to
@@ -26,7 +24,6 @@ _CHECKED_FROM = 16  # the checksum covers all that follows it in the head
 _ENDLESS = 1 << 62  # no real size comes near it, and sums with it fit a machine word
 _DEFAULT, _MAX_TREE_BYTES = DEFAULT_LIMITS, DEFAULT_LIMITS.max_tree_bytes
 _MAC_CONTEXT = 8  # the magic and the version
-_TABLE_SIZE_AT, _ROW_BYTES = 20, 6
 
 
 class SignatureError(CorruptError):
@@ -121,13 +118,6 @@ class Header(Input):
                     "it was signed with another key, or altered"
                 )
         return self.flags == _SIGNED
-
-
-def most_entries(message: Any) -> int:
-    """An unchecked estimate of the arrays in a `bytes` message, from the size of its table."""
-    if len(message) < _COPIED:
-        return 0
-    return int.from_bytes(message[_TABLE_SIZE_AT : _TABLE_SIZE_AT + 4], "little") // _ROW_BYTES
 
 
 def head_size(start: Bytes, limits: Limits, available: int | None) -> int:

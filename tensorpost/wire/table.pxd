@@ -14,6 +14,8 @@ cdef class BodyInfo:
     cdef readonly object ref, size, chunk_size, algorithm
     cdef public object digests
 
+    cpdef object digest(self, chunk)
+
 
 cdef class Entry:
     cdef readonly ArraySpec spec

@@ -2,7 +2,7 @@ cimport cython
 
 from tensorpost.arrays.leaves cimport Leaf
 from tensorpost.buffers.access cimport ByteWriter
-from tensorpost.buffers.cursor cimport copy_to
+from tensorpost.buffers.cursor cimport array_address, copy_to
 from tensorpost.buffers.digests cimport digest
 from tensorpost.wire.message cimport Message
 from tensorpost.wire.specs cimport ArraySpec
@@ -39,5 +39,8 @@ cdef class _Neighbours(ByteWriter):
 @cython.locals(read=Read, run=list, is_small=bint)
 cpdef list targets_of(list reads)
 cpdef object _offset_of(Read read)
-@cython.locals(read=Read)
+@cython.locals(
+    read=Read, is_verified=list, address=size_t, size=Py_ssize_t, chunk_size=Py_ssize_t,
+    start=Py_ssize_t, stop=Py_ssize_t, chunk=Py_ssize_t, end=Py_ssize_t, count=Py_ssize_t,
+)
 cpdef bint copy_at_once(list reads, BodyInfo body, data) except -1

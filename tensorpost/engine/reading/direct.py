@@ -12,7 +12,7 @@ from typing import Final
 
 from tensorpost.arrays.leaves import Leaf
 from tensorpost.buffers.access import ByteWriter
-from tensorpost.buffers.cursor import copy_to, memory_at
+from tensorpost.buffers.cursor import array_address, copy_to, memory_at
 from tensorpost.buffers.digests import digest
 from tensorpost.buffers.memory import SMALL, Bytes
 from tensorpost.transfer.chunks import Target
@@ -20,6 +20,7 @@ from tensorpost.wire.boxes import Box
 from tensorpost.wire.message import Message
 from tensorpost.wire.table import BodyInfo, Entry
 
+_MOST_AT_ONCE = 32 << 20  # beyond this size, the threads of a download pay for themselves
 _LEAST_SHARED = 4  # fewer small arrays get their own memory, so that a stream can read into it
 
 
@@ -49,6 +50,8 @@ class Read:
             if type(destination) is AtAddress:
                 writer = destination
                 self.address = writer.address
+            elif type(destination) is ByteWriter:
+                self.address = array_address(destination.memory) if destination.memory else 0
             elif isinstance(destination, Leaf):
                 leaf = destination
                 ours, theirs = leaf.spec, entry.spec
@@ -127,11 +130,26 @@ def _add_run(targets: list[Target], run: list[Read], end: int) -> None:
 
 
 def copy_at_once(reads: list[Read], body: BodyInfo, data: memoryview) -> bool:
-    """Carry out reads by address from a body of one chunk. Return False if that cannot be."""
-    if body.size > body.chunk_size or len(data) != body.size:
+    """Carry out reads by address from a body in memory. Return False if that cannot be.
+
+    Each chunk is verified just before its first byte is copied, so the copy finds it in cache.
+    """
+    size, chunk_size = len(data), body.chunk_size
+    if size != body.size or size > _MOST_AT_ONCE:
         return False
-    if digest(data, body.algorithm) != body.digests:  # the download finds that too, and says where
-        return False
+    is_verified = [False] * (size // chunk_size + 1)
     for read in reads:
-        copy_to(read.address, data, read.entry.offset, read.entry.size)
+        address, start = read.address, read.entry.offset
+        stop = start + read.entry.size
+        while start < stop:
+            chunk = start // chunk_size
+            end = (chunk + 1) * chunk_size
+            if not is_verified[chunk]:
+                whole = data if size <= chunk_size else data[end - chunk_size : end]
+                if digest(whole, body.algorithm) != body.digest(chunk):
+                    return False  # the download finds that too, and says where
+                is_verified[chunk] = True
+            count = min(end, stop) - start
+            copy_to(address, data, start, count)
+            address, start = address + count, start + count
     return True

@@ -95,7 +95,7 @@ def run(
 
 
 def _copied_at_once(plan: ReadPlan) -> bool:
-    """A small message in memory needs no download: setting one up would cost more than all else."""
+    """A message in memory needs no download, unless it is large: setting one up costs more."""
     if not plan:
         return True
     read = plan[0]
@@ -133,7 +133,7 @@ def _sort_out(
     by_address: dict[BodyInfo, ReadPlan] = {}
     repeated = _repeated_entries(plan)  # a job's targets must not overlap, so these share theirs
     for read in plan:
-        entry, destination = read.entry, read.destination
+        entry = read.entry
         body = read.message.table.bodies[entry.body]
         job = jobs.get(body)
         if job is None:
@@ -143,13 +143,6 @@ def _sort_out(
         is_plain = entry.encoding is None and body.algorithm != ON_DEVICE and entry not in repeated
         if is_plain and read.address:
             by_address[body].append(read)
-        elif (
-            is_plain
-            and read.box is None
-            and isinstance(destination, ByteWriter)
-            and destination.memory
-        ):
-            job.targets.append((entry.offset, entry.offset + entry.size, destination))
         elif entry.spec.nbytes:
             base = bases.get(entry) if bases else None
             sinks.setdefault(entry, (job, []))[1].append(_sink(read, base))

@@ -1,6 +1,7 @@
 cimport cython
 
 from tensorpost.arrays.leaves cimport Leaf
+from tensorpost.buffers.collector cimport pause, resume
 from tensorpost.engine.writing.tree.entries cimport Entries
 from tensorpost.engine.writing.tree.kinds cimport Kind
 from tensorpost.engine.writing.tree.walker cimport Walker
@@ -18,6 +19,7 @@ cdef class Flattened:
 
 @cython.locals(walker=Walker)
 cpdef Flattened flatten(value, config, substitute=*, bint named=*, bint for_digest=*)
+@cython.locals(is_paused=bint)
 cdef Flattened _flattened(Walker walker, value, config)
 @cython.locals(again=Walker)
 cdef Walker _walked(Walker walker, value)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Final
 
 from tensorpost.arrays.leaves import Leaf
+from tensorpost.buffers.collector import pause, resume
 from tensorpost.engine.options import EncodeConfig
 from tensorpost.engine.writing.refusals import Refusal, explain
 from tensorpost.engine.writing.tree.kinds import Replace, Substitution
@@ -134,7 +135,11 @@ def _flattened(walker: Walker, value: object, config: EncodeConfig) -> Flattened
     walker = _walked(walker, value)
     if walker.unknown:
         walker = _walked(_with_pickles(walker, config), value)
-    return _finished(walker)
+    is_paused = walker.entries is not None and pause(len(walker.entries.leaves))
+    try:
+        return _finished(walker)
+    finally:
+        resume(is_paused)
 
 
 def _walked(walker: Walker, value: object) -> Walker:

@@ -25,5 +25,5 @@ cdef bytes _packed_table(Layout layout)
 cdef object _rest_of_head(Layout layout)
 @cython.locals(info=BodyInfo, flat=Flattened, part=ByteReader, table=bytes, address=size_t, head_size=Py_ssize_t)
 cpdef bytes message_of(Layout layout)
-@cython.locals(part=ByteReader, leaf=Leaf)
+@cython.locals(part=ByteReader)
 cdef int _copy_parts(list parts, size_t address) except -1

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
-from tensorpost.arrays.leaves import Leaf, UnreadableError
+from tensorpost.arrays.leaves import UnreadableError
 from tensorpost.buffers.access import ByteReader, MemoryReader
 from tensorpost.buffers.body import CHUNK_SIZE, JoinedBody, chunk_digests, default_chunk_size
 from tensorpost.buffers.buffer import Buffer
@@ -87,7 +87,7 @@ def lay_out(
         parts: list[ByteReader] = []
         for index in indices:
             leaf = flat.leaves[index]
-            part, encoding = stored.get(index) or (leaf, None)
+            part, encoding = stored[index] if stored and index in stored else (leaf, None)
             table.entries[index] = Entry(leaf.spec, len(bodies), offset, part.size, encoding)
             parts.append(part)
             offset += part.size
@@ -171,11 +171,7 @@ def message_of(layout: Layout) -> bytes:
 
 def _copy_parts(parts: list[ByteReader], address: int) -> None:
     for part in parts:
-        if isinstance(part, Leaf):
-            leaf = part
-            leaf.copy_all(address)
-        else:
-            copy_to(address, part.view(0, part.size), 0, part.size)
+        part.copy_all(address)
         address += part.size
 
 

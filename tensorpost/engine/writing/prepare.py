@@ -183,9 +183,9 @@ def _ordered(
     """
     if flat.tile_order:
         return _sorted_by(indices, [flat.tile_order.get(flat.leaves[i].key, ()) for i in indices])
-    offset = 0
     if not aligned:
         return indices
+    offset = 0
     for index in indices:
         size = _stored_size(flat, stored, index)
         if (

@@ -7,6 +7,8 @@ from tensorpost.engine.pairing cimport Pair
 from tensorpost.wire.nodes cimport ArrayNode
 from tensorpost.wire.specs cimport ArraySpec
 
+cdef object ProducedLeaf
+
 
 @cython.locals(leaf=Leaf)
 cpdef bint is_brief(flat) except -1

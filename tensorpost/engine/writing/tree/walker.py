@@ -153,10 +153,10 @@ class Walker(ContainerWriter):
                     refusal.way_out = WAY_OUT
             raise
         finally:
-            if self._has_paused:
-                resume(True)
             if self.budget is not None:
                 self.budget.leave()
+            if self._has_paused:
+                resume(True)
 
     def _loop(self) -> None:
         while self.level:
