@@ -71,6 +71,11 @@ class Blockwise(Encoding):
         raise NotImplementedError
 
     @classmethod
+    def encode_small(cls, arrays: list[Candidate], settings: Settings) -> list[Block]:
+        """Encode arrays of one short block each. An encoding may share work between them."""
+        return [cls.encode_block(array, 0, array.spec.nbytes, settings) for array in arrays]
+
+    @classmethod
     def describe(
         cls, spec: ArraySpec, sizes: tuple[int, ...], digests: bytes, settings: Settings
     ) -> Encoding:

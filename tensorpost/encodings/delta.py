@@ -9,6 +9,8 @@ it is, and is recognised by its length.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tensorpost.buffers.access import ByteReader, ByteWriter
@@ -68,10 +70,28 @@ class Delta(Blockwise):
     def encode_block(cls, array: Candidate, offset: int, size: int, settings: Settings) -> Block:
         assert array.base is not None
         old, new = array.base.view(offset, size), array.data.view(offset, size)
-        if type(new) is bytes and old == new:  # a small array, which numpy would be slow for
-            return b"", digest(new) * 2
         stored, before, after = diff_with_digests(old, new, word_width(array.spec))
         return stored, before + after
+
+    @classmethod
+    def encode_small(cls, arrays: list[Candidate], settings: Settings) -> list[Block]:
+        """A call of numpy takes longer than its work on a small array, so they share the calls."""
+        blocks: list[Block] = []
+        changed: dict[int, list[tuple[int, bytes, bytes]]] = {}
+        for array in arrays:
+            assert array.base is not None
+            size = array.spec.nbytes
+            old, new = bytes(array.base.view(0, size)), bytes(array.data.view(0, size))
+            if old == new:
+                blocks.append((b"", digest(new) * 2))
+            else:
+                changed.setdefault(word_width(array.spec), []).append((len(blocks), old, new))
+                blocks.append((None, digest(old) + digest(new)))
+        for width, found in changed.items():
+            positions, olds, news = zip(*found, strict=True)
+            for position, stored in zip(positions, _diffs(olds, news, width), strict=True):
+                blocks[position] = stored, blocks[position][1]
+        return blocks
 
     @classmethod
     def describe(
@@ -132,9 +152,22 @@ def diff_with_digests(base: Bytes, new: Bytes, width: int) -> tuple[bytes | None
     steps -= old_units.take(changed).view(f"<u{width}")
     if unit > width:
         changed, steps = _ungrouped(changed, steps, unit // width)
-    pieces = _packed(changed, steps)
-    stored = b"".join(pieces) if sum(map(len, pieces)) < len(new) else None
-    return stored, before.digest(), after.digest()
+    return _stored(_gaps(changed), _zigzag(steps), len(new)), before.digest(), after.digest()
+
+
+def _diffs(olds: Sequence[bytes], news: Sequence[bytes], width: int) -> list[bytes | None]:
+    """Return the delta of each of these blocks, all of which have changed."""
+    old, new = words_of(b"".join(olds), width), words_of(b"".join(news), width)
+    changed = (old != new).nonzero()[0]
+    gaps, zigzag = _gaps(changed), _zigzag(new.take(changed) - old.take(changed))
+    starts = np.cumsum([0, *map(len, news)]) // width
+    firsts = changed.searchsorted(starts)
+    gaps[firsts[:-1]] = changed[firsts[:-1]] - starts[:-1]  # a block's first gap is from its start
+    bounds, deltas = firsts.tolist(), []
+    for number, block in enumerate(news):
+        own = slice(bounds[number], bounds[number + 1])
+        deltas.append(_stored(gaps[own], zigzag[own], len(block)))
+    return deltas
 
 
 def _positions(mask: Words, count: int) -> Words:
@@ -163,12 +196,23 @@ def _ungrouped(groups: Words, steps: Words, size: int) -> tuple[Words, Words]:
     return changed, steps
 
 
-def _packed(changed: Words, steps: Words) -> list[Bytes]:
-    gaps = changed.astype("<u4")
+def _gaps(changed: Words) -> Words:
+    gaps: Words = changed.astype("<u4")
     gaps[1:] -= gaps[:-1] + np.uint32(1)
+    return gaps
+
+
+def _zigzag(steps: Words) -> Words:
     signed = steps.view(f"<i{steps.itemsize}")
-    zigzag = ((signed << 1) ^ (signed >> (8 * steps.itemsize - 1))).view(steps.dtype)
-    return [len(changed).to_bytes(_COUNT, "little"), *pack_planes(gaps), *pack_planes(zigzag)]
+    zigzag: Words = ((signed << 1) ^ (signed >> (8 * steps.itemsize - 1))).view(steps.dtype)
+    return zigzag
+
+
+def _stored(gaps: Words, zigzag: Words, size: int) -> bytes | None:
+    """Return the bytes of a delta, or None if they are no fewer than the block's `size`."""
+    count = len(gaps).to_bytes(_COUNT, "little")
+    stored = b"".join([count, *pack_planes(gaps), *pack_planes(zigzag)])
+    return stored if len(stored) < size else None
 
 
 def block_digests(encoding: Delta, block: int) -> tuple[bytes, bytes]:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import threading
 
@@ -8,6 +9,7 @@ import tensorpost as tp
 from tensorpost.buffers.digests import digest
 from tensorpost.encodings.delta import Delta, diff_with_digests, patch_block, patch_target
 from tensorpost.encodings.planes import unpack_planes
+from tensorpost.testing import assert_same
 
 
 def pair(width, nbytes, share):
@@ -72,3 +74,16 @@ def test_a_small_delta_of_a_large_array_is_applied_on_threads_and_can_be_cancell
     assert len(met) == 2 and 0 < np.mean(old != new) < 0.021
     tp.decode(message, base=old, into=old)
     assert np.array_equal(old, new)
+
+
+def test_small_arrays_that_are_compared_together_get_the_deltas_that_each_would_get_alone():
+    shapes = itertools.product([1, 2, 4, 8], [8, 200, 4000], [0, 0.001, 0.05, 1])
+    pairs = [pair(*shape) for shape in shapes] * 3  # more than one batch
+    olds, news = ([words.copy() for words in side] for side in zip(*pairs, strict=True))
+    message = tp.encode(news, base=olds)
+    sizes = [array["stored"] for array in tp.inspect(message)["arrays"]]
+    for old, new, size in zip(olds, news, sizes, strict=True):
+        alone = diff_with_digests(raw(old), raw(new), old.itemsize)[0]
+        assert size in (new.nbytes if alone is None else len(alone), new.nbytes)
+        assert size < new.nbytes or new.nbytes < 4000 or (old != new).all()
+    assert_same(news, tp.decode(message, base=olds))

@@ -24,6 +24,7 @@ from tensorpost.wire.packing import pack
 Stored = tuple[ByteReader, Encoding]
 
 _BATCH = 64 << 20
+_SMALL_BATCH = 128  # arrays
 _NOTHING = MemoryReader(b"")
 
 
@@ -113,15 +114,16 @@ def _batches(arrays: list[Candidate]) -> Iterator[list[Candidate]]:
 
 def _try(encoding: type[Blockwise], arrays: list[Candidate], config: EncodeConfig) -> None:
     """Encode the arrays that the encoding takes, and keep each result that is the smallest yet."""
-    large = []
+    small: list[Candidate] = []
+    large: list[Candidate] = []
     for array in arrays:
-        size = array.spec.nbytes
-        if not encoding.takes(array):
-            continue
-        if size < SMALL:  # threads would only wait for each other's turn at the interpreter
-            _keep(encoding, array, [encoding.encode_block(array, 0, size, config)], config)
-        else:
-            large.append(array)
+        if encoding.takes(array):
+            (small if array.spec.nbytes < SMALL else large).append(array)
+    # For small arrays, threads would only wait for each other's turn at the interpreter.
+    for start in range(0, len(small), _SMALL_BATCH):
+        batch = small[start : start + _SMALL_BATCH]
+        for array, block in zip(batch, encoding.encode_small(batch, config), strict=True):
+            _keep(encoding, array, [block], config)
     if large:
         _try_on_threads(encoding, large, config)
 
