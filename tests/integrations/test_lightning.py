@@ -16,7 +16,7 @@ only_in_ci("Lightning")
 import lightning  # noqa: E402
 from lightning.pytorch import cli  # noqa: E402
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint  # noqa: E402
-from lightning.pytorch.plugins import AsyncCheckpointIO  # noqa: E402
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO  # noqa: E402
 
 from tensorpost.integrations.lightning import CheckpointIO, LightningCLI  # noqa: E402
 
@@ -94,6 +94,14 @@ def test_a_resumed_run_is_the_whole_run_bit_for_bit(tmp_path, wrap):
     fit(tmp_path / "halves", 2, plugin=wrap(CheckpointIO()))
     resumed = fit(tmp_path / "halves", 4, resume=tmp_path / "halves/last.ckpt", seed=1)
     assert resumed.global_step == whole.global_step == 32
+    assert_same(state(whole), state(resumed))
+
+
+def test_a_run_that_began_with_lightnings_own_files_goes_on_bit_for_bit(tmp_path, monkeypatch):
+    whole = fit(tmp_path / "whole", 4)
+    monkeypatch.setattr(torch, "save", torch.serialization.save, raising=False)
+    fit(tmp_path / "halves", 2, plugin=TorchCheckpointIO())
+    resumed = fit(tmp_path / "halves", 4, resume=tmp_path / "halves/last.ckpt", seed=1)
     assert_same(state(whole), state(resumed))
 
 
