@@ -17,6 +17,7 @@ Words = Array
 _WORDS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 _LENGTH = 4
 _LEAST_CODED = 24  # zstd's own frame takes almost as many bytes
+_FEW_WORDS = 512  # for fewer, the calls of numpy take longer than a plain copy of each byte
 _SAMPLE = 16 << 10
 _contexts = threading.local()  # a zstd context serves one thread at a time
 
@@ -55,7 +56,7 @@ def _decompress(frame: Bytes, size: int) -> bytes:
     raise malformed("a compressed block does not expand to its declared size")
 
 
-def words_of(data: Bytes, width: int) -> Words:
+def words_of(data: Bytes | bytearray, width: int) -> Words:
     return np.frombuffer(data, _WORDS[width])
 
 
@@ -86,17 +87,25 @@ def _shrinks(plane: Words) -> bool:
 
 def unpack_planes(data: memoryview, count: int, width: int) -> tuple[Words, memoryview]:
     """Return `count` words, and the rest of `data`."""
-    planes = []
+    found: list[Bytes] = []
+    end = 0
     for _ in range(width):
-        size = int.from_bytes(data[:_LENGTH], "little")
-        if size > count or len(data) < _LENGTH + size:
+        start = end + _LENGTH
+        size = int.from_bytes(data[end:start], "little")
+        end = start + size
+        if size > count or len(data) < end:
             raise malformed("a compressed block is cut short")
-        stored, data = data[_LENGTH : _LENGTH + size], data[_LENGTH + size :]
-        planes.append(words_of(stored if size == count else _decompress(stored, count), 1))
-    while len(planes) > 1 and count and not planes[-1][0] and not np.count_nonzero(planes[-1]):
+        found.append(data[start:end] if size == count else _decompress(data[start:end], count))
+    if count < _FEW_WORDS:
+        joined = bytearray(count * width)
+        for position in range(width):
+            joined[position::width] = found[position]
+        return words_of(joined, width), data[end:]
+    planes = [words_of(plane, 1) for plane in found]
+    while len(planes) > 1 and not planes[-1][0] and not np.count_nonzero(planes[-1]):
         planes.pop()  # a delta's numbers are small, so their high bytes are mostly all zero
     words = planes.pop().astype(f"<u{width}")
     while planes:
         words <<= 8
         words |= planes.pop()
-    return words, data
+    return words, data[end:]

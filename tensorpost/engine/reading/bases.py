@@ -17,9 +17,10 @@ from tensorpost.engine.reading.plan import ReadPlan
 from tensorpost.errors import BaseMismatchError, show_path
 from tensorpost.registry.registry import Registry
 from tensorpost.wire.boxes import show_box
-from tensorpost.wire.dtypes import show_dtype
+from tensorpost.wire.dtypes import WireDtype, show_dtype
 from tensorpost.wire.encodings import blocks_of
 from tensorpost.wire.nodes import Node, Piece
+from tensorpost.wire.specs import Shape
 from tensorpost.wire.table import Entry
 
 _SHOWN = 5
@@ -89,11 +90,11 @@ def _base_of(piece: Piece, pair: Pair) -> _Found | str:
     """Return the base of one piece, or else what is wrong with it."""
     assert pair.sent is not None and isinstance(piece.entry.encoding, (Delta, Same))
     spec, own = piece.entry.spec, pair.own
-    sent = f"{show_dtype(spec.dtype)}{list(pair.sent.shape)}"
     if not isinstance(own, LiveArray):
-        return f"is missing, not {sent}"
+        return f"is missing, not {_shown(spec.dtype, pair.sent.shape)}"
     if (own.leaf.spec.dtype, own.shape) != (spec.dtype, pair.sent.shape):
-        return f"is {show_dtype(own.leaf.spec.dtype)}{list(own.shape)}, not {sent}"
+        sent = _shown(spec.dtype, pair.sent.shape)
+        return f"is {_shown(own.leaf.spec.dtype, own.shape)}, not {sent}"
     leaf = own.part(piece.box)
     if leaf is None:
         return (
@@ -101,6 +102,10 @@ def _base_of(piece: Piece, pair: Pair) -> _Found | str:
             "(encode with a split= that the number of receivers divides)"
         )
     return _Found(leaf.in_order(spec.order), leaf.key, piece.entry.encoding, pair)
+
+
+def _shown(dtype: WireDtype, shape: Shape) -> str:
+    return f"{show_dtype(dtype)}{list(shape)}"
 
 
 def _digests(bases: dict[Entry, _Found]) -> dict[Entry, list[bytes]]:
