@@ -20,7 +20,8 @@ with atheris.instrument_imports(include=["tensorpost"]):
             with contextlib.suppress(ImportError):  # the codec of a library that is absent
                 __import__(module.name)
 
-from tests.fuzz.targets import TARGETS
+from tests.fuzz import graph_targets
+from tests.fuzz.targets import REGISTRY, TARGETS
 from tests.fuzz.trees import reshaped
 
 parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
@@ -29,6 +30,9 @@ parser.add_argument("--seconds", type=int, default=600)
 arguments = parser.parse_args()
 
 warnings.simplefilter("ignore")
+presets = [tensorpost.preset(name) for name in ("sklearn", "scipy", "torch")]
+for registry in (tensorpost, REGISTRY, graph_targets.REGISTRY):
+    registry.register(presets)
 target, corpus = TARGETS[arguments.target](), Path(tempfile.mkdtemp(prefix="tensorpost-fuzz-"))
 for number, seed in enumerate(target.seeds()):
     (corpus / str(number)).write_bytes(seed)
