@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from tensorpost.errors import DecodeError
+from tensorpost.registry import reduced
 from tensorpost.registry.derived import Data, Derived, transposed
 from tensorpost.registry.hooks import NEW_ARGUMENTS, REDUCE, STATE, compiled_base, has_own_hooks
 from tensorpost.registry.names import library_of
@@ -18,7 +19,9 @@ from tensorpost.registry.records import (
     Field,
     HookedRecordDecomposer,
     RecordDecomposer,
+    as_reduction,
     check_fields,
+    is_reduction,
     missing_field,
 )
 from tensorpost.registry.shapes import ListOf, OneOf, shape_of
@@ -153,6 +156,8 @@ class PydanticDecomposer(Derived):
     def decompose(self, value: Any) -> Data:
         fields, stored = self.cls.model_fields, vars(value)
         items = {name: item for name, item in stored.items() if name in fields}
+        if len(items) < len(fields):  # as `model_construct` and `del` allow
+            return as_reduction(self.restorer, value)
         others = {name: item for name, item in stored.items() if name not in fields}
         self.restorer.attributes.check_sent(others)
         extra = getattr(value, "__pydantic_extra__", None)
@@ -165,6 +170,9 @@ class PydanticDecomposer(Derived):
         return self.restorer.new()
 
     def fill(self, value: object, data: Data) -> None:
+        if is_reduction(data):
+            reduced.fill(self.restorer, value, data)
+            return
         fields, stored = self.cls.model_fields, vars(value)
         items = check_fields(self.cls, data[0], fields)
         self._EXTRA.check(data[1])

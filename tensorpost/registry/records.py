@@ -6,6 +6,7 @@ the message lacks gets its default, which lets a class gain fields without a new
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import dataclasses
 import enum
@@ -20,6 +21,7 @@ from tensorpost.registry.attributes import Items, owner_of
 from tensorpost.registry.decomposer import Constructed
 from tensorpost.registry.derived import Data, Derived, extra_of, has_no_extras, transposed
 from tensorpost.registry.hooks import NEW_ARGUMENTS, REDUCE, STATE, has_own_hooks, hook_owner
+from tensorpost.registry.restorer import Restorer
 from tensorpost.wire.columns import (
     Column,
     Columns,
@@ -64,8 +66,19 @@ def missing_field(cls: type, name: str) -> DecodeError:
     )
 
 
+def as_reduction(restorer: Restorer, value: object) -> Data:
+    """Return pickle's record of a value that lacks a field, so that no reader supplies one."""
+    _, (items, extra) = reduced.take_apart(restorer, value, reduced.reduction_of(value))
+    return items, {**(extra or {}), _REDUCED: True}
+
+
+def is_reduction(data: Data) -> bool:
+    """Whether a record's data is pickle's record of it, and not its fields."""
+    return type(data[1]) is dict and data[1].get(_REDUCED) is True
+
+
 class RecordDecomposer(Derived):
-    """Its data is `(fields, other attributes or None)`."""
+    """Its data is `(fields, other attributes or None)`, or a reduction if a field is unset."""
 
     ignored: tuple[str, ...] = ()
 
@@ -77,13 +90,14 @@ class RecordDecomposer(Derived):
         attributes.safe_names.update(self.names)
         members = {name: vars(o)[name] for name in self.names if (o := owner_of(cls, name))}
         # Setting such a field runs code of the class.
-        self._has_descriptors = any(
-            hasattr(type(member), "__set__") and name not in attributes.slots
+        self._descriptors = {
+            name
             for name, member in members.items()
-        )
+            if hasattr(type(member), "__set__") and name not in attributes.slots
+        }
         self.reads_items = self.restorer.needs_finish
         self._is_plain = not (
-            self._has_descriptors or self.restorer.has_own_new or self.restorer.needs_finish
+            self._descriptors or self.restorer.has_own_new or self.restorer.needs_finish
         )
         # Usually an instance's `__dict__` holds just its fields, and so is its data as it stands.
         self._is_its_dict = (
@@ -102,11 +116,18 @@ class RecordDecomposer(Derived):
     def decompose(self, value: object) -> Data:
         if self._is_its_dict and _has_keys(value.__dict__, self.names):
             return value.__dict__, None
-        items = {name: getattr(value, name) for name in self.names if hasattr(value, name)}
+        items = {}
+        for name, field in self.fields.items():
+            try:
+                items[name] = object.__getattribute__(value, name)
+            except AttributeError:
+                if field.required or field.default is not None:
+                    return as_reduction(self.restorer, value)
+        # What a descriptor stores under its own name may differ from what it shows.
         others = {
             name: item
             for name, item in self.restorer.attributes.read(value).items()
-            if name not in self.fields and name not in self.ignored
+            if (name not in self.fields or name in self._descriptors) and name not in self.ignored
         }
         return items, others or None
 
@@ -116,6 +137,8 @@ class RecordDecomposer(Derived):
             items = transposed(attribute_column(values, "__dict__"), tuple(names))
             return None if items is None else [items, [None] * len(values)]
         if attributes.has_dict or not names or attributes.slots.keys() - {*names, *self.ignored}:
+            return None
+        if hook_owner(self.cls, "__getattribute__", "__getattr__"):
             return None
         fields: list[Column] = [attribute_column(values, name) for name in names]
         return [Columns(dict, fields, tuple(names)), [None] * len(values)]
@@ -140,8 +163,11 @@ class RecordDecomposer(Derived):
         if self._is_its_dict and others is None and _has_keys(items, self.names):
             value.__dict__.update(items)
             return
+        if is_reduction(data):
+            reduced.fill(self.restorer, value, data)
+            return
         check_fields(self.cls, items, self.fields)
-        if self._has_descriptors:
+        if self._descriptors:
             self.restorer.run(self._set_fields, value, items)
         else:
             self._set_fields(value, items)
@@ -151,7 +177,12 @@ class RecordDecomposer(Derived):
 
     def _set_fields(self, value: object, items: Items) -> None:
         for name, field in self.fields.items():
-            if name in items:
+            if name in items and name in self._descriptors:
+                # Pickle calls no setter, and the attributes that follow have the last word. So this
+                # only serves a descriptor that keeps its value elsewhere, and it may fail.
+                with contextlib.suppress(Exception):
+                    object.__setattr__(value, name, items[name])
+            elif name in items:
                 object.__setattr__(value, name, items[name])
             elif field.default is not None:
                 object.__setattr__(value, name, field.default(value))
@@ -160,9 +191,10 @@ class RecordDecomposer(Derived):
 
 
 def _dataclass_field(default: object, factory: Any, required: bool) -> Field:
-    if default is not dataclasses.MISSING:
+    missing = type(dataclasses.MISSING)  # a class that cloudpickle has carried holds copies of it
+    if type(default) is not missing:
         return Field(lambda _: default, required)
-    return Field(None if factory is dataclasses.MISSING else lambda _: factory(), required)
+    return Field(None if type(factory) is missing else lambda _: factory(), required)
 
 
 def _has_keys(items: object, names: list[str]) -> bool:
@@ -210,7 +242,7 @@ class HookedRecordDecomposer(reduced.ReduceDecomposer):
         return super().create(*arguments) if arguments else self._plain.create()
 
     def fill(self, value: object, data: Data) -> None:
-        if type(data[1]) is dict and _REDUCED in data[1]:
+        if is_reduction(data):
             super().fill(value, data)
         elif type(value) is self.cls:
             self._plain.fill(value, data)
