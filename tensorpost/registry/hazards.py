@@ -13,7 +13,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
 
 from tensorpost.registry.hooks import reduces
 from tensorpost.registry.names import CALLED, label_of, library_of
@@ -185,6 +185,11 @@ def is_offered_constructor(function: object, cls: type) -> bool:
     # Some of torch's and numpy's unpickle, or call what they are given.
     if library in ("torch", "numpy", "builtins") or not is_own:
         return False
+    if not hasattr(function, "__qualname__"):  # a reduction may make such a callable anew each time
+        return False
+    is_zone = any(label_of(base) == "zoneinfo.ZoneInfo" for base in cls.__mro__)
+    if is_zone and isinstance(function, BuiltinMethodType) and function.__name__ == "_unpickle":
+        return True  # it only looks up a key in the time zone database
     if isinstance(function, type):
         return not (is_hazardous_class(function) or _uses_hazards(function.__init__, True, 0))  # type: ignore[misc]
     return not is_hazardous_function(function)

@@ -96,7 +96,8 @@ class _StandIn:
             name = "a partial" if isinstance(self.function, partial) else label_of(self.function)
             raise DecodeError(
                 f"it would call {printable(name)}, and decoding calls no "
-                "function that a message names; make that call after decoding"
+                "function that a message names; make that call after decoding, or register a "
+                "tensorpost.Decomposer for this class on both sides"
             )
         return self.function(*arguments, **keywords)
 
