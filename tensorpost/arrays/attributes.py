@@ -10,21 +10,17 @@ import sys
 from collections.abc import Collection
 
 from tensorpost.errors import DecodeError, EncodeError, brief
+from tensorpost.registry.attributes import stays_behind
 from tensorpost.wire.budget import copied
 
 WAY_OUT = "send tensor.detach(), which has no attributes"
-
-_GRADIENTS = ("main_grad",)  # Megatron's and Transformer Engine's `.grad`
-_BOOKKEEPING = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 
 
 def attributes_of(tensor: object, besides: Collection[str] = ()) -> dict[str, object] | None:
     """The attributes that travel, or None. Raises EncodeError if a reader would refuse one."""
     found = {}
     for name, item in vars(tensor).items():
-        if type(name) is str and (
-            name in _GRADIENTS or name in besides or name.startswith(_BOOKKEEPING)
-        ):
+        if stays_behind(name) or name in besides:
             continue
         if not _may_set(type(tensor), name):
             raise EncodeError(f"its attribute {brief(name)} hides one of Tensor's own; {WAY_OUT}")

@@ -7,6 +7,7 @@ A subclass that extends such a reduction still decides what its state is.
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any
 
@@ -14,17 +15,19 @@ import numpy as np
 
 from tensorpost.errors import DecodeError, EncodeError, show_type
 from tensorpost.registry import reduced
-from tensorpost.registry.attributes import Items
+from tensorpost.registry.attributes import Items, stays_behind
 from tensorpost.registry.derived import Data, Derived, extra_of
 from tensorpost.registry.hooks import REDUCE, STATE, hidden_state_in, hook_owner
 from tensorpost.registry.names import label_of, library_of
 from tensorpost.registry.shapes import ANY, Int, ListOf, Loaded, Maybe, shape_of
+from tensorpost.wire.budget import copied
 from tensorpost.wire.specs import is_shape
 
 _LIBRARIES = ("numpy", "torch")
 _ARRAY_STATE = 5  # the number of items in the state of a plain array
 _COUNT = Int(0, (1 << 62) - 1)
 _TENSOR = "__tensor__"
+_BLANK_ARGUMENTS = ("(0,)", "'b'", "b'b'")
 
 
 class ArraySubclassDecomposer(Derived):
@@ -37,6 +40,7 @@ class ArraySubclassDecomposer(Derived):
         restorer.hidden = hidden_state_in(cls, base)
         restorer.gets_state, restorer.sets_state = (_is_own(cls, name) for name in STATE)
         restorer.reduces = any(_is_own(cls, name) for name in REDUCE)
+        self._reducing = copy.copy(restorer)  # for a reduction that is not the library's
 
     def decompose(self, value: Any) -> Any:
         restorer = self.restorer
@@ -45,9 +49,10 @@ class ArraySubclassDecomposer(Derived):
             return self._with_array(value, None)
         reduction = reduced.reduction_of(value)
         function = reduction[0] if type(reduction) is tuple else self.cls
-        if function is not self.cls and library_of(function) in _LIBRARIES:
+        if function is not self.cls and self._extends_reduction(reduction):
             return self._with_array(value, reduction)
-        making, (items, extra) = reduced.take_apart(restorer, value, reduction)
+        making, (items, extra) = reduced.take_apart(self._reducing, value, reduction)
+        self._check_reduced(items, extra, EncodeError)
         return items, {**(extra or {}), "making": list(making)}
 
     def recompose(self, data: Any) -> object:
@@ -58,9 +63,17 @@ class ArraySubclassDecomposer(Derived):
         making = extra["making"]
         if not self.restorer.reduces or type(making) is not list or len(making) != 3:
             raise DecodeError("its constructor's arguments have the wrong form")
-        value = reduced.make(self.restorer, *making)
-        reduced.fill(self.restorer, value, data)
+        self._check_reduced(data[0], extra, DecodeError)
+        value = reduced.make(self._reducing, *making)
+        reduced.fill(self._reducing, value, data)
         return value
+
+    def _extends_reduction(self, reduction: tuple[Any, ...]) -> bool:
+        """Whether it is the library's own reduction, perhaps with more state."""
+        return library_of(reduction[0]) in _LIBRARIES
+
+    def _check_reduced(self, items: object, extra: Items | None, error: type[Exception]) -> None:
+        """Raise `error` for the data of a reduction that the class must not be given."""
 
     def _with_array(self, value: Any, reduction: tuple[Any, ...] | None) -> Data:
         raise NotImplementedError
@@ -93,17 +106,48 @@ class NumpySubclassDecomposer(ArraySubclassDecomposer):
         self._extends_state = self.restorer.sets_state and not self.restorer.gets_state
         self.restorer.sets_state &= self.restorer.gets_state
 
+    def _blank(self) -> object:
+        """Make the empty array that numpy's reduction starts with."""
+        if issubclass(self.cls, np.ma.MaskedArray):
+            return self.cls.__new__(self.cls, np.empty(0, "b"), mask=np.empty(0, bool), dtype="b")
+        return np.ndarray.__new__(self.cls, (0,), "b")
+
+    def _starts_blank(self, reduction: tuple[Any, ...]) -> bool:
+        """Whether the reduction's function does no more than `_blank`, so that none is needed."""
+        function, arguments = reduction[:2]
+        if label_of(function).endswith("._reconstruct") and library_of(function) == "numpy":
+            return True
+        if not all(isinstance(part, type) or repr(part) in _BLANK_ARGUMENTS for part in arguments):
+            return False
+        theirs, ours = function(*arguments), self._blank()
+        return (
+            type(theirs) is self.cls
+            and getattr(theirs, "__dict__", {}).keys() == getattr(ours, "__dict__", {}).keys()
+            and getattr(theirs, "_baseclass", None) is getattr(ours, "_baseclass", None)
+        )
+
+    def _extends_reduction(self, reduction: tuple[Any, ...]) -> bool:
+        if super()._extends_reduction(reduction):
+            return True
+        has_array = len(reduction) == 3 and _around_array(reduction[2]) is not None
+        return has_array and self._extends_state and self._starts_blank(reduction)
+
+    def _check_reduced(self, items: object, extra: Items | None, error: type[Exception]) -> None:
+        # Its `__setstate__` may pass a part of the state to numpy's, which trusts that part.
+        if not self._extends_state:
+            return
+        state = (extra or {}).get("state", items)
+        for part in [state, *_parts_of(state)]:
+            if type(part) is not dict and any(isinstance(i, np.dtype) for i in _parts_of(part)):
+                raise error("its state holds numpy's own; register a tensorpost.Decomposer for it")
+
     def _with_array(self, value: Any, reduction: tuple[Any, ...] | None) -> Data:
         array, restorer = np.ndarray.view(value, np.ndarray), self.restorer
-        if reduction and self._extends_state and label_of(reduction[0]).endswith("._reconstruct"):
+        if reduction and self._extends_state and self._starts_blank(reduction):
             state = reduction[2]
             restorer.check_for_setstate(value, state)
-            parts = state if type(state) is tuple else ()
-            if _is_array_state(parts[:_ARRAY_STATE]):
-                return {"data": array}, {"after": list(parts[_ARRAY_STATE:])}
-            for at, part in enumerate(parts):
-                if _is_array_state(part):
-                    return {"data": array}, {"around": [list(parts[:at]), list(parts[at + 1 :])]}
+            if (extra := _around_array(state)) is not None:
+                return {"data": array}, extra
         return _data(array, restorer.state_of(value), {})
 
     def _from_array(self, items: object, extra: Items) -> object:
@@ -111,19 +155,39 @@ class NumpySubclassDecomposer(ArraySubclassDecomposer):
         if not self._extends_state or extra.keys().isdisjoint(("after", "around")):
             value = restorer.run(array.view, self.cls)
             restorer.set_state(value, extra.get("state"))
+            if self._extends_state and not restorer.reduces:
+                restorer.offer_state(value, reduced.reduction_of(value)[2])
             return value
         # numpy's part of the state is made here, as its compiled code would trust a message's.
         own = array.__reduce__()[2]
         lists: Any = extra.get("around", [[], extra.get("after")])
         _TWO_LISTS.check(lists)
         state = (*own, *lists[1]) if "after" in extra else (*lists[0], own, *lists[1])
-        value = restorer.run(np.ndarray.__new__, self.cls, (0,), "b")
+        value = restorer.run(self._blank)
         restorer.call_setstate(value, state)
         restorer.finish(value)
         return value
 
 
 _TWO_LISTS = shape_of([ListOf(ANY), ListOf(ANY)])
+
+
+def _parts_of(part: Any) -> list[object]:
+    if not issubclass(type(part), (tuple, list, dict)):
+        return []
+    copied(part)
+    return list(dict.values(part) if issubclass(type(part), dict) else part)
+
+
+def _around_array(state: object) -> Items | None:
+    """Return what a state has besides that of a plain array, or None if it lacks that."""
+    parts = state if type(state) is tuple else ()
+    if _is_array_state(parts[:_ARRAY_STATE]):
+        return {"after": list(parts[_ARRAY_STATE:])}
+    for at, part in enumerate(parts):
+        if _is_array_state(part):
+            return {"around": [list(parts[:at]), list(parts[at + 1 :])]}
+    return None
 
 
 def _is_array_state(part: object) -> bool:
@@ -146,8 +210,12 @@ class TensorSubclassDecomposer(ArraySubclassDecomposer):
 
     def _state_of(self, value: object, reduction: tuple[Any, ...] | None) -> object:
         if reduction and label_of(reduction[0]).endswith("._rebuild_from_type_v2"):
-            return self.restorer.checked_state(value, reduction[1][3] or None)
-        return self.restorer.state_of(value)
+            state = self.restorer.checked_state(value, reduction[1][3] or None)
+        else:
+            state = self.restorer.state_of(value)
+        if type(state) is dict and not self.restorer.gets_state and any(map(stays_behind, state)):
+            return {name: item for name, item in state.items() if not stays_behind(name)} or None
+        return state
 
     def _from_array(self, items: object, extra: Items) -> object:
         torch = self._torch

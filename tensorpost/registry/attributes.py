@@ -23,6 +23,8 @@ _RESERVED = re.compile(r"__(class|dict|weakref|array_struct|\w*array_interface)_
 _MAY_BE_CALLABLE = frozenset({"__wrapped__", "__origin__"})
 # A descriptor with such a name computes a value. Any other may stand for a method.
 _COMPUTES_VALUE = re.compile("cache|lazy|memo|property|reify", re.IGNORECASE)
+_GRADIENTS = ("main_grad",)  # Megatron's and Transformer Engine's `.grad`
+_BOOKKEEPING = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 _MOST_SAFE_NAMES = 1024
 _LONGEST_SAFE_NAME = 256
 
@@ -44,6 +46,11 @@ def slots_of(cls: type) -> dict[str, Slot]:
         for name, member in vars(base).items()
         if type(member) is MemberDescriptorType and member.__objclass__ is base
     }
+
+
+def stays_behind(name: object) -> bool:
+    """Whether a tensor's attribute of this name is a gradient or torch's own bookkeeping."""
+    return type(name) is str and (name in _GRADIENTS or name.startswith(_BOOKKEEPING))
 
 
 class Attributes:
@@ -82,6 +89,8 @@ class Attributes:
             return items
         idle = {"__orig_class__"}
         for name, item in items.items():
+            if type(name) is not str and issubclass(type(name), str):
+                return self.without_idle(value, _with_plain_names(items))
             is_own = type(item) is MethodType and item.__self__ is value and type(name) is str
             if is_own and getattr(item, "__func__", None) is getattr(self.cls, name, None):
                 idle.add(name)
@@ -125,6 +134,8 @@ class Attributes:
         copied(items)
         for name, item in items.items():
             if type(name) is not str:
+                if issubclass(type(name), str):
+                    return self.check_received(_with_plain_names(items))
                 raise DecodeError("the name of one of its attributes is not a string")
             if not self.may_set(name, item):
                 raise DecodeError(f"the attribute {brief(name)} would hide a method")
@@ -156,6 +167,14 @@ class Attributes:
         if len(self.safe_names) < _MOST_SAFE_NAMES and len(name) <= _LONGEST_SAFE_NAME:
             self.safe_names.add(name)
         return True
+
+
+def _with_plain_names(items: Items) -> Items:
+    """`setattr` also takes a `numpy.str_` or a member of a `StrEnum` as a name, and keeps it."""
+    return {
+        str.__str__(name) if issubclass(type(name), str) else name: item
+        for name, item in items.items()
+    }
 
 
 def _is_method(member: object) -> bool:

@@ -293,6 +293,10 @@ class Restorer:
         if self.needs_finish:
             self.finish(value)
 
+    def offer_state(self, value: object, state: object) -> None:
+        """Call `__setstate__` on an instance that is whole already, so that the call may fail."""
+        self.run(_attempt, self.cls.__setstate__, value, state)
+
     def takes_states(self, column: Column) -> bool:
         """Whether a run's states are transposed dicts whose names need no check for each value."""
         if self.needs_finish or not isinstance(column, Columns) or column.keys is None:
