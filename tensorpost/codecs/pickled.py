@@ -19,6 +19,7 @@ import numpy as np
 from tensorpost.codecs.codec import Codec
 from tensorpost.errors import DecodeError
 from tensorpost.registry.binding import bind
+from tensorpost.registry.reduced import unshared
 from tensorpost.registry.registry import Registry
 from tensorpost.registry.shapes import ANY, Int, ListOf
 
@@ -57,6 +58,12 @@ def is_pickled_by_name(value: object) -> bool:
     return found is value and not any(f"{value.__module__}.".startswith(f"{m}.") for m in by_value)
 
 
+def _fits_table(dtype: np.dtype[Any]) -> bool:
+    if dtype.hasobject or dtype.metadata is not None:
+        return False
+    return all(_fits_table(dtype[name].base) for name in dtype.names or ())
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
@@ -65,10 +72,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._positions: dict[int, int] = {}
         self.arrays: list[object] = []
 
+    def reducer_override(self, value: object) -> object:
+        own = unshared(value)
+        return super().reducer_override(value) if own is value else own.__reduce_ex__(5)
+
     def persistent_id(self, value: Any) -> object:
         """The array's position, and at its first mention the attributes that it was given."""
         cls = type(value)
-        if cls not in self._tensor_types and (cls is not np.ndarray or value.dtype.hasobject):
+        if cls not in self._tensor_types and (
+            cls is not np.ndarray or not _fits_table(value.dtype)
+        ):
             return None
         if id(value) in self._positions:
             return self._positions[id(value)], None

@@ -69,7 +69,16 @@ def is_plain_new(name: str) -> bool:
 def reduction_of(value: object) -> Any:
     """Return what pickle would get from the value's hooks."""
     reducer = copyreg.dispatch_table.get(type(value))
-    return reducer(value) if reducer else type(value).__reduce_ex__(value, _PROTOCOL)
+    return reducer(value) if reducer else type(value).__reduce_ex__(unshared(value), _PROTOCOL)
+
+
+def unshared(value: Any) -> Any:
+    """Return the value, or a copy if it is a block of pandas that has lent its memory.
+
+    The arrays of a reduction keep their ties, but lose pandas' note to copy them before a write.
+    """
+    is_block = type(value).__module__ == "pandas.core.internals.blocks"
+    return value.copy(deep=True) if is_block and value.refs.has_reference() else value
 
 
 def take_apart(restorer: Restorer, value: object, reduction: Any) -> tuple[Making, Data]:
