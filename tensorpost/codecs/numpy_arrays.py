@@ -24,7 +24,9 @@ _Items = list[Any] | bytes
 
 def _is_compact(dtype: Dtype) -> bool:
     """Whether memory stays in proportion to the items that a message really holds."""
-    return dtype.names is None or 0 < dtype.itemsize <= 16 * _payload(dtype)
+    if dtype.names is None:
+        return True
+    return 0 < dtype.itemsize <= 16 * sum(_payload(dtype[name]) for name in dtype.names)
 
 
 def _payload(dtype: Dtype) -> int:
@@ -52,7 +54,8 @@ def _itemized_data(array: Array) -> object:
 
 
 def _check_itemized(dtype: Dtype, shape: list[int], fortran: bool, flat: _Items) -> None:
-    check(dtype.hasobject and dtype.subdtype is None, "its dtype holds no objects")
+    # On the writer, `array[["id"]]` still claims to hold the objects of the fields that it lacks.
+    check(bool(dtype.hasobject or dtype.names) and not dtype.subdtype, "its dtype holds no objects")
     check(_is_compact(dtype), "its records are empty or mostly gaps")
     check(is_shape(shape), "its shape is impossible")
     _check_items(dtype, math.prod(shape), flat)
@@ -62,9 +65,10 @@ def _check_items(dtype: Dtype, count: int, items: Any) -> None:
     """Check the part of the data whose shape follows from the dtype."""
     count *= math.prod(dtype.shape)
     dtype = dtype.base
-    shape: Shape = _OBJECTS if dtype.hasobject else _BYTES
+    is_raw = not (dtype.hasobject or (dtype.names and type(items) is list))
+    shape: Shape = _BYTES if is_raw else _OBJECTS
     shape.check(items)
-    if not dtype.hasobject:
+    if is_raw:
         check(len(items) == count * dtype.itemsize, "a field has the wrong size")
     elif dtype.names is not None:
         check(len(items) == len(dtype.names), "its items do not fit its fields")
@@ -86,7 +90,7 @@ def _itemized(dtype: Dtype, shape: list[int], fortran: bool, flat: _Items) -> Ar
 
 
 def _fill(array: Array, items: Any) -> None:
-    if not array.dtype.hasobject:
+    if type(items) is bytes:
         if items:
             array[...] = np.frombuffer(items, array.dtype).reshape(array.shape)
     elif array.dtype.names is not None:
@@ -131,6 +135,9 @@ def _masked_data(value: Any) -> object:
     fill = value._fill_value  # reading `fill_value` would store a default on the caller's array
     if fill is None and value.dtype.names is not None:
         fill = value.view().fill_value
+    if mask is not np.ma.nomask and value.dtype.names is not None:
+        # The mask of some of the fields has gaps where the others were.
+        mask = mask.astype(np.ma.make_mask_descr(value.dtype), copy=False)
     return {
         "data": value.data,
         "mask": None if mask is np.ma.nomask else np.asarray(mask),

@@ -44,6 +44,8 @@ cdef class Walker(ContainerWriter):
     cdef int _node(self, value, Open parent) except -1
     cdef object _long_text(self, value, Open parent)
     cdef Kind kind_of(self, cls)
+    @cython.locals(kind=Kind, is_lossless=bint)
+    cdef Kind _new_kind(self, cls, binding)
     @cython.locals(first=Kind)
     cdef Py_ssize_t type_index(self, Kind kind) except -1
     cdef int open_typed(self, Open node, Kind kind, Py_ssize_t start, bint is_data) except -1

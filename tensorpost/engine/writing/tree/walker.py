@@ -7,6 +7,8 @@ from collections.abc import Set
 from itertools import islice
 from typing import Any
 
+from numpy import ndarray
+
 from tensorpost.arrays.attributes import WAY_OUT
 from tensorpost.arrays.deferred import Deferred, DeferredLeaf
 from tensorpost.arrays.lazy import PendingArray, PendingValue
@@ -280,11 +282,17 @@ class Walker(ContainerWriter):
                 is_replaced = self.substitution is not None and self.substitution.takes(cls)
                 is_plain = is_replaced or cls in CORE_TYPES
                 binding = None if is_plain else self._config.registry._for_type(cls)
-                self._kinds[cls] = (
-                    None if binding is None else Kind(binding.name, binding.version, binding)
-                )
+                self._kinds[cls] = None if binding is None else self._new_kind(cls, binding)
             self._last_class, self._last_kind = cls, self._kinds[cls]
         return self._last_kind
+
+    def _new_kind(self, cls: type, binding: Binding) -> Kind:
+        kind = Kind(binding.name, binding.version, binding)
+        # An exact array is never a view, but the data of a matrix or a masked array may be one.
+        is_lossless = self.conversion is None and self._config.quantize is None
+        if is_lossless and binding.built_in and issubclass(cls, ndarray):
+            kind.is_exact = False
+        return kind
 
     def type_index(self, kind: Kind) -> int:
         if kind.index < 0:
