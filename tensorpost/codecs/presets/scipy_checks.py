@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -61,15 +62,17 @@ def _restore_distribution(distribution: Any, state: object) -> None:
 def _density_state(density: Any, state: Items) -> Items:
     """A chosen bandwidth is a callable that hides a method, so send what it stands for."""
     rule: Any = state.get("covariance_factor")
-    if getattr(rule, "__self__", None) is density:
+    if type(rule) is MethodType and rule.__self__ is density:
         return {**state, "covariance_factor": rule.__name__}
-    if rule is not None and state.get("_bw_method") == "use constant":
+    if callable(rule) and "dataset" in vars(density) and state.get("_bw_method") == "use constant":
         return {**state, "covariance_factor": float(density.covariance_factor())}
     return state
 
 
 def _restore_density(density: Any, state: object) -> None:
-    Attributes(type(density)).write(density, state)
+    need(type(state) is dict, "it has no attributes")
+    # scipy's own pickle has the bound method.
+    Attributes(type(density)).write(density, _density_state(density, state))  # type: ignore[arg-type]
     rule = vars(density).get("covariance_factor")
     if type(rule) is float:
         density.covariance_factor = lambda: rule

@@ -48,6 +48,8 @@ def members() -> list[object]:
         *(type(item) for item in vars(stats).values() if isinstance(item, families)),
         *spline_members(),
         *methods_of(interpolate.interp1d, r"_call_\w+"),
+        *methods_of(stats._distn_infrastructure.rv_sample, "_entropy"),
+        *methods_of(stats.gaussian_kde, r"\w+_factor"),
         special.expit,
         special.logit,
     ]

@@ -58,6 +58,8 @@ def members() -> list[object]:
         *classes_in(_CLASSES),
         *functions_in(_FUNCTIONS),
         *(item for item in vars(np).values() if type(item) is np.ufunc),
+        # `make_column_selector` chooses columns by these.
+        *(np.number, np.integer, np.floating, object),
         *spline_members(),
         functools.partial,
     ]

@@ -49,5 +49,6 @@ def members() -> list[object]:
         *(f for f in functional if label_of(f).rpartition(".")[0] in _FUNCTIONAL_HOMES),
         *methods_of(torch.nn.modules.lazy.LazyModuleMixin, "_infer_parameters|_lazy_load_hook"),
         *methods_of(torch.optim.lr_scheduler.CyclicLR, r"_\w+_scale_fn"),
+        *methods_of(torch.optim.swa_utils.SWALR, r"_\w+_anneal"),
         functools.partial,
     ]
