@@ -114,6 +114,7 @@ def unknown_types_error(
     presets = _presets_with(names)
     hazards -= {name for name, preset in presets.items() if preset}
     is_one = len(names) == 1
+    path = path.removesuffix("<arguments>[0]")  # where a pickled object's class stands
     lines = [
         f"cannot decode {path}: {_quoted(names)} {'is' if is_one else 'are'} not registered here"
     ]
