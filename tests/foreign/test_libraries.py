@@ -34,11 +34,9 @@ def test_it_opens_with_the_presets_and_what_the_error_lists(name, presets, tmp_p
         dump(value, path)
     finally:
         sys.setrecursionlimit(limit)
-    # A bound method's function is known only once its object's class is.
-    for _ in range(2 if name == "scipy.poisson" else 1):
-        try:
-            tp.load(path, registry=registry)
-        except tp.UnknownTypeError as error:
-            registry.register(error.missing, trusted=name == "statsmodels.formula")
+    try:
+        tp.load(path, registry=registry)
+    except tp.UnknownTypeError as error:
+        registry.register(error.missing, trusted=name == "statsmodels.formula")
     found = tp.load(path, registry=registry)
     assert behaves_alike(value, found)

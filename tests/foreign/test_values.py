@@ -2,8 +2,11 @@
 
 import collections
 import dataclasses
+import datetime as dt
+import decimal
 import enum
 import io
+import json
 import pickle
 from pathlib import Path
 
@@ -47,20 +50,14 @@ def test_any_built_in_value_in_any_protocol(through, value, protocol):
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
-@pytest.mark.parametrize("family", ["standard", "scipy", "pandas", "pyarrow"])
+@pytest.mark.parametrize("family", ["standard", "scipy", "pandas", "pyarrow", "batches"])
 def test_the_libraries_values(through, family, protocol):
-    refused = set()
     for value in values_of(family):
         try:
             expected = pickle.loads(pickle.dumps(value, protocol))
         except Exception:  # pickle itself cannot carry it
             continue
-        try:
-            assert_alike(family, expected, through(value, protocol))
-        except tp.DecodeError:
-            refused.add(type(value).__name__)
-    # pyarrow pickles a scalar as any Python value, which it would then convert.
-    assert {name for name in refused if not name.endswith("Scalar")} == set()
+        assert_alike(family, expected, through(value, protocol))
 
 
 @pytest.mark.parametrize("protocol", [2, 5, "torch"])
@@ -83,7 +80,88 @@ def test_the_standard_library_numpy_and_torch(through, protocol):
                 assert_same(expected, found)
             except AssertionError:  # numpy's own unpickling changes byte orders and fill values
                 assert_same(value, found)
-    assert refused <= {"it is a record that holds objects"}
+    assert not refused
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_records_with_objects_beside_any_other_field(through, protocol):
+    kinds = "M8[ns],M8[s],M8[D],m8[s],c8,g,V2,O"
+    flat = np.array([(5, 6, "NaT", 7, 1j, 0.5, b"ab", [1])], kinds)
+    nested = np.array([(((1, 2), 0.5), "a")], [("n", [("v", "i4", 2), ("w", "f2")]), ("o", "O")])
+    values = [flat, nested, flat[0], flat.view(np.recarray)[0]]
+    values += [np.ma.array(np.ones(2, kind), mask=[(0, 1), (1, 0)]) for kind in ("f4,i4", "f4,O")]
+    values += [np.ma.array(np.ones(2, "f4,O"), fill_value=(3, "x"))]
+    for value in values:
+        found = through(value, protocol)
+        assert (type(found), repr(found)) == (type(value), repr(value))
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_arrow_scalars_and_extension_types(through, protocol):
+    pa, pd = need("pyarrow"), need("pandas")
+    cells = decimal.Decimal("1.50"), dt.date(2020, 1, 2), b"a" * 5000, {"a": [dt.timedelta(1)]}
+    spans = pd.DataFrame({"p": pd.period_range("2020", periods=2), "i": pd.interval_range(0, 2)})
+    values = [*map(pa.scalar, cells), pa.scalar(1, pa.timestamp("ns", "Europe/Paris"))]
+    values += [pa.scalar(None, pa.list_(pa.float32(), 768)), pa.table(spans)]
+    values += [pa.array([b"a" * 16], pa.uuid()), pa.array(["{}"], pa.json_()), pa.decimal32(3, 1)]
+    for value in values:
+        found = through(value, protocol)
+        assert type(found) is type(value) and found.equals(value)
+
+
+class Asks:
+    def __init__(self, *reduction):
+        self.reduction = reduction
+
+    def __reduce__(self):
+        return self.reduction
+
+
+def test_arrow_scalars_that_pyarrow_would_not_survive(through):
+    pa = need("pyarrow")
+    with pytest.raises(tp.LimitError):
+        through(Asks(pa.scalar, ([None], pa.list_(pa.binary(2**31 - 1)))))
+    with pytest.raises(tp.DecodeError, match="another scale"):
+        through(Asks(pa.scalar, (decimal.Decimal("1e-999999999"), pa.decimal128(5, 1))))
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_images_and_polars(through, protocol):
+    def facts(image):
+        return type(image), image.mode, image.size, image.info, image.getpalette(), image.tobytes()
+
+    for image in values_of("images"):
+        assert facts(through(image, protocol)) == facts(pickle.loads(pickle.dumps(image)))
+    pl = need("polars")
+    frames = [part for part in values_of("polars") if isinstance(part, pl.DataFrame | pl.Series)]
+    for value in [*frames, pl.Int8, pl.Int8(), pl.Schema({"a": pl.String})]:
+        assert_alike("polars", value, through(value, protocol))
+
+
+def test_jagged_tensors_and_packed_sequences(through):
+    for value in values_of("torch"):
+        if getattr(value, "layout", None) is torch.jagged:
+            assert_alike("torch", value, through(value, "torch"))
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    assert_alike("torch", packed, through(packed, 0))
+
+
+def test_a_sparse_matrix_keeps_its_attributes(through):
+    matrix = need("scipy.sparse").csr_matrix(np.eye(2))
+    matrix.labels = ["a", "b"]
+    assert through(matrix).labels == ["a", "b"]
+
+
+def test_the_exceptions_of_libraries(through):
+    errors = [json.JSONDecodeError("a", "bcd", 1), np.linalg.LinAlgError("singular")]
+    errors += [np.exceptions.AxisError(3, 2, "sum"), np.exceptions.AxisError("no axis")]
+    errors += [need("pandas").errors.ParserError("a"), need("pyarrow").ArrowInvalid("b")]
+    assert [(type(e), str(e)) for e in through(errors)] == [(type(e), str(e)) for e in errors]
+
+
+@pytest.mark.parametrize("value", ["a" * 100, 10**100])
+def test_a_text_pickle_whose_first_line_is_long(through, value):
+    assert through(value, 0) == value
 
 
 def test_sharing_cycles_and_depth(through):
@@ -177,6 +255,41 @@ def test_other_classes_open_once_they_are_registered(through, registry, protocol
     *found, node = through(value, protocol, registry=registry)
     assert_same(value[:-1], found)
     assert type(node) is Node and node.me is node
+
+
+class Outer:
+    class Inner:
+        pass
+
+    def __new__(cls, *, size):
+        made = super().__new__(cls)
+        made.doubled = 2 * size
+        return made
+
+    def __getnewargs_ex__(self):
+        return (), {"size": self.doubled // 2}
+
+
+def test_what_old_protocols_spell_with_getattr(through, registry):
+    with pytest.raises(tp.UnknownTypeError, match=r"cannot decode obj\[0\]: ") as caught:
+        through([Outer(size=2), Outer.Inner()], "torch", registry=registry)
+    registry.register(caught.value.missing)
+    assert through(Outer(size=2), "torch", registry=registry).doubled == 4
+    assert type(through(Outer.Inner(), 0, registry=registry)) is Outer.Inner
+
+
+def test_the_presets_alone_open_objects_that_hold_their_methods(through, registry):
+    stats, compose = need("scipy.stats"), need("sklearn.compose")
+    registry.register([tp.preset(name) for name in ("scipy", "sklearn", "torch")])
+    for law in stats.poisson(3), stats.rv_discrete(values=([1, 2], [0.2, 0.8])):
+        assert through(law, registry=registry).entropy() == law.entropy()
+    density = stats.gaussian_kde([1, 2, 4.0], "silverman")
+    found = through(density, registry=registry)
+    assert found(1.0) == density(1.0) and found.covariance_factor.__self__ is found
+    schedule = torch.optim.swa_utils.SWALR(torch.optim.SGD([torch.ones(1)]), 0.1)
+    assert through(schedule, "torch", registry=registry).anneal_func is schedule.anneal_func
+    selector = compose.make_column_selector(dtype_include=np.number, dtype_exclude=object)
+    assert vars(through(selector, registry=registry)) == vars(selector)
 
 
 def test_a_missing_class_names_its_preset(through, registry):

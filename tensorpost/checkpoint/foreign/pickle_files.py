@@ -32,7 +32,8 @@ _MOST_INFLATION = 200  # the opcodes of honest pickles shrink by a few times, ra
 # Protocols 0 and 1 have no mark of their own. These are the ways in which their pickles start.
 _OLD_START = re.compile(
     rb"[(\]})]+[(\]}dlqpcitKMJGIFLSVXUTN.]|[ci][\w.]+\r?\n|[IFL]-?[\d.eEinfaL+-]+\r?\n|"
-    rb"S['\"]|V[^\n]*\np\d|N\.$|X....(?:.*q\x00|.{50})|K.\.$|M..\.$|J....\.$|G........\.$",
+    rb"S['\"]|V[^\n]*\np\d|V[^\n]{60}|L-?\d{60}|"
+    rb"N\.$|X....(?:.*q\x00|.{50})|K.\.$|M..\.$|J....\.$|G........\.$",
     re.DOTALL,
 )
 

@@ -25,6 +25,7 @@ from tensorpost.checkpoint.foreign.records import (
     exactly,
     fields,
     shape_of,
+    spend,
 )
 from tensorpost.checkpoint.foreign.reductions.numpy_dtypes import dtype_of
 from tensorpost.errors import CorruptError, DecodeError, TensorpostError, printable
@@ -85,19 +86,32 @@ class _Recorder(pickle._Unpickler):
         """Python 2's old classes were made without `__init__`, unless there were arguments."""
         self._note_call(cls, tuple(arguments), is_new=not arguments)
 
+    def _named(self, part: object) -> object:
+        """Before protocol 4, a class inside another is named through `getattr`, as a method is."""
+        match part:
+            case Call("builtins.getattr", (inner, str(member))):
+                spend(1)
+                if type(owner := self._named(inner)) is Name:
+                    return self._note_name(Name(f"{owner.text}.{member}", f"{owner.key}.{member}"))
+        return part
+
     def _note_call(
         self, function: object, arguments: object, is_new: bool, keywords: object = None
     ) -> None:
+        function, given = self._named(function), exactly(tuple, arguments)
         match function:
-            case Name():
-                pass
-            case Call("builtins.getattr", (Name() as owner, str(member))):  # such as a class method
-                function = self._note_name(Name(f"{owner.text}.{member}", f"{owner.key}.{member}"))
-            case Call():
+            case Name(key="copyreg._reconstructor") if given:
+                given = self._named(given[0]), *given[1:]
+            # Before protocol 4, this is how `__new__` gets keywords.
+            case Call(
+                "functools.partial",
+                state=(Call("builtins.getattr", (_, "__new__")), (cls, *rest), named, _),
+            ) if not given and type(self._named(cls)) is Name:
+                function, given, is_new, keywords = self._named(cls), tuple(rest), True, named
+            case Name() | Call():
                 pass
             case _:
                 raise ValueError("it calls something that is no class or function")
-        given = exactly(tuple, arguments)
         call = Call(function.key if type(function) is Name else None, given)
         call.function, call.is_new, call.keywords = function, is_new, keywords
         self.stack.append(_without_helper(call))

@@ -16,11 +16,13 @@ from tensorpost.checkpoint.foreign.records import (
     content,
     exactly,
     extent_of,
+    fields,
     integers,
     sequence,
     shape_of,
     spend,
 )
+from tensorpost.checkpoint.foreign.reductions.cells import cell
 from tensorpost.checkpoint.foreign.reductions.numpy_dtypes import STRINGS, description, dtype_of
 from tensorpost.wire.dtypes import Dtype, describe
 from tensorpost.wire.specs import Order, Shape, make_spec
@@ -117,31 +119,34 @@ def _column(dtype: Dtype, items: list[object]) -> object:
         if dtype.hasobject:
             return _column(dtype.base, [item for row in items for item in objects(row)])
         return b"".join(read_array(row).tobytes() for row in items)
-    if dtype.names is not None:
-        if not dtype.hasobject:
-            raise ValueError("its records nest plain records beside objects")
+    if dtype.names is not None and dtype.hasobject:
         rows = [sequence(row) for row in items]
         names = enumerate(dtype.names)
         return [_column(dtype[name], [row[place] for row in rows]) for place, name in names]
     if dtype.hasobject:
         return items
-    if not all(type(item) in (bool, int, float, str, bytes) for item in items):
-        raise ValueError("its records hold times or complex numbers beside objects")
     spend(len(items) * dtype.itemsize // 64)
-    return np.array(items, dtype).tobytes()
+    column = np.zeros(len(items), dtype)
+    for place, item in enumerate(items):
+        column[place] = cell(item, _OF_CELLS)
+    return column.tobytes()
 
 
 def _plain_array(shape: Shape, dtype: object, order: Order, data: object) -> object:
     if not dtype_of(dtype).hasobject:
         return _over(data, dtype_of(dtype), shape, order)
+    return typed("numpy.ndarray", _itemized(shape, dtype, order, data))
+
+
+def _itemized(shape: Shape, dtype: object, order: Order, data: object) -> dict[str, object]:
+    """The data that the codec of arrays with objects reads."""
     items = list(sequence(data))
     if len(items) != math.prod(shape):
         raise ValueError("its items do not fill its shape")
     if order is not None:  # pickle lists the items in C order, and the codec as they lie
         items = [items[place] for place in np.arange(len(items)).reshape(shape).T.flat]
     flat = _column(dtype_of(dtype), items)
-    parts = {"dtype": dtype, "shape": list(shape), "fortran": order is not None, "flat": flat}
-    return typed("numpy.ndarray", parts)
+    return {"dtype": dtype, "shape": list(shape), "fortran": order is not None, "flat": flat}
 
 
 def _of_class(cls: object, array: object) -> object:
@@ -170,9 +175,15 @@ def _masked(call: Call) -> object:
     shape, _, order, _ = _parts(Call("numpy._reconstruct", (), (sizes, dtype, is_fortran, data)))
     mask_dtype = np.ma.make_mask_descr(dtype_of(dtype))
     if fill is not None:  # a 0-d array, where the codec takes its scalar
-        _, fill_dtype, _, fill = _parts(fill)
-        is_object = dtype_of(fill_dtype).hasobject
-        fill = sequence(fill)[0] if is_object else Call("numpy.scalar", (fill_dtype, fill))
+        _, fill_dtype, _, held = _parts(fill)
+        if dtype_of(fill_dtype).kind == "O":
+            fill = sequence(held)[0]
+        else:
+            is_itemized = dtype_of(fill_dtype).hasobject
+            fill = Call("numpy.scalar", (fill_dtype, fill if is_itemized else held))
+    elif mask_dtype.names is not None:  # the codec of masked records wants their default too
+        spend(dtype_of(dtype).itemsize)
+        fill = np.ma.default_fill_value(dtype_of(dtype))[()]
     parts = {
         "data": _of_class(base, _plain_array(shape, dtype, order, data)),
         "mask": _over(mask, mask_dtype, shape, order),
@@ -185,9 +196,10 @@ def _masked(call: Call) -> object:
 def _scalar(call: Call) -> object:
     described, data = call.arguments
     dtype = dtype_of(described)
-    if dtype.hasobject:
-        raise ValueError("it is a record that holds objects")
-    raw, name = content(data), dtype.type.__name__
+    name = dtype.type.__name__
+    if dtype.hasobject:  # a record, which comes as an array with no axes
+        return typed(f"numpy.{name}", _itemized(*_parts(data)))
+    raw = content(data)
     if dtype.kind == "U":
         return typed("numpy.str_", raw.decode("utf-32-le", "surrogatepass"))
     if dtype.kind == "S":
@@ -211,6 +223,28 @@ def _strings(call: Call) -> object:
     )
 
 
+def _axis_error(call: Call) -> object:
+    """It keeps its arguments in slots, which its pickle leaves to `__init__`."""
+    axis, ndim, prefix = (*call.arguments, None, None)[:3]
+    is_text = ndim is None and prefix is None
+    slots = (axis, None, None) if is_text else (prefix, axis, ndim)
+    attributes = fields(call.state)
+    extra = {
+        "args": list(sequence(call.arguments)),
+        "fields": dict(zip(("_msg", "axis", "ndim"), slots, strict=True)),
+        "notes": attributes.pop("__notes__", None),
+        "cause": None,
+        "context": None,
+        "suppress_context": False,
+    }
+    return container("tensorpost.numpy.AxisError", attributes, extra)
+
+
+_OF_CELLS: dict[str, Reduction] = {
+    "numpy.scalar": _scalar,
+    "numpy.dtype": _dtype,
+    **dict.fromkeys(("numpy._reconstruct", "numpy._frombuffer"), lambda c: read_array(c).tolist()),
+}
 REDUCTIONS: dict[str, Reduction] = {
     "numpy._reconstruct": _reconstructed,
     "numpy._frombuffer": file_array,
@@ -218,5 +252,6 @@ REDUCTIONS: dict[str, Reduction] = {
     "numpy.MaskedConstant": lambda _: typed("numpy.ma.masked", None),
     "numpy.scalar": _scalar,
     "numpy.dtype": _dtype,
+    "numpy.AxisError": _axis_error,
     STRINGS: _strings,
 }

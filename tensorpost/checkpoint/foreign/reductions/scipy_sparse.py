@@ -15,6 +15,11 @@ from tensorpost.checkpoint.foreign.reductions.numpy_dtypes import dtype_of
 
 _Parts = dict[str, object]
 
+# What scipy keeps or has kept on an instance. Any other attribute is the user's.
+_OWN = {"_shape", "dtype", "data", "indices", "indptr", "coords", "row", "col", "offsets", "rows"}
+_OWN |= {"_dict", "format", "has_canonical_format", "_has_canonical_format", "_has_sorted_indices"}
+_OWN |= {"_cs_matrix__has_sorted_indices"}
+
 
 def _index(part: object) -> int:
     return exactly(int, number(part))
@@ -70,6 +75,8 @@ def _sparse(layout: str, kind: str, call: Call) -> object:
     state = fields(call.state)
     shape = [_index(size) for size in sequence(state["_shape"])]
     parts = _LAYOUTS[layout](state, call)
+    if attributes := {name: item for name, item in state.items() if name not in _OWN}:
+        parts["attributes"] = attributes
     return typed(f"tensorpost.scipy.{layout}_{kind}", {"shape": shape, **parts})
 
 

@@ -7,12 +7,14 @@ is registered, under the same rules as in a message.
 from __future__ import annotations
 
 import builtins
+import re
 import struct
 
 from tensorpost.checkpoint.foreign.nodes import UNREADABLE, Pairs, Reduction, Typed, typed
 from tensorpost.checkpoint.foreign.records import Call, Name, fields, pairs_of, sequence
 from tensorpost.checkpoint.foreign.reductions import (
     arrow,
+    datasets,
     numpy_arrays,
     numpy_random,
     pandas_frames,
@@ -34,6 +36,7 @@ _LIBRARIES = (
     pandas_values,
     pandas_frames,
     arrow,
+    datasets,
 )
 _REDUCTIONS: dict[str, Reduction] = {
     key: reduction for library in _LIBRARIES for key, reduction in library.REDUCTIONS.items()
@@ -48,11 +51,15 @@ _EXCEPTIONS = {
     for name, cls in vars(builtins).items()
     if isinstance(cls, type) and issubclass(cls, BaseException) and cls.__name__ == name
 }
+_LIBRARY_EXCEPTION = re.compile(
+    r"(json)\.decoder\.(JSONDecodeError)|(numpy)\.(?:exceptions|linalg)\.(\w+(?:Error|Warning))"
+    r"|(pandas)\.errors\.(\w+)|(pyarrow)\.lib\.(Arrow[A-Z]\w+)"
+)
 # The classes that can be values, where our name for one is not the name in the pickle.
 _CLASSES = {
-    **{name: f"tensorpost.{name}" for name in _EXCEPTIONS},
     "numpy.bool_": "numpy.bool",
     "numpy.recarray": "numpy.recarray",
+    "torch.nn.parameter.Parameter": "torch.nn.Parameter",
     "numpy.MaskedArray": "numpy.ma.MaskedArray",
     "pandas.DataFrame": "tensorpost.pandas.DataFrame",
     "pandas.Series": "tensorpost.pandas.Series",
@@ -68,6 +75,14 @@ _UNEXPECTED = (
 )
 
 
+def _exception(name: Name) -> str | None:
+    """Our name for a built-in exception class."""
+    if name.text in _EXCEPTIONS:
+        return f"tensorpost.{name.text}"
+    found = _LIBRARY_EXCEPTION.fullmatch(name.text)
+    return found and ".".join(["tensorpost", *filter(None, found.groups())])
+
+
 def is_translated(name: Name) -> bool:
     """Whether the name leads to a built-in type, and not to the registry."""
     return name.key in _REDUCTIONS or name.key in _CONSTANTS or name.key == "numpy.ndarray"
@@ -77,7 +92,9 @@ def named(name: Name) -> Typed:
     """The node of a name that is a value itself."""
     if name.key in _CONSTANTS:
         return typed(*_CONSTANTS[name.key])
-    return Typed(_CLASSES.get(name.key, name.text), [], version=0)
+    if name.key.startswith(datasets.POLARS_DTYPES):
+        return Typed(name.key.replace(datasets.POLARS_DTYPES, "tensorpost.polars."), [], version=0)
+    return Typed(_exception(name) or _CLASSES.get(name.key, name.text), [], version=0)
 
 
 def reduced(call: Call) -> object:
@@ -86,6 +103,8 @@ def reduced(call: Call) -> object:
     reduction = _REDUCTIONS.get(key, _by_registry)
     if key.startswith("torch.return_types."):
         reduction = torch_tensors.result_tuple
+    elif key.startswith(datasets.POLARS_DTYPES):
+        reduction = datasets.polars_dtype
     try:
         return reduction(call)
     except (LimitError, CorruptError):
@@ -107,8 +126,7 @@ def _by_registry(call: Call) -> Typed:
     if function.text.startswith(_UNCHECKED):
         raise ValueError("only its own library can rebuild it, and that checks nothing")
     # A pickle does not say whether it calls a class or a function, and the brackets stand for that.
-    is_exception = function.text in _EXCEPTIONS
-    name = _CLASSES[function.text] if is_exception else function.text + "()" * (not call.is_new)
+    name = _exception(function) or function.text + "()" * (not call.is_new)
     target = Typed(name, [], version=0)
     way = "base" if call.copies_base else "new" if call.is_new else "call"
     items, extra = _state(call.state)
@@ -123,10 +141,19 @@ def _by_registry(call: Call) -> Typed:
     return Typed(REDUCTION, [items, extra or None], arguments)
 
 
+def _without_derived(halves: list[object]) -> list[object]:
+    """scipy's discrete distributions pickle a wrapper of a method, which they then make anew."""
+    if "_parse_arg_template" in halves[::2] and "vecentropy" in halves[::2]:
+        place = 2 * halves[::2].index("vecentropy")
+        if getattr(halves[place + 1], "key", None) == "numpy.vectorize":
+            return halves[:place] + halves[place + 2 :]
+    return halves
+
+
 def _state(state: object) -> tuple[object, dict[str, object]]:
     """Attributes by name become the node's items, so that paths lead through the object."""
     if type(state) is Call and state.key == "builtins.dict":
         halves = pairs_of(state)
         if halves and all(type(key) is str for key in halves[::2]):
-            return Pairs(halves), {}
+            return Pairs(_without_derived(halves)), {}
     return {}, {} if state is None else {"state": state}

@@ -42,6 +42,9 @@ _SCHEMES = (
     "per_channel_symmetric",
     "per_channel_affine_float_qparams",
 )
+# What torch keeps on a jagged tensor. Any other attribute is the user's.
+_JAGGED_OWN = {"_values", "_offsets", "_lengths", "_ragged_idx", "_metadata_cache", "_is_param"}
+_JAGGED_OWN |= {"_dynamo_propagated_dynamic_indices"}
 
 # The names that stand for a value and are not called.
 CONSTANTS = {
@@ -148,6 +151,8 @@ _TENSORS = {
 def _tensor(part: object) -> FileArray | dict[str, object]:
     """A dense tensor, or the data that the codec of any other reads."""
     call = exactly(Call, part)
+    if call.key not in _TENSORS:
+        raise ValueError("it is a kind of tensor that only torch can rebuild")
     found: FileArray | dict[str, object] = _TENSORS[str(call.key)](call)  # type: ignore[assignment]
     return found
 
@@ -176,6 +181,19 @@ def _parameter(call: Call) -> object:
     return _with_attributes(tensor, state[0] if state else None, "torch.nn.Parameter")
 
 
+def _jagged(given: dict[str, object], state: dict[str, object]) -> object:
+    parts = {name: given[name] for name in ("offsets", "lengths", "requires_grad")}
+    values = exactly(Call, given["values"])
+    # The compiler's marks on the values are no part of the tensor.
+    is_marked = values.key == "torch._tensor._rebuild_from_type_v2"
+    dense = _of_class(values) if is_marked else _tensor(values)
+    parts["values"] = replace(exactly(FileArray, dense), flags=0, attributes=None)
+    parts |= {"jagged_dim": given["_ragged_idx"], "parameter": state.get("_is_param", False)}
+    if attributes := {name: item for name, item in state.items() if name not in _JAGGED_OWN}:
+        parts["attributes"] = attributes
+    return typed("tensorpost.jagged.NestedTensor", parts)
+
+
 def _of_class(call: Call) -> object:
     """A tensor with attributes, or one of a subclass, which must be registered."""
     function, cls, arguments, state = call.arguments
@@ -184,6 +202,8 @@ def _of_class(call: Call) -> object:
         outer = {"dtype": dtype, "shape": list(shape_of(size)), "strides": integers(stride)}
         outer |= {"offset": offset, "requires_grad": requires_grad}
         return typed(exactly(Name, cls).text, {**fields(state), "__tensor__": outer})
+    if exactly(Name, function).key == "torch.nested._internal.nested_tensor._rebuild_njt":
+        return _jagged(fields(*exactly(tuple, arguments)), fields(state))
     tensor = _tensor(Call(exactly(Name, function).key, exactly(tuple, arguments)))
     if exactly(Name, cls).key == "torch.Tensor":
         return _with_attributes(tensor, state, "torch.Tensor")
@@ -223,7 +243,8 @@ def _uninitialized(call: Call) -> object:
 
 def _packed_sequence(call: Call) -> object:
     names = "data", "batch_sizes", "sorted_indices", "unsorted_indices"
-    return typed("tensorpost.torch.PackedSequence", dict(zip(names, call.arguments, strict=True)))
+    parts = sequence(call.arguments[0]) if call.copies_base else call.arguments
+    return typed("tensorpost.torch.PackedSequence", dict(zip(names, parts, strict=True)))
 
 
 def result_tuple(call: Call) -> object:
