@@ -8,7 +8,8 @@
 
 Two saves of shards race for the index, and the commit protocol tells the loser. A single file needs
 no index, so it wins over every save of shards that was running when it appeared. Such a save sees a
-file that it did not see at its start, and withdraws.
+file that it did not see at its start, and withdraws. It removes only the single file that it did
+see, and the save of a single file stops any such removal before it takes the index away.
 """
 
 from __future__ import annotations
@@ -133,8 +134,7 @@ class _Save:
         """Check that this save may go on, and return the index and all shards that are there."""
         names = self._listing()
         refuse_other_checkpoint(self._folder, self._name, names)
-        if self._parts.is_partial:
-            self._parts.check(self._folder, self._name)
+        self._parts.check(self._folder, self._name)
         return {name for name in names if name == self._index or self._is_shard(name)}
 
     def _listing(self) -> set[str]:
@@ -172,6 +172,9 @@ class _Save:
 
     def _remove_shards(self) -> None:
         """Only files that were there before ours may go: their saves are over, or have lost."""
+        self._folder.revoke_claims(self._name)
+        if self._reader(self._name) is None:
+            return  # a save of shards has taken the place of ours
         commit = _ShardCommit(self._folder, self._index)
         if any(self._is_shard(name) and name not in self._old_files for name in commit.named()):
             return  # a later save has committed already
@@ -203,13 +206,15 @@ class _Save:
             commit.finish(index, files=names, owns=self._is_shard, permissions=self._permissions)
         except (ConflictError, MissingFileError):  # the winner may have removed our shards
             raise self._lost() from None
+        with contextlib.suppress(Exception):  # a killed save's claim may hold an old single file
+            self._folder.revoke_claims(self._name)
+        if single is not None:
+            self._folder.remove_version(self._name, single)
         if self._has_new_single_file(single):
             with contextlib.suppress(ConflictError):  # the other save has removed it already
                 self._folder.replace(self._index, None, index)
             commit.abandon(names)
             raise self._lost()
-        if single is not None:
-            self._folder.remove(self._name)
 
     def _reader(self, name: str) -> Reader | None:
         try:

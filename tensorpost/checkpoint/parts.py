@@ -1,11 +1,12 @@
-"""Keep the ranks of a job from replacing each other's parts of an array under one path."""
+"""Keep the ranks of a job from replacing each other's parts of a model under one path."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 
-from tensorpost.checkpoint.locating import Found, find_by_name
+from tensorpost.checkpoint.container import Checkpoint
+from tensorpost.checkpoint.locating import find_by_name
 from tensorpost.checkpoint.naming import dotted
 from tensorpost.checkpoint.safetensors_files import join_shards, open_safetensors, open_shards
 from tensorpost.checkpoint.safetensors_header import RANK
@@ -31,14 +32,30 @@ def _rank() -> str | None:
     return None
 
 
+def _stored(folder: Folder, name: str) -> Checkpoint | None:
+    found = find_by_name(folder, name)
+    if found is None:
+        return None
+    if found.name == name:
+        return open_safetensors(found.folder, name, found.reader, DEFAULT_LIMITS, None)
+    index, shards = open_shards(found.folder, found.name, found.reader, DEFAULT_LIMITS)
+    return join_shards(found.folder, found.name, index, shards, DEFAULT_LIMITS, None)
+
+
+def _saver(checkpoint: Checkpoint) -> str | None:
+    """Return the rank that saved a checkpoint, if it was one of several."""
+    return next((header.metadata.get(RANK) for header in checkpoint.headers.values()), None)
+
+
 class RankParts:
     """The boxes that a value holds of its Shards and DTensors."""
 
     def __init__(self, flat: Flattened) -> None:
+        self._flat = flat
         has_shards = any(name == SHARD for name, _ in flat.types)
         self._boxes = _boxes(flat.outline()) if has_shards else {}
         self._first = next((name for name, box in self._boxes.items() if box is not None), None)
-        self._rank = _rank() if self.is_partial else None
+        self._rank = _rank()
         self.metadata = {} if self._rank is None else {RANK: self._rank}
 
     @property
@@ -47,25 +64,31 @@ class RankParts:
 
     def check(self, folder: Folder, name: str) -> None:
         """Raise unless these parts may replace the checkpoint `name`."""
-        found = find_by_name(folder, name)
-        if found is not None:
+        if self.is_partial:
             with contextlib.suppress(DecodeError, MissingFileError):  # a damaged one may go
-                if not self._may_replace(found, is_index=found.name != name):
+                if (old := _stored(folder, name)) and not self._may_replace(old):
                     raise self.conflict(folder, name)
+        elif self._rank is not None:
+            # A writer of whole arrays needs no right to read.
+            with contextlib.suppress(DecodeError, MissingFileError, PermissionError):
+                if (old := _stored(folder, name)) and _saver(old) not in (None, self._rank):
+                    self._check_names(old, show_location(folder.path(name)))
 
-    def _may_replace(self, found: Found, is_index: bool) -> bool:
-        folder, name, reader = found[:3]
-        if is_index:
-            index, shards = open_shards(folder, name, reader, DEFAULT_LIMITS)
-            old = join_shards(folder, name, index, shards, DEFAULT_LIMITS, None)
-        else:
-            old = open_safetensors(folder, name, reader, DEFAULT_LIMITS, None)
-        if self._rank and any(h.metadata.get(RANK) == self._rank for h in old.headers.values()):
-            return True
+    def _check_names(self, old: Checkpoint, shown: str) -> None:
+        """Replicas of a model have the same names, and the stages of a pipeline do not."""
+        if lost := _boxes(old.outline()).keys() - _boxes(self._flat.outline()).keys():
+            raise ConflictError(
+                f"rank {_saver(old)} saved {shown}, with {brief(min(lost))}, which rank "
+                f"{self._rank} lacks. Save each rank to a path of its own, or use tensorpost."
+                "Checkpoints; or remove that checkpoint first, if it is out of date"
+            )
+
+    def _may_replace(self, old: Checkpoint) -> bool:
         boxes = _boxes(old.outline())
         parts = {name: box for name, box in boxes.items() if box is not None}
         if parts:
-            return parts.items() <= self._boxes.items()
+            is_own = self._rank is not None and _saver(old) == self._rank
+            return is_own or parts.items() <= self._boxes.items()
         # A whole checkpoint would be lost for one rank's part of its successor.
         return self._rank is None and not any(self._boxes.get(name) for name in boxes)
 

@@ -159,7 +159,6 @@ class Folder(ABC):
         Raises:
             ConflictError: Another writer has changed the file.
         """
-        prefix = f".tensorpost-{short_hash(name)}.claim-"
         permissions = permissions or self.permissions([name])
         content = None if data is None else content_of(data)
         for tries in range(_CLAIM_TRIES):
@@ -170,12 +169,10 @@ class Folder(ABC):
                 break
             if data == expected:
                 return
-            claim = prefix + os.urandom(8).hex()
+            claim = _claim_prefix(name) + os.urandom(8).hex()
             try:
                 self._stake(claim, content, permissions)
-                for rival in self._names():
-                    if rival.startswith(prefix) and rival != claim:
-                        self._revoke(rival)
+                self.revoke_claims(name, spared=claim)
                 if self.read_index(name, most) != expected:
                     break
                 with contextlib.suppress(FileNotFoundError):  # a rival has revoked our claim
@@ -186,6 +183,32 @@ class Folder(ABC):
             # Two writers may have revoked each other's claims, so each waits for a random time.
             time.sleep(os.urandom(1)[0] / 255 * min(0.002 * 2**tries, 0.5))
         raise conflict(name)
+
+    def remove_version(self, name: str, seen: Reader) -> None:
+        """Remove a file if it still is the version that `seen` reads.
+
+        The removal goes through a claim, as in `replace`. So a writer that has replaced the file,
+        called `revoke_claims` and then found its file there knows that it will stay.
+        """
+        for _ in range(_CLAIM_TRIES):
+            claim = _claim_prefix(name) + os.urandom(8).hex()
+            try:
+                self._stake(claim, None, None)
+                if not seen.is_current():
+                    return
+                with contextlib.suppress(FileNotFoundError):  # a rival has revoked our claim
+                    return self._redeem(claim, name, None)
+            finally:
+                with contextlib.suppress(Exception):  # the next writer tries again
+                    self._revoke(claim)
+        raise conflict(name)
+
+    def revoke_claims(self, name: str, spared: str | None = None) -> None:
+        """Make every writer that has claimed `name` check the file again before it acts."""
+        prefix = _claim_prefix(name)
+        for claim in self._names():
+            if claim.startswith(prefix) and claim != spared:
+                self._revoke(claim)
 
     @abstractmethod
     def _stake(self, claim: str, content: Content | None, permissions: Permissions | None) -> None:
@@ -290,6 +313,10 @@ def machine_id() -> str:
 
 def short_hash(text: str) -> str:
     return digest(text.encode(errors="surrogatepass")).hex()[:8]
+
+
+def _claim_prefix(name: str) -> str:
+    return f".tensorpost-{short_hash(name)}.claim-"
 
 
 def partial_name() -> str:

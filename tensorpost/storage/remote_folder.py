@@ -178,6 +178,13 @@ class RemoteFolder(Folder):
         if not succeeded:
             raise conflict(name)
 
+    def remove_version(self, name: str, seen: Reader) -> None:
+        if "s3" not in self._protocols:
+            return super().remove_version(name, seen)
+        condition = s3.unchanged(self.fs, self.path(name))  # before the check, as in `replace`
+        if seen.is_current():
+            s3.remove(self.fs, self.path(name), condition)
+
     def _stake(self, claim: str, content: Content | None, permissions: Permissions | None) -> None:
         if content is None or "abfs" in self._protocols:
             content = content_of(b"")

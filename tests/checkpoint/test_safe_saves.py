@@ -341,3 +341,23 @@ def test_a_slow_loser_spares_the_shards_that_have_its_names_by_now(tmp_path, mom
             progress=lambda n, _: n == moment and others(n, _),
         )
     assert_same(value(2), tp.load(tmp_path))
+
+
+@pytest.mark.parametrize("theirs", [0, 2], ids=["the same bytes", "other bytes"])
+@pytest.mark.parametrize("call", ["_stake", "_redeem"])
+def test_shards_never_remove_a_single_file_that_came_while_they_stood_still(
+    tmp_path, monkeypatch, call, theirs
+):
+    real, rival = getattr(LocalFolder, call), once(lambda: tp.save(value(theirs), tmp_path))
+
+    def stand_still(folder, *arguments):
+        if None in arguments[1:3] and (tmp_path / "model.safetensors.index.json").exists():
+            rival(0, 0)
+        real(folder, *arguments)
+
+    tp.save(value(0), tmp_path)
+    monkeypatch.setattr(LocalFolder, call, stand_still)
+    with pytest.raises(tp.TransferError, match="another save"):
+        tp.save(value(1), tmp_path, max_shard_size=80)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+    assert_same(value(theirs), tp.load(tmp_path))

@@ -18,6 +18,7 @@ import tensorpost as tp
 from tensorpost.buffers.digests import digest
 from tensorpost.checkpoint import changes
 from tensorpost.testing import assert_same
+from tests.support.ranks import needs_gloo, run_ranks
 
 SIZE = 300_000  # of float64s: a little more than one chunk
 
@@ -250,3 +251,30 @@ def test_the_seal_is_that_of_the_canonical_json(tmp_path):
 def test_a_switch_takes_only_a_bool(tmp_path, call):
     with pytest.raises(ValueError, match="True or False"):
         call(tmp_path)
+
+
+def save_stages(rank, folder, size):
+    def in_turn(*values):
+        for turn, value in enumerate(values):
+            if turn == rank:
+                tp.save(value, folder, max_shard_size=size)
+            torch.distributed.barrier()
+
+    first, second = ({f"{n}.w": np.full(9, n), f"{n}.b": np.ones(9)} for n in range(2))
+    in_turn(first)
+    if rank:
+        with pytest.raises(tp.TransferError, match=r"rank 0 saved .*'0\.b', which rank 1 lacks"):
+            tp.save(second, folder, max_shard_size=size)
+    else:
+        with pytest.raises(tp.TransferError, match="only a part"):
+            tp.save(part(0), folder, max_shard_size=size)
+    assert_same(first, tp.load(folder))
+    torch.distributed.barrier()
+    in_turn(second, second | {"step": 1})  # a rank replaces its own, and a replica another's
+    assert tp.load(folder)["step"] == 1
+
+
+@needs_gloo
+@pytest.mark.parametrize("size", [None, 80])
+def test_the_stages_of_a_pipeline_do_not_replace_each_other(tmp_path, size):
+    run_ranks(2, save_stages, tmp_path, size)
