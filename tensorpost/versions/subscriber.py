@@ -72,7 +72,8 @@ class Subscriber:
 
     changed: list[str]
     """The dotted names of the arrays that the last `pull` or `apply` changed, sorted. An array of
-    `into` counts if it had to be written, and a new one if it differs from the version before."""
+    `into` counts if it had to be written, and a new array or name if it differs from the version
+    before."""
 
     def __init__(
         self,
@@ -298,6 +299,8 @@ class Subscriber:
             raise
         (contents, new), before = container.contents(), self._contents
         written = self._written.union(container.written())
+        if before:  # a new name for an array that `into` has already needs no write
+            new |= contents.keys() - before.keys()
         self.changed = sorted(
             name
             for name, content in contents.items()

@@ -129,3 +129,17 @@ def test_a_deep_value_and_a_target_that_cannot_change(pull):
     pull(value, into)
     with pytest.raises(tp.DecodeError, match="tuple, which cannot be changed"):
         pull((np.ones(2), 2), (np.zeros(2), 1))
+
+
+@pytest.mark.parametrize("item", [None, "text", [1, 2], {"a": 1}, bytes(5000)], ids=type)
+def test_a_tied_name_becomes_a_plain_value_and_back(tmp_path, item):
+    publisher, subscriber = tp.Publisher(tmp_path, "t"), tp.Subscriber(tmp_path, "t")
+    sent, own = np.arange(9.0), np.zeros(9)
+    target = {"embed": own, "head": own}
+    publisher.publish({"embed": sent, "head": item})
+    subscriber.pull(into=target)
+    assert target["embed"] is own and own[8] == 8
+    assert type(target["head"]) is type(item) and target["head"] == item
+    publisher.publish({"embed": sent, "head": sent})
+    subscriber.pull(into=target)
+    assert target["head"] is own and subscriber.changed == ["head"]

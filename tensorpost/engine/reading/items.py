@@ -18,7 +18,9 @@ from collections.abc import Container, Hashable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 
-from tensorpost.arrays.libraries import is_module
+import numpy as np
+
+from tensorpost.arrays.libraries import is_module, is_tensor
 from tensorpost.engine.writing.hashing import digest
 from tensorpost.errors import DecodeError, EncodeError, show_type
 from tensorpost.registry.registry import Registry
@@ -75,6 +77,9 @@ def _paired(into: object, value: object, filled: Container[int]) -> list[_Pair]:
     opened: dict[int, _Pair] = {}
     for pair in pairs:
         own, new = pair.own, pair.new
+        # An array that was filled under one name gives way where the version has no array.
+        if id(own) in filled and not (id(new) in filled or _is_array(new)):
+            continue
         if own is ... or id(own) in filled or is_module(own):
             pair.is_filled = pair.is_kept = True
             if not (is_module(own) and type(own) is type(new)):
@@ -149,6 +154,10 @@ def _set_attributes(own: object, pair: _Pair, registry: Registry) -> None:
                 vars(own)[name] = child.settled  # past any property of that name
             else:
                 object.__setattr__(own, name, child.settled)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
 
 
 def _items(value: object) -> Mapping[Hashable, object]:
