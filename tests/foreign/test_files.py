@@ -231,3 +231,20 @@ def test_a_hub_model_in_bin_shards_equals_its_safetensors_twin(tmp_path):
     hub.save_torch_state_dict(dict(twin), tmp_path, safe_serialization=False, max_shard_size="30MB")
     assert len([*tmp_path.glob("pytorch_model-*.bin")]) > 1
     assert_same(dict(sorted(twin.items())), dict(sorted(tp.load(tmp_path).items())))
+
+
+@pytest.mark.parametrize("method", ["STORED", "DEFLATED", "BZIP2", "LZMA"])
+def test_a_zip_with_any_byte_changed_is_right_or_is_called_damaged(method):
+    torch.save([7], saved := io.BytesIO())
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", getattr(zipfile, f"ZIP_{method}")) as archive:
+        archive.writestr("a/data.pkl", zipfile.ZipFile(saved).read("archive/data.pkl"))
+    data, refused = packed.getvalue(), 0
+    for position in range(len(data)):
+        for bits in (1, 255):
+            damaged = bytearray(data)
+            damaged[position] ^= bits
+            try:
+                assert tp.load(io.BytesIO(damaged)) == [7]
+            except tp.DecodeError:
+                refused += 1
+    assert refused > 50

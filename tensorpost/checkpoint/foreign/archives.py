@@ -9,14 +9,22 @@ from __future__ import annotations
 import struct
 import threading
 import zipfile
-import zlib
 from bisect import bisect_left, bisect_right
 from functools import cached_property
 
 from zlib_ng import zlib_ng
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.checkpoint.foreign.files import STEP, Extent, File, Spool, as_stream, close, cut_off
+from tensorpost.checkpoint.foreign.files import (
+    STEP,
+    Extent,
+    File,
+    Spool,
+    as_stream,
+    close,
+    cut_off,
+    damage_as,
+)
 from tensorpost.errors import CorruptError, DecodeError, printable
 from tensorpost.transfer.source import Stream
 
@@ -30,13 +38,9 @@ class Archive:
     """The directory of a zip archive."""
 
     def __init__(self, extent: Extent, spool: Spool) -> None:
-        try:
+        text = "it is a zip archive that is truncated or damaged: its directory cannot be read"
+        with damage_as(text):
             self._zip = zipfile.ZipFile(as_stream(extent))
-        except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError, struct.error):
-            raise CorruptError(
-                "it is a zip archive that is truncated or damaged: its directory cannot be read; "
-                "get it again"
-            ) from None
         self._extent, self._spool = extent, spool
         # macOS adds a folder of its own to what it compresses.
         members = (m for m in self._zip.infolist() if not m.filename.startswith("__MACOSX/"))
@@ -77,11 +81,9 @@ class Archive:
         return found
 
     def _inflated(self, member: zipfile.ZipInfo) -> File:
-        try:
-            with self._zip.open(member) as stream:
-                return self._spool.append(stream.read, member.file_size)
-        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError):
-            raise _damaged(member) from None
+        text = f"its record {printable(member.filename)} is damaged"
+        with damage_as(text), self._zip.open(member) as stream:
+            return self._spool.append(stream.read, member.file_size)
 
 
 def _damaged(member: zipfile.ZipInfo) -> CorruptError:

@@ -8,18 +8,20 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Protocol
 
 from tensorpost.buffers.memory import Bytes
-from tensorpost.errors import CorruptError, require
+from tensorpost.errors import CorruptError, TensorpostError, require
 from tensorpost.transfer.source import PieceStream, Stream
 from tensorpost.wire.limits import Limits, exceeded
 
 STEP = 1 << 20
 LONG_RUN = 4096  # shorter runs of bytes cost less to keep than to read again
 _BUFFER = 64 << 10
+_REMOTE_FAILURES = ConnectionError, TimeoutError, PermissionError, FileNotFoundError
 
 
 class File(Protocol):
@@ -79,6 +81,22 @@ def in_steps(file: File, start: int, stop: int) -> Stream:
 
 def cut_off() -> CorruptError:
     return CorruptError("it is truncated: its download or copy was cut off, so get it again")
+
+
+@contextmanager
+def damage_as(text: str) -> Iterator[None]:
+    """Turn the errors of `zipfile` and the decompressors, which each has its own, into ours."""
+    try:
+        yield
+    except (TensorpostError, MemoryError):
+        raise
+    except EOFError:
+        raise cut_off() from None
+    except Exception as error:
+        # A failure of the disk has a number, and one of a server a class of its own.
+        if getattr(error, "errno", None) or isinstance(error, _REMOTE_FAILURES):
+            raise
+        raise CorruptError(f"{text}; get it again") from error
 
 
 class MemoryFile:

@@ -14,13 +14,13 @@ from tensorpost.checkpoint.foreign.files import (
     Extent,
     Spool,
     as_stream,
-    cut_off,
+    damage_as,
     whole,
 )
 from tensorpost.checkpoint.foreign.records import Name
 from tensorpost.checkpoint.foreign.torch_files import LEGACY_MAGIC, read_archive, read_legacy
 from tensorpost.checkpoint.foreign.unpickling import record
-from tensorpost.errors import CorruptError, DecodeError, LimitError, TensorpostError
+from tensorpost.errors import DecodeError, LimitError
 from tensorpost.wire.budget import Budget
 from tensorpost.wire.foreign import is_safetensors, recognise
 from tensorpost.wire.limits import Limits, exceeded
@@ -127,7 +127,7 @@ class PickleReader:
         return read_archive(archive, self.names, self._hold)
 
     def _read_compressed(self, stream: IO[bytes]) -> object:
-        try:
+        with damage_as("its compressed data is damaged"):
             start = stream.peek(SNIFFED)[:SNIFFED]  # type: ignore[attr-defined]
             if start.startswith(ZIP_MAGICS):  # its directory is at its end
                 return self._read_zip(Archive(self._spool.append(stream.read), self._spool))
@@ -135,15 +135,6 @@ class PickleReader:
                 found = recognise(start) or "no pickle"
                 raise DecodeError(f"decompress it first: what it holds is {found}")
             return self._read_all(Cursor(stream, self._spool, self._hold))
-        except TensorpostError:
-            raise
-        except EOFError:
-            raise cut_off() from None
-        except Exception as error:
-            # Each decompressor has an error of its own. A failure of the disk has a number.
-            if isinstance(error, MemoryError) or getattr(error, "errno", None):
-                raise
-            raise CorruptError("its compressed data is damaged; get it again") from error
 
     def _read_one(self, cursor: Cursor) -> object:
         value = record(cursor, self.names)
