@@ -51,12 +51,15 @@ class MethodDecomposer(Decomposer[Any]):
         home = owner_of(cls, name)
         member = None if home is None else vars(home)[name]
         function = member.__func__ if isinstance(member, (classmethod, staticmethod)) else member
-        if not is_function(function):
+        if is_class and isinstance(member, type):  # before protocol 4, a class inside another
+            found, kind = member, "class"
+        elif is_function(function):
+            found, kind = vars(home)[name].__get__(None if is_class else owner, cls), "method"
+        else:
             raise DecodeError(f"it asks for the attribute {brief(name)}, which is not a method")
-        found = vars(home)[name].__get__(None if is_class else owner, cls)
         if self._name_of(function) is None and self._name_of(found) is None:
             label = label_of(function)
             raise UnknownTypeError(
-                f"the method {printable(label)!r} is not registered here", missing=[label]
+                f"the {kind} {printable(label)!r} is not registered here", missing=[label]
             )
         return found

@@ -14,7 +14,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import starmap
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType
 from typing import Any, TypeVar
 
 from tensorpost.errors import (
@@ -51,6 +51,7 @@ _CALLED_WITH: dict[type, list[list[type]]] = {
     bytearray: [[], [bytes], [str, str]],
     deque: [[], [tuple, int], [list], [list, int]],
 }
+_INERT = frozenset({str, bytes, int, tuple})
 _FEW = 16  # copying no more arguments than this is not worth counting
 _NO_SAFEGUARD = Safeguard()
 
@@ -243,9 +244,7 @@ class Restorer:
     def _called_as_base(self, arguments: Arguments, types: list[type]) -> object:
         """A built-in base's reduction calls the class. Do the base's part of that call only."""
         if issubclass(self.cls, BaseException):
-            value = self.new(*arguments)
-            self.compiled_base.__init__(value, *arguments)
-            return value
+            return self._called_as_exception(arguments, types)
         if issubclass(self.cls, Counter) and types == [dict]:
             return self._initialized(dict, arguments)
         if self.base is defaultdict and len(types) <= 1:
@@ -254,6 +253,19 @@ class Restorer:
             raise DecodeError("its class has no __reduce__ here, so a message may not call it")
         value = self._initialized(self.base, arguments)
         self.initialize(value)
+        return value
+
+    def _called_as_exception(self, arguments: Arguments, types: list[type]) -> object:
+        """The built-in `__init__` takes fields such as `StopIteration.value` from the arguments."""
+        base: Any = next(base for base in self.cls.__mro__ if base.__module__ == "builtins")
+        value = self.new(*arguments)
+        # These iterate or convert their arguments, which must not run another class's code.
+        if issubclass(base, (SyntaxError, UnicodeError)) and not _INERT.issuperset(types):
+            base = BaseException
+        try:
+            base.__init__(value, *arguments)
+        except TypeError:  # a subclass has arguments of its own
+            BaseException.__init__(value, *arguments)
         return value
 
     def _initialized(self, base: Any, arguments: Arguments) -> object:
@@ -324,6 +336,8 @@ class Restorer:
         if parts is None:
             raise DecodeError("its attributes are not a dict")
         items, assigned = parts
+        if isinstance(value, BaseException):
+            items = _without_fields(value, items)
         self.attributes.write(value, items)
         if not assigned:
             return
@@ -426,6 +440,19 @@ def _add_items(cls: Any, value: Any, appended: list[object], pairs: Pairs) -> No
             cls.append(value, item)
     for key, item in pairs:
         value[key] = item
+
+
+def _without_fields(error: BaseException, items: Items) -> Items:
+    """Assign an exception's built-in fields, such as `ImportError.name`, and return the rest."""
+    copied(items)
+    rest = dict(items)
+    for base in type(error).__mro__:
+        for name, member in vars(base).items() if base.__module__ == "builtins" else ():
+            if type(member) is MemberDescriptorType and name in rest:
+                member.__set__(error, rest.pop(name))
+    if type(rest.get("args")) is tuple:  # from Python 3.12 on, an AttributeError's state has them
+        vars(BaseException)["args"].__set__(error, rest.pop("args"))
+    return rest
 
 
 def _split_state(state: Any) -> tuple[Items, Items] | None:

@@ -343,3 +343,51 @@ def test_models_of_older_scikit_learn_open_or_say_why_not(path, registry):
     if "1.1.3" in path.name:  # its trees have another layout, which scikit-learn refuses too
         with pytest.raises(tp.DecodeError, match=r"tree_.*incompatible dtype"):
             tp.load(path, select="forest", registry=registry)
+
+
+class LateError(StopIteration):
+    pass
+
+
+class BadTextError(UnicodeDecodeError):
+    def __init__(self, name):
+        Exception.__init__(self, name)
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.parametrize(
+    ("error", "fields"),
+    [
+        (StopIteration(5), "value"),
+        (LateError([5]), "value"),
+        (SystemExit(3), "code"),
+        (SyntaxError("bad", ("a.py", 1, 2, "x x")), "msg filename lineno offset text"),
+        (ImportError("gone", name="a", path="a.py"), "msg name path"),
+        (UnicodeDecodeError("ascii", b"\xff", 0, 1, "high"), "encoding object start end reason"),
+        (BadTextError("name"), "args"),
+        (FileNotFoundError(2, "gone", "a"), "errno strerror filename"),
+    ],
+    ids=lambda part: type(part).__name__,
+)
+def test_an_exception_keeps_its_fields(through, error, fields, protocol):
+    registry = tp.Registry()
+    registry.register([LateError, BadTextError])
+    found = through(error, protocol, registry=registry)
+    assert type(found) is type(error) and vars(found) == vars(error)
+    for name in ["args", *fields.split()]:
+        assert getattr(found, name) == getattr(error, name)
+
+
+class Model:
+    class Config:
+        pass
+
+
+@pytest.mark.parametrize("protocol", ["torch", 5])
+def test_a_class_inside_another_as_a_value(through, protocol):
+    registry = tp.Registry()
+    registry.register(Model)
+    with pytest.raises(tp.UnknownTypeError, match=r"Model\.Config"):
+        through([Model.Config], protocol, registry=registry)
+    registry.register(Model.Config)
+    assert through([Model.Config], protocol, registry=registry) == [Model.Config]
