@@ -141,5 +141,6 @@ def test_a_tied_name_becomes_a_plain_value_and_back(tmp_path, item):
     assert target["embed"] is own and own[8] == 8
     assert type(target["head"]) is type(item) and target["head"] == item
     publisher.publish({"embed": sent, "head": sent})
+    target["head"] = own  # a new name, though its array needs no write
     subscriber.pull(into=target)
     assert target["head"] is own and subscriber.changed == ["head"]

@@ -10,6 +10,7 @@ from functools import partial
 from tensorpost.checkpoint.foreign.nodes import Pairs, Reduction, container, run_of, typed
 from tensorpost.checkpoint.foreign.records import (
     Call,
+    content,
     extent_of,
     fields,
     integers,
@@ -28,13 +29,22 @@ def _image(name: str, call: Call) -> object:
     parts = {
         "mode": mode,
         "size": integers(size),
-        "palette": ["RGB", bytes(integers(colors))] if has_palette else None,
+        "palette": _palette(colors) if has_palette else None,
         "info": info,
         # A JPEG's state ends with these, after the name of its file.
         "file": {"layers": of_file[-2], "layer": of_file[-1]} if len(of_file) > 1 else {},
         "pixels": run_of(extent_of(pixels), "bytes"),
     }
     return typed(f"tensorpost.PIL.{name}", parts)
+
+
+def _palette(colors: object) -> list[object]:
+    """Pillow writes a mode and bytes. Its older releases list only the numbers."""
+    match sequence(colors):
+        case [str(mode), packed]:
+            return [mode, content(packed)]
+    packed = bytes(integers(colors))
+    return ["RGBA" if len(packed) > 3 * 256 else "RGB", packed]
 
 
 def _ratio(call: Call) -> object:
