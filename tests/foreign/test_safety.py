@@ -152,3 +152,15 @@ def test_forged_sizes_end_quickly_in_little_memory(tmp_path):
         torch=False,
     )
     assert opened == "a large memo index"
+
+
+def test_a_legacy_file_that_leaves_a_storage_out_is_damaged():
+    torch.save(
+        torch.zeros(1).untyped_storage(),
+        saved := io.BytesIO(),
+        _use_new_zipfile_serialization=False,
+    )
+    data = saved.getvalue()
+    without_keys = data[: data.rindex(b"\x80\x02]")] + pickle.dumps([], 2)
+    with pytest.raises(tp.CorruptError, match="storages do not match"):
+        tp.load(io.BytesIO(without_keys))

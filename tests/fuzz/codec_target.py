@@ -1,6 +1,7 @@
 """The built-in codecs of other libraries' types: what they accept must also be safe to use."""
 
 import contextlib
+import reprlib
 from pathlib import Path
 
 import tensorpost as tp
@@ -23,7 +24,7 @@ def use(value):
             with contextlib.suppress(BaseException):  # a panic is no `Exception`
                 repr(value)
         elif library != "pyarrow":
-            repr(value)
+            reprlib.repr(value)  # a full repr spells shared lists out, and so may never end
 
 
 class Codecs:

@@ -114,6 +114,8 @@ def read_legacy(cursor: Cursor, names: dict[str, Name]) -> object:
             if int.from_bytes(cursor.read(8), "little") != storage.size:
                 raise ValueError
             storage.extent = cursor.skip(storage.size * _item_size(storage))
+        if any(storage.extent is None for storage in storages.values()):
+            raise ValueError
     except (ValueError, KeyError):
         raise CorruptError("its storages do not match its pickle; get it again") from None
     return value

@@ -129,8 +129,10 @@ def _histogram_boosting(model: Any) -> None:
         need(getattr(function, "__name__", "") == "check_array", "_preprocessor drops columns")
 
 
-def _has_state(_: object, state: object) -> None:
-    need(type(state) is tuple, "it has no state")
+def _has_state(length: int, arrays: range, _: object, state: Any) -> None:
+    """The compiled `__setstate__` indexes its state unchecked, and takes None for an array."""
+    need(type(state) is tuple and len(state) == length, f"it has no state of {length} parts")
+    need(all(isinstance(state[place], np.ndarray) for place in arrays), "it lacks an array")
 
 
 def _metric(metric: Any) -> None:
@@ -263,6 +265,11 @@ SAFEGUARDS = {
     "HDBSCAN": Safeguard(check_value=_single_linkage),
     "_BaseScorer": Safeguard(check_value=_scorer),
 }
+_INDEX = Safeguard(None, partial(_has_state, 13, range(4)), _neighbour_index)
+_METRIC = Safeguard(None, partial(_has_state, 3, range(1, 3)), _metric)
+# This one also has the user's function and its keywords.
+_FUNCTION_METRIC = Safeguard(None, partial(_has_state, 5, range(1, 3)), _metric)
 for _bits in "", "32", "64":
-    SAFEGUARDS[f"BinaryTree{_bits}"] = Safeguard(None, _has_state, _neighbour_index)
-    SAFEGUARDS[f"DistanceMetric{_bits}"] = Safeguard(None, _has_state, _metric)
+    SAFEGUARDS[f"BinaryTree{_bits}"] = _INDEX
+    SAFEGUARDS[f"DistanceMetric{_bits}"] = _METRIC
+    SAFEGUARDS[f"PyFuncDistance{_bits}"] = _FUNCTION_METRIC

@@ -1,0 +1,74 @@
+"""A compiled `__setstate__` checks little, so a state of any other form must never reach it."""
+
+import contextlib
+import io
+import pickle
+
+import numpy as np
+import pytest
+from scipy import spatial
+from sklearn import metrics, neighbors, tree
+
+import tensorpost as tp
+from tests.presets.forging import with_preset
+
+POINTS = np.random.default_rng(0).random((9, 2))
+ODD = [
+    None,
+    -1,
+    2**40,
+    "text",
+    (),
+    np.zeros(0),
+    np.zeros((0, 0)),
+    np.zeros((9, 0)),
+    POINTS * np.nan,
+]
+VALUES = {
+    "KDTree": lambda: neighbors.KDTree(POINTS, 2),
+    "BallTree": lambda: neighbors.BallTree(POINTS, 2, "seuclidean", V=np.ones(2)),
+    "Mahalanobis": lambda: metrics.DistanceMetric.get_metric("mahalanobis", V=np.eye(2)),
+    "Tree": lambda: tree.DecisionTreeRegressor().fit(POINTS, POINTS).tree_,
+    "cKDTree": lambda: spatial.cKDTree(POINTS, 2),
+}
+
+
+class Forged:
+    """It pickles as `value` does, but with another state."""
+
+    def __init__(self, value, state):
+        self.value, self.state = value, state
+
+    @property
+    def __class__(self):  # pickle compares it with the class that it is to make
+        return type(self.value)
+
+    def __reduce_ex__(self, protocol):
+        return *self.value.__reduce_ex__(protocol)[:2], self.state
+
+
+def other_forms(state):
+    items = list(state.items() if type(state) is dict else enumerate(state))
+    changed = [items[:n] for n in range(len(items))]
+    for n, (key, _) in enumerate(items):
+        changed += [[*items[:n], (key, odd), *items[n + 1 :]] for odd in ODD]
+    return [dict(one) if type(state) is dict else tuple(dict(one).values()) for one in changed]
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_short_or_odd_state_never_ends_the_process(name):
+    state = (honest := VALUES[name]()).__getstate__()
+    registry = with_preset("scipy" if name == "cKDTree" else "sklearn")
+
+    def load(state):
+        forged = pickle.dumps(Forged(honest, state))
+        return tp.load(io.BytesIO(forged), registry=registry)
+
+    assert type(load(state)) is type(honest)
+    with pytest.raises(tp.DecodeError, match="state is not valid"):
+        load(other_forms(state)[1])
+    for other in other_forms(state):
+        with contextlib.suppress(tp.DecodeError):
+            value = load(other)
+            with contextlib.suppress(ValueError):
+                getattr(value, "query", len)(POINTS)
