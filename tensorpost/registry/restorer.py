@@ -156,8 +156,10 @@ class Restorer:
         if safeguard.get_state is not None:
             state = safeguard.get_state(value, state)
         try:
-            self._check(safeguard.check_state, value, state)
-            self._check(safeguard.check_value, value)
+            if safeguard.check_state is not None and not self.trusted:
+                _explained(safeguard.check_state, value, state)
+            if safeguard.check_value is not None and not self.trusted:
+                _explained(safeguard.check_value, value)
         except DecodeError as error:
             raise EncodeError(f"{error}, so no reader would take it; make it again") from None
         return state
@@ -386,8 +388,13 @@ class Restorer:
         return found
 
     def _check(self, check: Callable[..., object] | None, *parts: object) -> None:
-        if check is not None and not self.trusted:
+        """A library's check reads properties of what a message built, so it is guarded too."""
+        if check is None or self.trusted:
+            return
+        if self.cls.__module__ == "builtins":  # not worth installing the guard's hook
             _explained(check, *parts)
+        else:
+            guarded(self.cls, _explained, check, *parts)
 
     def _check_value(self, value: object) -> None:
         try:

@@ -79,7 +79,16 @@ class Presets:
 
     def seeds(self):
         from scipy import interpolate, spatial, stats
-        from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing, svm, tree
+        from sklearn import (
+            cluster,
+            ensemble,
+            linear_model,
+            neighbors,
+            pipeline,
+            preprocessing,
+            svm,
+            tree,
+        )
 
         points, labels = np.random.default_rng(0).random((8, 2)), np.arange(8) % 2
         models = [
@@ -87,12 +96,25 @@ class Presets:
             ensemble.GradientBoostingClassifier(n_estimators=1),
             ensemble.HistGradientBoostingClassifier(max_iter=1),
             neighbors.KNeighborsClassifier(1, algorithm="kd_tree"),
+            neighbors.KernelDensity(algorithm="ball_tree"),
+            cluster.BisectingKMeans(2),
             svm.SVC(),
             pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.SGDClassifier()),
         ]
         values = [model.fit(points, labels) for model in models]
         values += [spatial.cKDTree(points), stats.norm(1, 2)]
-        values += [interpolate.CubicSpline(np.arange(8), points)]
+        values += [
+            stats.gaussian_kde(points.T),
+            stats.multivariate_normal([0, 1]),
+            stats.poisson(2),
+        ]
+        values += [spatial.transform.Rotation.identity(), spatial.ConvexHull(points)]
+        for make in interpolate.CubicSpline, interpolate.make_interp_spline:
+            values.append(make(np.arange(8), points))
+        for make in interpolate.RBFInterpolator, interpolate.LinearNDInterpolator:
+            values.append(make(points, labels))
+        values += [interpolate.RegularGridInterpolator([np.arange(8)], points)]
+        values += [torch.distributions.Normal(0, 1), torch.nn.TransformerEncoderLayer(1, 1, 1)]
         network = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
         values += [network, torch.nn.LSTM(1, 1), torch.optim.Adam(network.parameters())]
         messages = [tp.encode(value, registry=self.options["registry"]) for value in values]

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from scipy import interpolate, optimize, spatial, stats
+from scipy import interpolate, optimize, spatial, special, stats
 from scipy.stats._distr_params import distcont, distdiscrete
 
 import tensorpost as tp
@@ -117,3 +117,37 @@ def test_a_spatial_index_is_built_again_from_its_points():
     sent.indices[:] = 1 << 40
     assert_same(expected, carried(sent, "scipy").query(AT, 3))
     assert_same(expected, from_record(sent, with_preset("scipy")).query(AT, 3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: interpolate.CubicSpline(x, x),
+        lambda x: interpolate.make_interp_spline(x, x),
+        lambda x: interpolate.RegularGridInterpolator([x], x),
+    ],
+)
+def test_a_check_calls_nothing_that_the_message_put_in_an_interpolator(make):
+    function = make(np.arange(5.0))
+    if not hasattr(function, "_asarray"):
+        pytest.skip("this scipy's interpolators hold no function")
+    for planted in function, special.expit:
+        function._asarray = planted
+        assert_refused(function, "scipy")
+
+
+class Stages:
+    """It stands where a check expects a list."""
+
+    def __iter__(self):
+        return iter(eval("[]"))
+
+
+def test_a_registered_class_is_guarded_while_a_check_reads_it():
+    function = interpolate.RegularGridInterpolator([np.arange(5.0)], np.arange(5.0))
+    setattr(function, "_grid" if "_grid" in vars(function) else "grid", Stages())
+    sender, receiver = with_preset("scipy", trusted=True).copy(), with_preset("scipy").copy()
+    for registry in sender, receiver:
+        registry.register(Stages)
+    with pytest.raises(tp.DecodeError, match="tried to evaluate text"):
+        tp.decode(tp.encode(function, registry=sender), registry=receiver)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -130,7 +130,15 @@ def _on_triangulation(function: Any) -> None:
     array("values", function.values, rows, None)
 
 
+def _converter(function: Any) -> None:
+    """An interpolator's properties call its `_asarray`, so look at that before reading them."""
+    convert = getattr(function, "_asarray", np.asarray)
+    is_function = type(convert) in (FunctionType, BuiltinFunctionType)
+    need(is_function and convert.__name__ == "asarray", "_asarray is another function")
+
+
 def _piecewise(function: Any) -> None:
+    _converter(function)
     breaks, coefficients = array("x", function.x, None), function.c
     array("c", coefficients, None, len(breaks) - 1, *coefficients.shape[2:])
     need(len(breaks) > 1 and len(coefficients), "it has no pieces")
@@ -143,6 +151,7 @@ def _knots(knots: object, coefficients: Any, degree: int) -> None:
 
 
 def _b_spline(spline: Any) -> None:
+    _converter(spline)
     _knots(spline.t, spline.c, count("k", spline.k))
 
 
@@ -153,6 +162,7 @@ def _fitpack_spline(spline: Any) -> None:
 
 
 def _on_grid(function: Any) -> None:
+    _converter(function)
     sizes = [len(array("grid", axis, None)) for axis in function.grid]
     need(all(sizes), "its grid is empty")
     array("values", function.values, *sizes, *function.values.shape[len(sizes) :])
