@@ -71,8 +71,6 @@ def _names(name: str) -> frozenset[str]:
 
 
 def _safeguards(name: str) -> Mapping[str, Safeguard]:
-    if name == "torch":  # its operators check their own arguments
-        return {}
     found: Mapping[str, Safeguard] = importlib.import_module(f"{__name__}.{name}_checks").SAFEGUARDS
     return found
 

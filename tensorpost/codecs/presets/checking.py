@@ -35,6 +35,12 @@ def array(what: str, value: object, *shape: int | None) -> Array:
     return value
 
 
+def dense(what: str, *values: object) -> None:
+    """Let a library convert only arrays, since a list may share its parts without end."""
+    need(all(isinstance(value, np.ndarray) for value in values), f"{what} is not an array")
+    charge(*values)
+
+
 def indices(what: str, value: object, shape: tuple[int | None, ...], low: int, end: int) -> Array:
     """Return an array of this shape whose integers are all from `low` to just below `end`."""
     found = array(what, value, *shape)

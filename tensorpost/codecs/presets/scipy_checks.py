@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorpost.codecs.presets.checking import array, count, indices, is_a, need
+from tensorpost.codecs.presets.checking import array, count, dense, indices, is_a, need
 from tensorpost.registry.attributes import Attributes, Items
 from tensorpost.registry.safeguards import Safeguard
 from tensorpost.wire.budget import charge, spend
@@ -100,6 +100,11 @@ def _rebuild_index(index: Any, state: Any) -> None:
     sys.modules["scipy.spatial"].cKDTree.__init__(index, data, leaf_size, boxsize=box)
 
 
+def _finished_hull(_: object, state: Any) -> None:
+    """Its `__del__` calls a method of `_qhull`, long after the decode."""
+    need(type(state) is dict and state.get("_qhull") is None, "it is still taking points")
+
+
 def _triangulation(mesh: Any) -> None:
     rows, axes = array("points", mesh.points, None, None).shape
     total = len(indices("simplices", mesh.simplices, (None, axes + 1), 0, rows))
@@ -168,6 +173,12 @@ def _on_grid(function: Any) -> None:
     array("values", function.values, *sizes, *function.values.shape[len(sizes) :])
 
 
+def _radial_state(_: object, state: Any) -> None:
+    if type(state) is not dict:  # a recent `__setstate__` converts these
+        points, values, _, _, _, smoothing, *_ = state[0]
+        dense("y, d or smoothing", points, values, smoothing)
+
+
 def _radial(function: Any) -> None:
     rows, axes = array("y", function.y, None, None).shape
     outputs = array("d", function.d, rows, None).shape[1]
@@ -177,6 +188,11 @@ def _radial(function: Any) -> None:
         array("_coeffs", function._coeffs, rows + terms, outputs)
         array("_shift", function._shift, axes)
         array("_scale", function._scale, axes)
+
+
+def _rotation_state(_: object, state: Any) -> None:
+    need(type(state) is tuple, "it has no state")
+    dense("its quaternions", state[0])
 
 
 def _rotation(rotation: Any) -> None:
@@ -192,12 +208,13 @@ SAFEGUARDS = {
         check_value=_density, get_state=_density_state, set_state=_restore_density
     ),
     "cKDTree": Safeguard(get_state=_index_state, set_state=_rebuild_index),
-    "Delaunay": Safeguard(check_value=_triangulation),
+    "_QhullUser": Safeguard(check_state=_finished_hull),
+    "Delaunay": Safeguard(check_state=_finished_hull, check_value=_triangulation),
     "LinearNDInterpolator": Safeguard(check_value=_on_triangulation),
     "_PPolyBase": Safeguard(check_value=_piecewise),
     "BSpline": Safeguard(check_value=_b_spline),
     "UnivariateSpline": Safeguard(check_value=_fitpack_spline),
     "RegularGridInterpolator": Safeguard(check_value=_on_grid),
-    "RBFInterpolator": Safeguard(check_value=_radial),
-    "Rotation": Safeguard(check_value=_rotation),
+    "RBFInterpolator": Safeguard(check_state=_radial_state, check_value=_radial),
+    "Rotation": Safeguard(check_state=_rotation_state, check_value=_rotation),
 }

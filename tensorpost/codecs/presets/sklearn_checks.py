@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorpost.codecs.presets.checking import Array, array, count, indices, is_a, need
+from tensorpost.codecs.presets.checking import Array, array, count, dense, indices, is_a, need
 from tensorpost.codecs.presets.trees import depth_of
 from tensorpost.registry.safeguards import Safeguard
 from tensorpost.wire.budget import OBJECT_COST, charge, spend
@@ -132,7 +132,7 @@ def _histogram_boosting(model: Any) -> None:
 def _has_state(length: int, arrays: range, _: object, state: Any) -> None:
     """The compiled `__setstate__` indexes its state unchecked, and takes None for an array."""
     need(type(state) is tuple and len(state) == length, f"it has no state of {length} parts")
-    need(all(isinstance(state[place], np.ndarray) for place in arrays), "it lacks an array")
+    dense("a part of it", *(state[place] for place in arrays))
 
 
 def _metric(metric: Any) -> None:
@@ -245,6 +245,14 @@ def _single_linkage(model: Any) -> None:
             indices(side, merges[side], (None,), 0, 2 * rows - 1)
 
 
+def _isotonic_state(_: object, state: Any) -> None:
+    """`__setstate__` builds an interpolator from these."""
+    dense("a threshold", *(state[name] for name in _THRESHOLDS if name in (state or ())))
+
+
+_THRESHOLDS = "X_thresholds_", "y_thresholds_"
+
+
 def _scorer(scorer: Any) -> None:
     """A scorer looks this name up on the estimator, and calls what it finds."""
     asked = getattr(scorer, "_response_method", "predict")
@@ -263,6 +271,7 @@ SAFEGUARDS = {
     "_BaseKMeans": Safeguard(check_value=_k_means),
     "BaseSGD": Safeguard(check_value=_gradient_descent),
     "HDBSCAN": Safeguard(check_value=_single_linkage),
+    "IsotonicRegression": Safeguard(check_state=_isotonic_state),
     "_BaseScorer": Safeguard(check_value=_scorer),
 }
 _INDEX = Safeguard(None, partial(_has_state, 13, range(4)), _neighbour_index)

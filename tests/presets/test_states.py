@@ -1,4 +1,4 @@
-"""A compiled `__setstate__` checks little, so a state of any other form must never reach it."""
+"""A library's `__setstate__` checks little, so a state of any other form must never reach it."""
 
 import contextlib
 import io
@@ -6,11 +6,12 @@ import pickle
 
 import numpy as np
 import pytest
-from scipy import spatial
-from sklearn import metrics, neighbors, tree
+import torch
+from scipy import interpolate, spatial
+from sklearn import isotonic, metrics, neighbors, tree
 
 import tensorpost as tp
-from tests.presets.forging import with_preset
+from tests.presets.forging import assert_refused, with_preset
 
 POINTS = np.random.default_rng(0).random((9, 2))
 ODD = [
@@ -72,3 +73,27 @@ def test_a_short_or_odd_state_never_ends_the_process(name):
             value = load(other)
             with contextlib.suppress(ValueError):
                 getattr(value, "query", len)(POINTS)
+
+
+def endless():
+    """numpy would fill all memory to find the shape of this list."""
+    rows = []
+    rows += [rows, rows]
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("preset", "make", "changes"),
+    [
+        ("scipy", spatial.transform.Rotation.identity, {"_quat": endless()}),
+        ("scipy", lambda: interpolate.RBFInterpolator(POINTS, POINTS), {"d": endless()}),
+        ("scipy", lambda: spatial.ConvexHull(POINTS), {"_qhull": io.BytesIO()}),
+        ("scipy", lambda: spatial.Delaunay(POINTS), {"_qhull": io.BytesIO()}),
+        ("sklearn", isotonic.IsotonicRegression, {"X_thresholds_": endless()}),
+        ("torch", lambda: torch.nn.GRU(1, 1), {"_all_weights": [[0]], "num_layers": 2**40}),
+    ],
+)
+def test_what_restore_code_would_convert_count_or_close_is_checked_first(preset, make, changes):
+    value = make()
+    vars(value).update(changes)
+    assert_refused(value, preset)
