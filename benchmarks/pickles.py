@@ -24,7 +24,9 @@ def pickles() -> Iterator[str]:
         runners = {
             f"{US}, with the CRCs checked": lambda: tp.load(path, into=model),
             "`torch.load`, then `load_state_dict`": lambda: model.load_state_dict(torch.load(path)),
-            "the same with `mmap=True`": lambda: model.load_state_dict(torch.load(path, mmap=True)),
+            "`torch.load(mmap=True)`, then `load_state_dict`": lambda: model.load_state_dict(
+                torch.load(path, mmap=True)
+            ),
         }
         yield standings("GPT-2's `.pt` from the page cache into a model", race(runners))
         rows = [[name, f"{extra_memory(run):,.0f} MB"] for name, run in runners.items()]

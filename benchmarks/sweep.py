@@ -24,7 +24,7 @@ import safetensors.torch
 import torch
 
 import tensorpost as tp
-from benchmarks.harness import US, extra_memory, in_turns, show_time, table
+from benchmarks.harness import US, extra_memory, in_turns, race, show_time, table
 from benchmarks.peers import ROUND_TRIPS
 from tests.codecs.values import samples_by_type
 
@@ -260,7 +260,9 @@ def growth() -> Iterator[str]:
     ):
         small, large = state_dict(*few), state_dict(*many)
         for before, after in zip(call_rows(small), call_rows(large), strict=True):
-            times = in_turns({"before": before.ours, "after": after.ours}, 3)
+            # The best runs, since fresh memory or a full collection can slow any one many times.
+            runs = race({"before": before.ours, "after": after.ours}, 3)
+            times = {name: min(seconds) for name, seconds in runs.items()}
             memory = [f"{extra_memory(row.ours):,.0f} MB" for row in (before, after)]
             found.append((times["after"] / times["before"], after.name, label, *memory))
     found.sort(reverse=True)

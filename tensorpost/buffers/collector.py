@@ -11,7 +11,7 @@ from __future__ import annotations
 import gc
 import os
 
-BRIEF = 64 << 20  # a call on fewer bytes than this, all in memory, takes only milliseconds
+BRIEF = 512 << 20  # a call on fewer bytes than this, all in memory, takes a fraction of a second
 MANY = 200  # arrays
 
 _pauses: list[None] = []  # one item while it is we who have paused it

@@ -33,7 +33,7 @@ class KnownBases(dict[int, ByteReader]):
 
 
 def is_brief(flat: Flattened) -> bool:
-    """Whether the leaves are all at hand, and so small that reading them takes milliseconds."""
+    """Whether the leaves are all at hand, and so small that reading them is soon over."""
     size = 0
     for leaf in flat.leaves:
         if isinstance(leaf, ProducedLeaf) or leaf.spec.kind == "buffer":
