@@ -208,7 +208,7 @@ def _history(error: BaseException) -> Items:
     cause, context, suppress = error.__cause__, error.__context__, error.__suppress_context__
     notes = error.__dict__.get("__notes__")
     return {
-        "notes": None if notes is None else list(notes),
+        "notes": notes if notes is None or type(notes) is list else list(notes),
         "cause": cause,
         # `raise ... from` hides the context, and what was hidden stays behind.
         "context": None if suppress and context is not cause else context,
