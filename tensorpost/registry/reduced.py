@@ -38,7 +38,7 @@ from tensorpost.registry.hooks import REDUCE, hook_owner, per_class
 from tensorpost.registry.names import label_of, library_of
 from tensorpost.registry.restorer import Arguments, Restorer, count_arguments
 from tensorpost.registry.shapes import ANY, ListOf, OneOf, shape_of
-from tensorpost.wire.budget import copied
+from tensorpost.wire.budget import copied, once
 from tensorpost.wire.columns import Column, Columns, all_are, fields_of, rows_of
 
 REDUCTION = "tensorpost.reduction"
@@ -173,7 +173,23 @@ def make(restorer: Restorer, way: object, arguments: object, keywords: object) -
         if found is None:
             raise DecodeError(f"there is no such global here: {brief(arguments)}")
         return found
-    return restorer.make(way, arguments, keywords)
+    # A class may simplify what it is given, as sympy makes a sum of `Mul(2, x + 1)`.
+    value = restorer.make(way, arguments, keywords, or_relative=True)
+    if type(value) is not restorer.cls:
+        _relatives()[id(value)] = value
+    return value
+
+
+def _relatives() -> dict[int, object]:
+    """By id, the values of other classes that registered classes have made in this decode."""
+    return once(_relatives, (), dict)
+
+
+def _restorer_for_result(value: object, data: Data) -> Restorer:
+    """A constructor's result may get a state. A class's relative is not registered for one."""
+    if (data[0] or data[1]) and id(value) in _relatives():
+        raise DecodeError(f"its constructor gave a {show_type(type(value))}")
+    return restorer_of(type(value))
 
 
 def _construct(constructor: Constructor, arguments: object, keywords: object) -> object:
@@ -197,7 +213,7 @@ def _global(restorer: Restorer, place: object) -> object:
 def fill(restorer: Restorer, value: object, data: Data) -> None:
     """Give a value its items and then its state, in pickle's order."""
     if type(value) is not restorer.cls:  # a constructor may return anything
-        restorer = restorer_of(type(value))
+        restorer = _restorer_for_result(value, data)
     extra = extra_of(data)
     state = extra.get("state") if "contents" in extra else state_in(data)
     if state is not None or "attributes" in extra:
@@ -346,7 +362,7 @@ class AnyReduction(Decomposer[object]):
         return make(restorer, way, arguments, keywords)
 
     def fill(self, value: object, data: Data) -> None:
-        fill(self._registered(type(value)) or restorer_of(type(value)), value, data)
+        fill(self._registered(type(value)) or _restorer_for_result(value, data), value, data)
 
     def recompose(self, data: Data) -> object:
         raise DecodeError("it does not say how to make the value")

@@ -35,6 +35,7 @@ from tensorpost.registry.hooks import (
     hook_owner,
     reduces,
 )
+from tensorpost.registry.names import library_of
 from tensorpost.registry.safeguards import Safeguard, safeguard_of
 from tensorpost.wire.budget import copied, is_large, once
 from tensorpost.wire.columns import Column, Columns, rows_of, set_attribute_column
@@ -175,12 +176,16 @@ class Restorer:
 
     # The first step: making an instance.
 
-    def make(self, way: object, arguments: object, keywords: object) -> Any:
+    def make(
+        self, way: object, arguments: object, keywords: object, or_relative: bool = False
+    ) -> Any:
         """Make an instance in one of pickle's three ways, if the class's own hooks allow that way.
 
         - "new" calls `cls.__new__(cls, *arguments, **keywords)`;
         - "call" calls `cls(*arguments)`;
         - "base" copies a value of the built-in base, as `copyreg._reconstructor` does.
+
+        With `or_relative`, the class may answer with an instance of a related class.
         """
         if type(way) is not str or type(arguments) is not tuple or type(keywords) is not dict:
             raise _wrong_form()
@@ -189,11 +194,14 @@ class Restorer:
             self._check(self.safeguard.check_arguments, arguments)
         cls = self.cls
         if way == "new" and (self.reduces or self.takes_arguments):
-            return self._made(self.run(partial(cls.__new__, cls, *arguments, **keywords)))
+            value = self.run(partial(cls.__new__, cls, *arguments, **keywords))
+            if type(value) is not cls and self._sends_all_state():
+                return object.__new__(cls)  # pickle would give the other value, and the value wins
+            return self._made(value, or_relative)
         if keywords:
             raise _wrong_form()
         if way == "call" and (self.reduces or issubclass(cls, enum.Enum)):
-            return self._made(self.run(cls, *arguments))
+            return self._made(self.run(cls, *arguments), or_relative)
         self.check_visible(DecodeError)
         types = [type(argument) for argument in arguments]
         copied(*arguments)
@@ -276,8 +284,12 @@ class Restorer:
             base.__init__(value, *arguments)
         return value
 
-    def _made(self, value: T) -> T:
-        if type(value) is not self.cls:
+    def _sends_all_state(self) -> bool:
+        """Whether an instance is whole once it has its state, so that `__new__` adds nothing."""
+        return self.compiled_base is object and not (self.reduces or self.gets_state or self.hidden)
+
+    def _made(self, value: T, or_relative: bool = False) -> T:
+        if type(value) is not self.cls and not (or_relative and _is_related(type(value), self.cls)):
             raise DecodeError(f"its constructor gave a {show_type(type(value))}")
         return value
 
@@ -418,6 +430,12 @@ def _explained(step: Callable[..., object], *parts: object) -> None:
     except Exception as error:
         why = show_error(error).removeprefix("ValueError: ")
         raise DecodeError(f"its state is not valid: {why}") from None
+
+
+def _is_related(cls: type, other: type) -> bool:
+    """Whether the two classes have a base in common that is not the standard library's."""
+    common = set(cls.__mro__).intersection(other.__mro__)
+    return any(library_of(base) not in sys.stdlib_module_names for base in common)
 
 
 def _wrong_form() -> DecodeError:

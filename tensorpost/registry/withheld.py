@@ -3,12 +3,14 @@
 No decomposer calls a function in its data. But a class's own `__setstate__` may write
 `state["table"].get(key)`, and a message could make that table an object whose attribute `get` is a
 function, or a `defaultdict` whose factory is. So until the whole value is built, such an attribute
-or factory holds a stand-in that refuses to be called.
+or factory holds a stand-in that refuses to be called. A registered constructor needs none, since a
+message may call that anyway.
 """
 
 from __future__ import annotations
 
 import enum
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
@@ -18,17 +20,20 @@ from typing import Any
 from tensorpost.errors import DecodeError, printable
 from tensorpost.registry.attributes import Slot, slots_of
 from tensorpost.registry.binding import Binding
-from tensorpost.registry.functions import is_function
+from tensorpost.registry.functions import Constructor, is_function
 from tensorpost.registry.hooks import per_class
 from tensorpost.registry.methods import METHOD
 from tensorpost.registry.names import label_of
 from tensorpost.registry.node_types import BoundType, NamedType
+from tensorpost.registry.registry import Registry
 from tensorpost.wire.budget import current_budget
 from tensorpost.wire.message import Message
 from tensorpost.wire.node_type import NodeType
 from tensorpost.wire.table import PICKLE, PICKLED_ITEM
 
 _FACTORY = vars(defaultdict)["default_factory"]
+# A cache with an expiry reads its clock as it is restored. No other function is offered.
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
 
 
 class WithholdingType(BoundType):
@@ -57,13 +62,13 @@ class WithholdingType(BoundType):
         withhold(value, self.functions)
 
 
-def withholding(types: list[NodeType], message: Message) -> list[NodeType]:
+def withholding(types: list[NodeType], message: Message, registry: Registry) -> list[NodeType]:
     """Wrap a message's types so that no function in it can be called until decoding ends."""
     functions, makes_functions = set(), False
     for kind in types:
         if type(kind) is BoundType:
             makes_functions |= issubclass(kind.binding.cls, partial) or kind.name == METHOD
-        elif type(kind) is NamedType and is_function(kind.itself()):
+        elif type(kind) is NamedType and _needs_stand_in(kind.itself(), registry):
             functions.add(id(kind.itself()))
     if not (functions or makes_functions):
         return types
@@ -73,6 +78,10 @@ def withholding(types: list[NodeType], message: Message) -> list[NodeType]:
         else kind
         for kind in types
     ]
+
+
+def _needs_stand_in(named: object, registry: Registry) -> bool:
+    return is_function(named) and registry._name_of(Constructor(named)) is None
 
 
 def _may_hold_functions(kind: BoundType) -> bool:
@@ -93,12 +102,7 @@ class _StandIn:
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
         if current_budget() is self._budget:
-            name = "a partial" if isinstance(self.function, partial) else label_of(self.function)
-            raise DecodeError(
-                f"it would call {printable(name)}, and decoding calls no "
-                "function that a message names; make that call after decoding, or register a "
-                "tensorpost.Decomposer for this class on both sides"
-            )
+            raise _refusal(self.function)
         return self.function(*arguments, **keywords)
 
     def __eq__(self, other: object) -> bool:
@@ -106,6 +110,19 @@ class _StandIn:
 
     def __hash__(self) -> int:
         return hash(self.function)
+
+
+def _refusal(function: object) -> DecodeError:
+    name = "a partial" if isinstance(function, partial) else printable(label_of(function))
+    way_out = (
+        "make that call after decoding, or register a tensorpost.Decomposer for this class on "
+        "both sides"
+    )
+    if function in _CLOCKS:
+        way_out = f'a clock is harmless, so register "{name}()" as well, which allows the call'
+    return DecodeError(
+        f"it would call {name}, and decoding calls no function that a message names; {way_out}"
+    )
 
 
 def withhold(value: object, functions: Collection[int]) -> None:

@@ -251,3 +251,64 @@ def test_a_method_is_looked_up_by_name_only_if_it_is_registered(registry):
             look_up(name, owner)
         registry.register(pickle.loads(pickle.dumps(caught.value.missing)))
     assert look_up("double", owner)() == 8 and look_up("of", owner) == Rebuilt.of
+
+
+class Term:
+    def __reduce__(self):
+        return type(self), self.parts
+
+
+class Zero(Term):
+    def __setstate__(self, state):
+        pytest.fail("the code of an unregistered class got a message's data")
+
+
+class Sum(Term):
+    def __new__(cls, *parts):
+        if not parts:
+            return Zero()
+        return parts[0] if len(parts) == 1 else having(object.__new__(cls), parts=parts)
+
+
+def test_a_class_may_simplify_a_value_to_a_related_class_as_with_pickle():
+    empty = having(object.__new__(Sum), parts=())
+    assert type(carry(empty)) is type(pickle.loads(pickle.dumps(empty))) is Zero
+    run = [*(Sum(1, number) for number in range(9)), empty]
+    registry = registry_of(Sum)
+    got = tp.decode(tp.encode(run, registry=registry), registry=registry)
+    assert [type(term) for term in got] == [Sum] * 9 + [Zero]
+    registry = registry_of(Sum, name="app.Sum")
+    assert type(tp.decode(record("app.Sum()", "call", []), registry=registry)) is Zero
+
+
+def test_sympy_reads_an_expression_that_it_has_left_unevaluated(registry):
+    sympy = pytest.importorskip("sympy")
+    product = sympy.factor(2 * sympy.Symbol("x") + 2)
+    with pytest.raises(tp.EncodeError) as refusal:
+        tp.encode(product, registry=registry)
+    registry.register(refusal.value.missing)
+    got = tp.decode(tp.encode(product, registry=registry), registry=registry)
+    assert got == pickle.loads(pickle.dumps(product)) == product.expand()
+
+
+@pytest.mark.parametrize(("arguments", "extra"), [([], {"state": {"a": 1}}), ([{}], None)])
+def test_a_class_gives_no_unrelated_value_and_no_state_to_a_related_one(arguments, extra):
+    registry = registry_of(Sum, name="app.Sum")
+    tree = constructed(0, ["call", [TUPLE, *arguments], {}], {}, extra)
+    own = forge(tree, [["app.Sum", 1]], version=2)
+    for message in own, record("app.Sum()", "call", arguments, extra):
+        with pytest.raises(tp.DecodeError, match="its constructor gave a"):
+            tp.decode(message, registry=registry)
+
+
+class Power:
+    def __new__(cls, exponent):
+        return 1 if exponent == 0 else object.__new__(cls)
+
+    def __getnewargs__(self):
+        return (self.exponent,)
+
+
+def test_an_instance_whose_state_is_all_of_it_wins_over_what_its_new_returns():
+    got = carry(having(object.__new__(Power), exponent=0))
+    assert type(got) is Power and got.exponent == 0

@@ -2,9 +2,13 @@
 class, or import a module. The sender here writes whatever data it likes under a registered name."""
 
 import collections
+import copy
 import dataclasses
 import functools
+import operator
+import os
 import sys
+import time
 from types import SimpleNamespace
 
 import attrs
@@ -271,3 +275,31 @@ def test_a_function_cannot_stand_as_a_type():
     message = tp.encode(Forged(({}, None)), registry=registry_of(Forger, name="app.alarm"))
     with pytest.raises(tp.DecodeError):
         tp.decode(message, registry=registry_of(alarm, name="app.alarm"))
+
+
+class Expiring:
+    """As cachetools' `TTLCache` does, it reads a clock in another object as it is restored."""
+
+    def __init__(self, now):
+        self.clock = SimpleNamespace(now=now)
+
+    def __setstate__(self, state):
+        self.clock, self.restored_at = state["clock"], state["clock"].now()
+
+
+def test_a_function_that_is_also_a_constructor_is_not_withheld():
+    registry = registry_of(Expiring, time.monotonic)
+    message = tp.encode(Expiring(time.monotonic), registry=registry)
+    with pytest.raises(tp.DecodeError, match=r'register "time\.monotonic\(\)"'):
+        tp.decode(message, registry=registry)
+    registry.register("time.monotonic()")
+    got = tp.decode(message, registry=registry)
+    assert got.clock.now is time.monotonic and got.restored_at <= time.monotonic()
+
+
+@pytest.mark.parametrize("function", [os.getcwd, copy.deepcopy, operator.setitem, torch.ones])
+def test_a_function_that_could_do_harm_is_not_offered_as_a_constructor(function):
+    registry = registry_of(Expiring, function)
+    with pytest.raises(tp.DecodeError, match="calls no function") as refusal:
+        tp.decode(tp.encode(Expiring(function), registry=registry), registry=registry)
+    assert "allows the call" not in str(refusal.value)

@@ -45,7 +45,7 @@ def resolve_types(message: Message, receiver: Receiver) -> list[NodeType]:
         except DecodeError as error:
             found = UnusableType(name, version, error.with_traceback(None))
         resolved.append(found)
-    return withholding(resolved, message) if len(resolved) > 1 else resolved
+    return withholding(resolved, message, receiver.registry) if len(resolved) > 1 else resolved
 
 
 def check_types(root: object, registry: Registry = default_registry) -> None:
