@@ -118,6 +118,8 @@ def take_apart(restorer: Restorer, value: object, reduction: Any) -> tuple[Makin
         state = restorer.checked_state(value, state)
     making = _making(restorer, function, tuple(arguments))
     count_arguments(making.arguments, making.keywords)
+    if type(making.way) is not Constructor:
+        restorer.check_sent_arguments(making.arguments)
     return making, pack(state, contents, extra)
 
 

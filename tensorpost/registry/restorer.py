@@ -156,14 +156,21 @@ class Restorer:
             return state
         if safeguard.get_state is not None:
             state = safeguard.get_state(value, state)
+        self._check_as_a_reader(safeguard.check_state, value, state)
+        self._check_as_a_reader(safeguard.check_value, value)
+        return state
+
+    def check_sent_arguments(self, arguments: Arguments) -> None:
+        """Raise EncodeError if the class's safeguard would refuse to make it from these."""
+        self._check_as_a_reader(self.safeguard.check_arguments, arguments)
+
+    def _check_as_a_reader(self, check: Callable[..., object] | None, *parts: object) -> None:
+        if check is None or self.trusted:
+            return
         try:
-            if safeguard.check_state is not None and not self.trusted:
-                _explained(safeguard.check_state, value, state)
-            if safeguard.check_value is not None and not self.trusted:
-                _explained(safeguard.check_value, value)
+            _explained(check, *parts)
         except DecodeError as error:
             raise EncodeError(f"{error}, so no reader would take it; make it again") from None
-        return state
 
     def new_arguments(self, value: object) -> tuple[Arguments, Items]:
         """Return what the class's `__getnewargs_ex__` or `__getnewargs__` gives."""
@@ -172,6 +179,7 @@ class Restorer:
         else:
             arguments, keywords = self.cls.__getnewargs__(value), {}
         count_arguments(tuple(arguments), dict(keywords))
+        self.check_sent_arguments(tuple(arguments))
         return tuple(arguments), dict(keywords)
 
     # The first step: making an instance.

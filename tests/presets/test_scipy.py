@@ -1,6 +1,7 @@
 """scipy's objects travel with the preset alone, and no text in them is evaluated."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,6 +69,7 @@ HONEST = {
     "kde_width": (lambda: stats.gaussian_kde(HEIGHTS, 0.2), lambda d: d.covariance_factor()),
     "test": (lambda: stats.linregress(STEPS, HEIGHTS), lambda r: (r.slope, r.intercept_stderr)),
     "cubic": (lambda: interpolate.CubicSpline(STEPS, POINTS), lambda f: f(1.5)),
+    "bernstein": (lambda: interpolate.BPoly(POINTS.T[:, 1:], STEPS), lambda f: f(1.5)),
     "b_spline": (lambda: interpolate.make_interp_spline(STEPS, HEIGHTS), lambda f: f(1.5)),
     "fitpack": (lambda: interpolate.UnivariateSpline(STEPS, HEIGHTS), lambda f: f(1.5)),
     "interp1d": (lambda: interpolate.interp1d(STEPS, HEIGHTS, "cubic"), lambda f: f(1.5)),
@@ -95,6 +97,7 @@ def test_honest_state_passes(name):
     [
         ("kde", "_weights", lambda weights: weights[:1]),
         ("cubic", "x", lambda breaks: breaks[:1]),
+        ("bernstein", "x", lambda breaks: breaks[:1]),
         ("b_spline", "k", lambda _: 99),
         ("fitpack", "_eval_args", lambda parts: (*parts[:2], 30)),
         ("grid", "_values" if hasattr(RGI, "values") else "values", lambda values: values[:1]),
@@ -107,13 +110,24 @@ def test_honest_state_passes(name):
 )
 def test_forged_state_is_refused(name, attribute, change):
     value = copy.deepcopy(HONEST[name][0]())
-    setattr(value, attribute, change(getattr(value, attribute)))
+    holder = getattr(value, "_delegate_to", value)
+    setattr(holder, attribute, change(getattr(holder, attribute)))
+    assert_refused(value, "scipy")
+
+
+@pytest.mark.parametrize("name", ["cubic", "bernstein", "b_spline"])
+def test_a_facade_holds_only_its_own_kind_of_function(name):
+    value = HONEST[name][0]()
+    if not hasattr(value, "_delegate_to"):
+        pytest.skip("this scipy's interpolators hold their arrays themselves")
+    value._delegate_to = SimpleNamespace(t=STEPS, x=STEPS, c=STEPS[:1], k=99)
     assert_refused(value, "scipy")
 
 
 def test_a_spatial_index_is_built_again_from_its_points():
     sent = spatial.cKDTree(POINTS, 2)
     expected = sent.query(AT, 3)
+    sent.indices.flags.writeable = True
     sent.indices[:] = 1 << 40
     assert_same(expected, carried(sent, "scipy").query(AT, 3))
     assert_same(expected, from_record(sent, with_preset("scipy")).query(AT, 3))

@@ -1,6 +1,7 @@
 """A library's `__setstate__` checks little, so a state of any other form must never reach it."""
 
 import contextlib
+import copyreg
 import io
 import pickle
 
@@ -97,3 +98,14 @@ def test_what_restore_code_would_convert_count_or_close_is_checked_first(preset,
     value = make()
     vars(value).update(changes)
     assert_refused(value, preset)
+
+
+def test_a_trees_arguments_are_checked_on_both_sides():
+    honest = VALUES["Tree"]()
+    cls, (features, classes, outputs, *others), state = honest.__reduce__()
+    forms = [(features, classes * 0, outputs, *others)]
+    forms += [(features + 1, classes, outputs, *others)] if others else []
+    for arguments in forms:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(copyreg.dispatch_table, cls, lambda _, a=arguments: (cls, a, state))
+            assert_refused(honest, "sklearn")

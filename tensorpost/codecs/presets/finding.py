@@ -23,7 +23,9 @@ def named_in(patterns: Mapping[str, str]) -> Iterator[tuple[str, object]]:
 def classes_in(patterns: Mapping[str, str]) -> Iterator[type]:
     """Yield the matching classes that these modules, or modules below them, define."""
     for name, item in named_in(patterns):
-        if isinstance(item, type) and f"{item.__module__}.".startswith(f"{name}."):
+        # The classes of some compiled modules know only the last word of their module's name.
+        homes = f"{name}.", f"{name.rpartition('.')[2]}."
+        if isinstance(item, type) and f"{item.__module__}.".startswith(homes):
             yield item
 
 

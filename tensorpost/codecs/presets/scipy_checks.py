@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -142,6 +144,29 @@ def _converter(function: Any) -> None:
     need(is_function and convert.__name__ == "asarray", "_asarray is another function")
 
 
+def _is_facade(function: object) -> bool:
+    """From scipy 1.18 on, a spline or a polynomial passes its calls to one of a private class."""
+    return isinstance(getattr(type(function), "extrapolate", None), property)
+
+
+def _facade_state(inner_class: str, function: object, state: Any) -> None:
+    """The state is the inner object, which has its own checks, and an array for its namespace."""
+    if _is_facade(function):
+        is_dict = type(state) is dict
+        need(not is_dict or "_xp_internal" not in state, "it has a namespace of its own")
+        inner, sample = (state["_delegate_to"], state["_xp"]) if is_dict else state
+        need(is_a(inner, "scipy", inner_class), "it holds no function of its kind")
+        array("its sample", sample, 0)
+
+
+def _with_inner(inner_class: str, check: Callable[[Any], None]) -> Safeguard:
+    """Return the safeguard of a class that is a facade in some versions of scipy."""
+    return Safeguard(
+        check_state=partial(_facade_state, inner_class),
+        check_value=lambda function: _is_facade(function) or check(function),
+    )
+
+
 def _piecewise(function: Any) -> None:
     _converter(function)
     breaks, coefficients = array("x", function.x, None), function.c
@@ -212,7 +237,10 @@ SAFEGUARDS = {
     "Delaunay": Safeguard(check_state=_finished_hull, check_value=_triangulation),
     "LinearNDInterpolator": Safeguard(check_value=_on_triangulation),
     "_PPolyBase": Safeguard(check_value=_piecewise),
-    "BSpline": Safeguard(check_value=_b_spline),
+    "PPoly": _with_inner("_PPoly", _piecewise),
+    "BPoly": _with_inner("_BPoly", _piecewise),
+    "_BSpline": Safeguard(check_value=_b_spline),
+    "BSpline": _with_inner("_BSpline", _b_spline),
     "UnivariateSpline": Safeguard(check_value=_fitpack_spline),
     "RegularGridInterpolator": Safeguard(check_value=_on_grid),
     "RBFInterpolator": Safeguard(check_state=_radial_state, check_value=_radial),
