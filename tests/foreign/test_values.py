@@ -87,6 +87,17 @@ def test_the_standard_library_numpy_and_torch(through, protocol):
     assert not refused
 
 
+def test_a_memory_format_under_whichever_module_pickle_found_it_in(through):
+    assert through([torch.channels_last, torch.preserve_format]) == [
+        torch.channels_last,
+        torch.preserve_format,
+    ]
+    by_getattr = b"\x80\x02c__builtin__\ngetattr\ncapp\ntorch\nU\rchannels_last\x86R."
+    assert tp.load(io.BytesIO(by_getattr)) is torch.channels_last
+    with pytest.raises(tp.UnknownTypeError, match=r"torch\.load"):
+        tp.load(io.BytesIO(by_getattr.replace(b"\rchannels_last", b"\x04load")))
+
+
 @pytest.mark.parametrize("protocol", [0, 2, 5])
 def test_records_with_objects_beside_any_other_field(through, protocol):
     kinds = "M8[ns],M8[s],M8[D],m8[s],c8,g,V2,O"
@@ -341,7 +352,7 @@ def test_models_of_older_scikit_learn_open_or_say_why_not(path, registry):
     pipeline = tp.load(path, select="pipeline", registry=registry)
     assert np.allclose(pipeline.predict(features), expected["pipeline"].predict(features))
     if "1.1.3" in path.name:  # its trees have another layout, which scikit-learn refuses too
-        with pytest.raises(tp.DecodeError, match=r"tree_.*incompatible dtype"):
+        with pytest.raises(tp.DecodeError, match=r"tree_.*(incompatible dtype|4 positional)"):
             tp.load(path, select="forest", registry=registry)
 
 

@@ -17,6 +17,10 @@ def name_of(module: str, qualified: str, protocol: int) -> Name:
     if protocol < 3:
         renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), qualified
         module, qualified = _compat_pickle.NAME_MAPPING.get((module, qualified), renamed)
+    if qualified.partition(".")[0] == "torch":
+        # A memory format's own name has "torch." in it, so pickle finds it in any module that
+        # has imported torch.
+        return Name(f"{module}.{qualified}", qualified)
     family = _MOVED.get(module, module)
     if not module.startswith(_NOT_FLAT):
         family = next((name for name in _FLAT if f"{module}.".startswith(f"{name}.")), family)

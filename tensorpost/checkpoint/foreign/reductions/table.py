@@ -122,6 +122,8 @@ def _by_registry(call: Call) -> Typed:
         raise ValueError("it is made by calling the result of another call")
     if function.key == "builtins.getattr":
         owner, attribute = call.arguments
+        if type(owner) is Name and owner.key == "torch" and type(attribute) is str:
+            return named(Name(f"torch.{attribute}", f"torch.{attribute}"))
         return typed(METHOD, [attribute, owner])
     if function.text.startswith(_UNCHECKED):
         raise ValueError("only its own library can rebuild it, and that checks nothing")

@@ -35,6 +35,7 @@ _COMPRESSED_PARTS = {
     **dict.fromkeys(("sparse_csr", "sparse_bsr"), ("crow_indices", "col_indices", "values")),
     **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices", "values")),
 }
+_MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 _SCHEMES = (
     "per_tensor_affine",
     "per_channel_affine",
@@ -50,6 +51,7 @@ _JAGGED_OWN |= {"_dynamo_propagated_dynamic_indices"}
 CONSTANTS = {
     **{f"torch.{name}": ("torch.dtype", name) for name in (*SIZES, *QUANTIZED)},
     **{f"torch.{name}": ("torch.qscheme", name) for name in _SCHEMES},
+    **{f"torch.{name}": ("torch.memory_format", name) for name in _MEMORY_FORMATS},
 }
 
 
