@@ -72,7 +72,8 @@ def test_frames_are_read_only_views_that_keep_their_arrays_alive():
     array, tensor = np.arange(1e6), torch.arange(1e6)
     frames = tp.encode_frames([array, tensor])
     assert np.shares_memory(np.frombuffer(frames[1], "u1"), array)
-    assert np.frombuffer(frames[2], "u1").ctypes.data == tensor.data_ptr()
+    can_pin = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # or else the frame is a copy
+    assert (np.frombuffer(frames[2], "u1").ctypes.data == tensor.data_ptr()) == can_pin
     assert frames[1].readonly
     del array, tensor
     gc.collect()

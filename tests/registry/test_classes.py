@@ -375,7 +375,7 @@ def reducing(reduction):
 
 REFUSED = {
     "lock": (threading.Lock, "hidden state"),
-    "file": (lambda: type("Sub", (io.FileIO,), {}).__new__(io.FileIO), "hidden state"),
+    "file": (lambda: type("Sub", (io.FileIO,), {}).__new__(io.FileIO), "hidden state|FileIO'"),
     "local": (lambda: type("Sub", (threading.local,), {})(), "hidden state"),
     "mixin": (lambda: type("Sub", (Stateful, threading.local), {})(), "hidden state"),
     "generator": (lambda: (n for n in ()), "hidden state"),

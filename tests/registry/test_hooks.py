@@ -90,9 +90,8 @@ def class_with(base, arguments, hooks):
 def by_pickle(value):
     """Pickle's own copy. A persistent id carries the class, which no import reaches."""
     file = io.BytesIO()
-    writer = pickle.Pickler(file, 4)
-    writer.persistent_id = lambda found: 0 if found is type(value) else None
-    writer.dump(value)
+    hook = {"persistent_id": lambda _, found: 0 if found is type(value) else None}
+    type("Writer", (pickle.Pickler,), hook)(file, 4).dump(value)
     reader = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda *_: type(value)})
     return reader(io.BytesIO(file.getvalue())).load()
 
