@@ -163,7 +163,7 @@ def _with_inner(inner_class: str, check: Callable[[Any], None]) -> Safeguard:
     """Return the safeguard of a class that is a facade in some versions of scipy."""
     return Safeguard(
         check_state=partial(_facade_state, inner_class),
-        check_value=lambda function: _is_facade(function) or check(function),
+        check_value=lambda function: None if _is_facade(function) else check(function),
     )
 
 
