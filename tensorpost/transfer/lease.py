@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
@@ -51,13 +52,18 @@ class Lease:
         except IndexError:
             return
         done = getattr(self.source, "done", None)
-        if done is not None and os.getpid() == self._pid:  # a forked child is not the receiver
-            for ref in refs:
-                try:
-                    Retry("saying done", self._patience).call(partial(done, ref, self._receiver_id))
-                except TensorpostError as error:
-                    log().warning("the provider was not told that a download is done: %s", error)
-        self.abandon()
+        try:
+            if done is not None and os.getpid() == self._pid:  # a forked child is not the receiver
+                for ref in refs:
+                    self._tell(done, ref)
+        finally:
+            self.abandon()
+
+    def _tell(self, done: Callable[[str, str], object], ref: str) -> None:
+        try:
+            Retry("saying done", self._patience).call(partial(done, ref, self._receiver_id))
+        except TensorpostError as error:
+            log().warning("the provider was not told that a download is done: %s", error)
 
     def abandon(self) -> None:
         """End without calling `done`, so that the receiver can try again."""
@@ -94,11 +100,13 @@ class Hold:
 
 @atexit.register
 def send_outstanding() -> None:
+    """Send the leases that are still open, and wait for those that other threads are sending."""
     for lease in tuple(_outstanding):
-        sender = threading.Thread(target=lease.send, daemon=True)
+        deadline = time.monotonic() + COURTESY_TIMEOUT
         try:
-            sender.start()
+            threading.Thread(target=lease.send, daemon=True).start()
         except RuntimeError:  # Python 3.12 starts no thread this late
             lease.send()
-        else:
-            sender.join(COURTESY_TIMEOUT)
+        # An event would have a lock, which a fork could copy while it is held.
+        while lease in _outstanding and lease._pid == os.getpid() and time.monotonic() < deadline:
+            time.sleep(0.001)

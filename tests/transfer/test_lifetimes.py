@@ -180,3 +180,20 @@ def test_a_relay_that_is_released_early_tells_upstream():
     relay.release(message)
     gc.collect()
     eventually(lambda: upstream.finished)
+
+
+def test_a_process_that_exits_waits_for_a_done_that_is_on_its_way():
+    code = """
+        import threading, time, numpy as np, tensorpost as tp
+        begun = threading.Event()
+        class Slow(tp.MemoryProvider):
+            def done(self, ref, receiver_id):
+                begun.set()
+                time.sleep(0.3)
+                print("told", flush=True)
+        provider = Slow()
+        message = tp.encode(np.ones(1 << 20), provider=provider)
+        tp.decode(message, source=provider, lazy=True)  # dropped, so a thread calls `done`
+        assert begun.wait(30)
+    """
+    assert python(code, torch=False) == "told"
