@@ -101,7 +101,7 @@ def test_what_jax_cannot_hold_is_refused():
     message = tp.encode({"n": np.arange(3) << 40})
     with pytest.raises(tp.DecodeError, match=r'\["n"\].*jax_enable_x64'):
         tp.decode(message, arrays="jax")
-    with jax.enable_x64():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
         assert tp.decode(message, arrays="jax")["n"][2] == 2 << 40
     with pytest.raises(tp.DecodeError, match=r'\["s"\]'):
         tp.decode(tp.encode({"s": np.array(["a"])}), arrays="jax")

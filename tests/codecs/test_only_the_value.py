@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import tensorpost as tp
+from tensorpost.codecs.codec import version_of
 from tests.codecs.forging import Forger, data_of
 from tests.codecs.values import need
 
@@ -202,7 +203,12 @@ def test_polars_values():
     pl = need("polars")
     for seed in SEEDS:
         chance = random.Random(seed)
-        parent = pl.Series("a", Arrays(seed, for_polars=True).any())
+        array = Arrays(seed, for_polars=True).any()
+        try:
+            parent = pl.Series("a", array)
+        except pl.exceptions.ComputeError:  # an older polars cannot import some of these slices
+            assert version_of(pl, (0, 20)) < (2, 2)
+            continue
         if seed % 4 == 0:
             kind = chance.choice([pl.Categorical, pl.Utf8, pl.Binary])
             parent = pl.Series("a", [TEXT, "a", None, "b" * 20, TEXT * 3]).cast(kind)

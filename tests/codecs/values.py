@@ -526,6 +526,8 @@ def _ordinary_pandas():
     arrays = [
         *(index.array for index in indexes),
         *(pd.array([1, None, 0], name) for name in (*nullable, "Float32", "Float64", "boolean")),
+        # In pandas 2.3, each of these has a class of its own.
+        *(pd.array(words, pd.StringDtype(storage, np.nan)) for storage in ("python", "pyarrow")),
         *(pd.array(words, f"string[{storage}]") for storage in ("python", "pyarrow")),
         *(pd.arrays.SparseArray(numbers // 15), pd.array(numbers, pd.ArrowDtype(pa.int64()))),
     ]

@@ -206,7 +206,9 @@ def _frame():
         "x": [0.5, 1.5],
         "level": pd.Categorical([3, 1], [1, 3], ordered=True),
     }
-    return [pd.DataFrame(columns, pd.MultiIndex.from_tuples([(1, 2), (3, 4)], names=["a", "b"]))]
+    index = pd.MultiIndex.from_tuples([(1, 2), (3, 4)], names=["a", "b"])
+    with pd.option_context("future.infer_string", True):  # as pandas 3 did for the stored frames
+        return [pd.DataFrame(columns, index)]
 
 
 # By the family in `tests.codecs.values` that compares them. Their bytes depend on the library.
