@@ -31,7 +31,7 @@ _EXTENSIONS = {
     *(f"arrow.{name}" for name in ("bool8", "fixed_shape_tensor", "json", "opaque", "uuid")),
     *("pandas.interval", "pandas.period"),
 }
-_TIMESTAMP, _UNION, _FIXED_LIST = 10, 14, 16
+_DECIMAL, _TIMESTAMP, _UNION, _FIXED_LIST = 7, 10, 14, 16
 # By a type's number: its layout, and the width of its offsets. All others have a fixed width.
 _LAYOUTS = {
     1: (columns.NULL, 0),
@@ -139,14 +139,14 @@ def framed(metadata: Bytes) -> bytes:
 class Schema:
     """A schema that has passed its checks."""
 
-    __slots__ = ("_allowance", "dictionaries", "fields", "has_views")
+    __slots__ = ("_allowance", "dictionaries", "fields", "has_decimals", "has_views")
 
     def __init__(self, header: Table) -> None:
         if header.number(0, 2):
             raise DecodeError("its Arrow stream is big-endian")
         self.fields = header.tables(1)
         self.dictionaries: dict[int, Table] = {}  # by id: the field whose values each one holds
-        self.has_views = False
+        self.has_decimals = self.has_views = False
         self._allowance = 16 * len(header.data)  # a writer may store equal strings once
         self._check(self.fields, header.tables(2), 0)
 
@@ -169,6 +169,8 @@ class Schema:
                 self._count(len(field.table(3).raw(1, 1)))
             if kind in (23, 24):
                 self.has_views = True
+            if kind == _DECIMAL:
+                self.has_decimals = True
             if field.find(4):
                 self.dictionaries[field.table(4).number(0, 8)] = field
             self._check(field.tables(5), field.tables(6), depth + 1)

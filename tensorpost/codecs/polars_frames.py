@@ -11,7 +11,7 @@ import polars as pl
 
 from tensorpost.codecs.arrow_ipc import check_stream
 from tensorpost.codecs.codec import Codec, check, version_of
-from tensorpost.codecs.polars_streams import compacted, count_enums
+from tensorpost.codecs.polars_streams import compacted, count_enums, has_decimals
 from tensorpost.errors import DecodeError, EncodeError
 from tensorpost.registry.shapes import ListOf, OneOf
 from tensorpost.wire.budget import reserve
@@ -54,6 +54,9 @@ def _check(stream: bytes | None) -> None:
         nulls = max(0, check_stream(stream) - 8 * len(stream))
         check(nulls <= _MOST_NULLS + 256 * len(stream), "it is almost all columns of the Null type")
         reserve(nulls // 8)
+        if _VERSION < (1, 0):
+            problem = "this polars would read its decimals as floats, and 1.0 or later is needed"
+            check(not has_decimals(stream), problem)
 
 
 def _read(stream: bytes) -> pl.DataFrame:

@@ -46,12 +46,20 @@ def _preorder(columns: list[Column]) -> Iterator[Column]:
         yield from _preorder(column.children)
 
 
+def _schema_of(stream: bytes) -> Schema:
+    return Schema(next(messages(memoryview(stream)))[0].table(2))
+
+
+def has_decimals(stream: bytes) -> bool:
+    """Whether one of the stream's columns, at any depth, holds decimals."""
+    return _schema_of(stream).has_decimals
+
+
 def count_enums(stream: bytes) -> int:
     """Return how many of the stream's columns, at any depth, were written as enums."""
     if b"ENUM" not in stream[: 8 + int.from_bytes(stream[4:8], "little")]:
         return 0
-    schema = next(messages(memoryview(stream)))[0]
-    return sum(map(_is_enum, Schema(schema.table(2)).dictionaries.values()))
+    return sum(map(_is_enum, _schema_of(stream).dictionaries.values()))
 
 
 def _is_enum(field: Table) -> bool:

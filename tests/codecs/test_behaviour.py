@@ -2,6 +2,7 @@
 
 import array
 import collections
+import decimal
 import io
 import sys
 import types
@@ -193,3 +194,15 @@ def test_a_library_that_is_too_old_is_named():
     assert version_of(library, (1, 5)) == (1, 5)
     with pytest.raises(ImportError, match=r"needs pandas 2\.0 or later"):
         version_of(library, (2, 0))
+
+
+def test_a_polars_that_would_read_decimals_as_floats_refuses_them(monkeypatch):
+    pl = need("polars")
+    nested = pl.Series("money", [[decimal.Decimal("1.10")]])
+    message = tp.encode(nested)
+    monkeypatch.setattr("tensorpost.codecs.polars_frames._VERSION", (0, 20))
+    with pytest.raises(tp.EncodeError, match="decimals as floats"):
+        tp.encode(nested)
+    with pytest.raises(tp.DecodeError, match="decimals as floats"):
+        tp.decode(message)
+    assert trip(pl.Series([[1.5]])).to_list() == [[1.5]]
