@@ -28,6 +28,7 @@ _CLASSES = {
     # A PyFuncDistance calls a function from compiled code.
     "sklearn.metrics._dist_metrics": r"(?!PyFunc)[A-Z]\w*Distance(32|64)?",
     "sklearn.metrics._scorer": r"_\w*Scorer",
+    "sklearn.model_selection._classification_threshold": "_CurveScorer",  # in scikit-learn 1.5
     "sklearn.model_selection._search": r"Parameter\w+",
     "sklearn.model_selection._search_successive_halving": _ALL,
     "sklearn.model_selection._split": _ALL,
