@@ -23,7 +23,7 @@ cdef class Table:
 cdef class Schema:
     cdef readonly list fields
     cdef readonly dict dictionaries
-    cdef readonly bint has_views
+    cdef readonly bint has_decimals, has_views
     cdef long long _allowance
 
     @cython.locals(pair=Table, field=Table)
