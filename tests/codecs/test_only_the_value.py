@@ -241,6 +241,7 @@ def pandas_parent(pd, chance, secret):
 
 def test_pandas_values():
     pd = need("pandas")
+    need("pyarrow")  # which holds some of the columns
     for seed in SEEDS:
         chance = random.Random(seed)
         start, stop = sorted(chance.choices(range(13), k=2))
