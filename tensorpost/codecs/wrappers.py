@@ -19,16 +19,14 @@ def wrapper(prefix: str, cls: type[T], field: str, inner: type) -> Fillable[T]:
         extra = dict(attributes.read(value))
         # A container of another type, such as an OrderedDict, travels as an attribute.
         items: Any = extra.pop(field) if type(extra.get(field)) is inner else inner()
-        return items, extra
+        return items.copy(), extra
 
     def fill(value: T, items: object, extra: dict[str, object]) -> None:
         vars(value)[field] = items
         if extra:
             attributes.write(value, extra)
 
-    codec = Fillable(prefix, cls, (inner, dict), decompose, fill)
-    codec._items_attribute = field
-    return codec
+    return Fillable(prefix, cls, (inner, dict), decompose, fill)
 
 
 _TEXT_ATTRIBUTES = Attributes(UserString)

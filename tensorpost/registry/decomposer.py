@@ -82,7 +82,6 @@ class Decomposer(ABC, Generic[T]):
     _by_value = False  # numbers and text have no identity to keep
     _takes_argument_columns = False  # `_recompose_many` also takes `[arguments, items, extra]`
     _exact_items = False  # as `exact`, for all the parts of a container
-    _items_attribute = ""  # a wrapper keeps its items in this attribute, which its extra may hold
     _is_array = False  # `decompose` may return an array's leaf
 
     def _decompose_many(self, values: list[T]) -> list[Column] | None:

@@ -341,41 +341,16 @@ def test_an_attribute_that_cannot_travel_is_refused_with_a_way_out(name, item):
     assert_same(tensor.detach(), tp.decode(tp.encode(tensor.detach())))
 
 
-WRAPPERS = [
-    (lambda item: collections.UserDict(w=item), "data"),
-    (lambda item: collections.UserList([item]), "data"),
-    (lambda item: collections.ChainMap({"w": item}), "maps"),
-]
-
-
-@pytest.mark.parametrize(("wrap", "field"), WRAPPERS)
-@pytest.mark.parametrize("count", [1, 20])
-@pytest.mark.parametrize("options", [{}, {"allow_pickle": True}])
-def test_a_wrappers_own_container_stays_shared(wrap, field, count, options):
-    wrappers = [wrap(np.full(2, number)) for number in range(count)]
-    inner, twin = getattr(wrappers[-1], field), wrap(None)
-    setattr(twin, field, getattr(wrappers[0], field))
-    value = {"before": inner, "wrappers": wrappers, "twin": twin, "after": inner}
-    for got in trip(value, **options), tp.decode(tp.encode([value]), select=0):
-        assert_same(value, got)
-        assert got["before"] is getattr(got["wrappers"][-1], field) is got["after"]
-        assert getattr(got["twin"], field) is getattr(got["wrappers"][0], field)
-        assert len({id(getattr(wrapper, field)) for wrapper in got["wrappers"]}) == count
-    got = trip(value, shared=False)
-    assert got["before"] is not getattr(got["wrappers"][-1], field)
-
-
-def test_a_wrapper_that_shares_its_container_keeps_its_paths_and_cycles(tmp_path):
-    batch, path = collections.UserDict(w=torch.ones(3)), tmp_path / "batch.safetensors"
-    tp.save({"batch": batch, "raw": batch.data}, path)
-    assert tp.load(path, select="batch.w").tolist() == [1, 1, 1]
-    assert tp.load(path, lazy=True)["batch"]["w"].fetch().tolist() == [1, 1, 1]
+def test_options_reach_a_wrapper_whose_container_is_also_held_elsewhere():
+    batch = collections.UserDict(w=torch.ones(3))
+    value = {"batch": batch, "raw": batch.data}
+    message = tp.encode(value)
+    assert list(tp.decode(message, select="batch", rename=str.upper)) == ["W"]
     target = collections.UserDict(w=torch.zeros(3))
-    tp.load(path, into={"batch": target, "raw": target.data})
+    tp.decode(message, select="batch", into=target)
     assert target["w"].tolist() == [1, 1, 1]
-    batch["owner"] = batch
-    got = trip(batch.data)
-    assert got["owner"].data is got and got["owner"]["owner"] is got["owner"]
+    got = trip(value, dtype=lambda name: torch.float16 if name == "batch.w" else None)
+    assert got["batch"]["w"].dtype == torch.float16
 
 
 def test_exceptions_that_share_their_notes_still_do():

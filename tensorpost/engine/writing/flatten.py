@@ -1,12 +1,10 @@
 """`flatten`: from a value to its tree, its type names and its leaves. `tree/` has the walk.
 
-One walk is usually enough. A value is walked again in four rare cases:
+One walk is usually enough. A value is walked again in three rare cases:
 
 - A run turns out to hold a cycle, or to hide a path that is needed. The next walk makes no runs.
 - There are values to pickle. The first walk only collects them, so that those which share objects
   can share a pickle.
-- The list or dict inside a wrapper such as `UserDict` is also held elsewhere. The next walk writes
-  it as an attribute of the wrapper, where it can be a repeat.
 - Repeats of equal text or tuples make the message so short that a reader's budget would not cover
   the work of restoring it. The next walk writes copies of those.
 """
@@ -22,7 +20,6 @@ from tensorpost.engine.options import EncodeConfig
 from tensorpost.engine.writing.refusals import Refusal, explain
 from tensorpost.engine.writing.tree.kinds import Replace, Substitution
 from tensorpost.engine.writing.tree.stack import NeedsRows
-from tensorpost.engine.writing.tree.states import DONE
 from tensorpost.engine.writing.tree.walker import Walker
 from tensorpost.errors import EncodeError, LimitError, Path, show_error
 from tensorpost.wire.boxes import Box
@@ -138,8 +135,6 @@ def _flattened(walker: Walker, value: object, config: EncodeConfig) -> Flattened
     walker = _walked(walker, value)
     if walker.unknown:
         walker = _walked(_with_pickles(walker, config), value)
-    if walker.inner is not None:
-        walker = _with_inner_containers(walker, value)
     is_paused = walker.entries is not None and pause(len(walker.entries.leaves))
     try:
         return _finished(walker)
@@ -170,19 +165,6 @@ def _with_pickles(survey: Walker, config: EncodeConfig) -> Walker:
     walker = survey.fresh(survey.uses_runs and joint is None)
     walker.joint = joint
     return walker
-
-
-def _with_inner_containers(walker: Walker, value: object) -> Walker:
-    """Walk again if a wrapper's own container was met a second time, anywhere in the value."""
-    assert walker.inner is not None
-    for items in walker.inner.met:
-        if walker.memo.meet(items, DONE) >= 0:
-            walker.inner.shared[id(items)] = items
-    if not walker.inner.shared:
-        return walker
-    again = walker.fresh(walker.uses_runs)
-    again.joint = walker.joint
-    return _walked(again, value)
 
 
 def _finished(walker: Walker) -> Flattened:

@@ -12,7 +12,6 @@ cdef str PICKLE
 cdef class Kind:
     cdef readonly object name, version
     cdef Binding binding
-    cdef object inner
     cdef Py_ssize_t index
     cdef bint by_value, frees_recursively, is_array, is_exact, is_sealed, two_phase
     cdef bint has_exact_items, is_pickle

@@ -14,27 +14,6 @@ from tensorpost.wire.columns import Column
 from tensorpost.wire.table import PICKLE
 
 
-class InnerContainers:
-    """The lists and dicts in which wrappers such as `UserDict` keep their items.
-
-    A container's items are never an anchor or a repeat. So if the value also holds such a list or
-    dict elsewhere, it must travel as the wrapper's attribute too, and the items only give paths.
-
-    Attributes:
-        met: Those that the walk has written as items.
-        shared: By id, those that an earlier walk has found to be shared.
-    """
-
-    def __init__(self, shared: dict[int, object]) -> None:
-        self.met: list[object] = []
-        self.shared = shared
-
-    def extra_for(self, attribute: str, items: object, extra: Any) -> object:
-        """Note a wrapper's items, and return the extra to write with them."""
-        self.met.append(items)
-        return {**extra, attribute: items} if id(items) in self.shared else extra
-
-
 class Kind:
     """A type, as the writer needs it. A node that is passed on may have no binding.
 
@@ -42,7 +21,6 @@ class Kind:
         index: Its position in the table, or -1 until a node of it has been written.
         is_exact: Nothing may round or cut the arrays in its data.
         has_exact_items: The same for a container.
-        inner: The walk's record of inner containers, if it is a wrapper.
         is_sealed: Its `recompose` is the user's, and must not get lists that are not filled yet.
     """
 
@@ -52,7 +30,6 @@ class Kind:
         "frees_recursively",
         "has_exact_items",
         "index",
-        "inner",
         "is_array",
         "is_exact",
         "is_pickle",
@@ -65,7 +42,6 @@ class Kind:
     def __init__(self, name: str, version: int, binding: Binding | None) -> None:
         self.name, self.version, self.binding, self.index = name, version, binding, -1
         self.is_pickle, self.has_exact_items = name == PICKLE, False
-        self.inner: InnerContainers | None = None
         if binding is None:
             self.by_value = self.is_array = self.is_sealed = self.frees_recursively = False
             self.two_phase, self.is_exact = False, True
@@ -104,8 +80,6 @@ class Kind:
             arguments, items, extra = container_parts(data)
             if shape is not None:
                 shape.check((items, extra))
-            if self.inner is not None:
-                extra = self.inner.extra_for(decomposer._items_attribute, items, extra)
             if not arguments:
                 return [items, extra]
             if decomposer._arguments_shape is not None:

@@ -18,7 +18,7 @@ cdef str PICKLE
 
 
 cdef class Walker(ContainerWriter):
-    cdef object _config, _last_class, _set_orders, conversion, inner, substitution
+    cdef object _config, _last_class, _set_orders, conversion, substitution
     cdef Equality _equality
     cdef Kind _last_kind
     cdef Entries entries

@@ -23,7 +23,7 @@ from tensorpost.engine.writing.tiles import Conversion
 from tensorpost.engine.writing.tree.containers import ContainerWriter
 from tensorpost.engine.writing.tree.entries import Entries
 from tensorpost.engine.writing.tree.equality import Equality, is_large
-from tensorpost.engine.writing.tree.kinds import InnerContainers, Kind, Substitution
+from tensorpost.engine.writing.tree.kinds import Kind, Substitution
 from tensorpost.engine.writing.tree.sets import SetOrders
 from tensorpost.engine.writing.tree.stack import Open
 from tensorpost.engine.writing.tree.states import (
@@ -81,7 +81,6 @@ class Walker(ContainerWriter):
             definition of `digest` does.
         unknown: If it is a list, the values to pickle are only collected in it.
         joint: By id, what stands for each object that one pickle holds with others.
-        inner: The containers of the wrappers, once there is any.
         budget: The account of the work that a reader will have, once there is any.
         links: A count of the values that may be links of a chain. See `wire.chains`.
     """
@@ -100,7 +99,6 @@ class Walker(ContainerWriter):
         "conversion",
         "entries",
         "for_digest",
-        "inner",
         "joint",
         "links",
         "names_leaves",
@@ -127,7 +125,6 @@ class Walker(ContainerWriter):
         self.entries: Entries | None = None
         self.budget: Budget | None = None
         self.conversion: Conversion | None = None
-        self.inner: InnerContainers | None = None
         self.unknown: list[object] | None = None
         self.joint: dict[int, tuple[object, int]] | None = None
         self._kinds: dict[object, Kind | None] | None = None  # by class, or by binding
@@ -141,8 +138,6 @@ class Walker(ContainerWriter):
             self._config, uses_runs, self.substitution, self.names_leaves, self.for_digest
         )
         walker.copies_values = self.copies_values
-        if self.inner is not None:
-            walker.inner = InnerContainers(self.inner.shared)
         return walker
 
     def run(self, value: object) -> None:
@@ -297,8 +292,6 @@ class Walker(ContainerWriter):
         is_lossless = self.conversion is None and self._config.quantize is None
         if is_lossless and binding.built_in and issubclass(cls, ndarray):
             kind.is_exact = False
-        if binding.decomposer._items_attribute and self.shared and not self.for_digest:
-            kind.inner = self.inner = self.inner or InnerContainers({})
         return kind
 
     def type_index(self, kind: Kind) -> int:
