@@ -178,9 +178,10 @@ class Restorer:
             arguments, keywords = self.cls.__getnewargs_ex__(value)
         else:
             arguments, keywords = self.cls.__getnewargs__(value), {}
-        count_arguments(tuple(arguments), dict(keywords))
-        self.check_sent_arguments(tuple(arguments))
-        return tuple(arguments), dict(keywords)
+        positional, named = tuple(arguments), dict(keywords)
+        count_arguments(positional, named)
+        self.check_sent_arguments(positional)
+        return positional, named
 
     # The first step: making an instance.
 

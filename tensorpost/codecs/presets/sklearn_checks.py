@@ -39,9 +39,9 @@ def _depth(left: Array, right: Array, feature: Array, features: int) -> int:
 
 def _tree_arguments(arguments: tuple[object, ...]) -> None:
     features, classes, outputs, *others = arguments
-    count("n_features", features, 1)
+    width = count("n_features", features, 1)
     for categories in others:  # from scikit-learn 1.10 on, which reads one for each feature
-        charge(array("n_categories", categories, count("n_features", features)))
+        charge(array("n_categories", categories, width))
     sizes = array("n_classes", classes, count("n_outputs", outputs, 1))
     charge(sizes)
     need(sizes.dtype.kind == "i" and min(sizes.tolist()) > 0, "n_classes is out of range")
