@@ -57,8 +57,10 @@ def test_values_of_tensors_take_numpy_arrays_or_say_that_they_cannot():
 
 def test_large_parts_stay_out_of_a_message_with_a_provider():
     pd, pa, pl, numbers = need("pandas"), need("pyarrow"), need("polars"), np.arange(100_000)
+    with pd.option_context("future.infer_string", True):  # which is the default of pandas 3
+        frame = pd.DataFrame({"n": numbers, "text": numbers.astype(str)})
     values = [
-        pd.DataFrame({"n": numbers, "text": pd.array(numbers.astype(str), "string[pyarrow]")}),
+        frame,
         *(pa.table({"n": numbers}), pl.DataFrame({"n": numbers})),
         *(array.array("q", numbers), memoryview(numbers), memoryview(numbers.tobytes())),
         need("scipy.sparse").coo_array(numbers[None]),

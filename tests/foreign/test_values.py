@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorpost as tp
+from tensorpost.codecs.codec import version_of
 from tensorpost.testing import assert_same, values
 from tests.codecs.values import assert_alike, need, values_of
 from tests.foreign import old_releases
@@ -352,7 +353,9 @@ def test_models_of_older_scikit_learn_open_or_say_why_not(path, registry):
     pipeline = tp.load(path, select="pipeline", registry=registry)
     assert np.allclose(pipeline.predict(features), expected["pipeline"].predict(features))
     if "1.1.3" in path.name:  # its trees have another layout, which scikit-learn refuses too
-        with pytest.raises(tp.DecodeError, match=r"tree_.*(incompatible dtype|4 positional)"):
+        is_recent = version_of(need("sklearn"), (1, 0)) >= (1, 10)
+        cause = "takes exactly 4 positional" if is_recent else "incompatible dtype"
+        with pytest.raises(tp.DecodeError, match=f"tree_.*{cause}"):
             tp.load(path, select="forest", registry=registry)
 
 

@@ -373,9 +373,11 @@ def reducing(reduction):
     return type("Odd", (), {"__reduce__": lambda self: reduction(type(self))})()
 
 
+# In some releases of Python, a file's own `__reduce__` refuses first.
+FILE_REFUSAL = "cannot pickle 'FileIO'" if "__reduce__" in vars(io.FileIO) else "hidden state"
 REFUSED = {
     "lock": (threading.Lock, "hidden state"),
-    "file": (lambda: type("Sub", (io.FileIO,), {}).__new__(io.FileIO), "hidden state|FileIO'"),
+    "file": (lambda: type("Sub", (io.FileIO,), {}).__new__(io.FileIO), FILE_REFUSAL),
     "local": (lambda: type("Sub", (threading.local,), {})(), "hidden state"),
     "mixin": (lambda: type("Sub", (Stateful, threading.local), {})(), "hidden state"),
     "generator": (lambda: (n for n in ()), "hidden state"),

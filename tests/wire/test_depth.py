@@ -122,14 +122,15 @@ def test_a_forged_chain_is_refused(link, lazy):
 
 def test_deep_values_need_little_stack():
     code = """
-        import os, threading, tensorpost as tp
+        import os, sys, threading, tensorpost as tp
         def work():
             value = None
             for _ in range(3000):
                 value = [({"key": value},)]
             got = tp.decode(tp.encode(value))
             print(len(got), flush=True)
-            os._exit(0)  # Python 3.13 itself needs more stack than this to free such a value
+            if sys.version_info[:2] == (3, 13):  # it needs more stack to free any such value
+                os._exit(0)
         tp.decode(tp.encode([1]))
         threading.stack_size(256 << 10)
         thread = threading.Thread(target=work)
